@@ -1,0 +1,1 @@
+"""Attention, routing and losses: plain definitions, and the fast paths that stand in for them."""

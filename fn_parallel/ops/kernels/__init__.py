@@ -1,0 +1,1 @@
+"""Triton kernels. Imported on first use, since a CPU build of torch comes without Triton."""

@@ -1,0 +1,196 @@
+"""Time one layer of routed experts, forward and backward, beside transformers' and Liger's.
+
+    pip install --no-deps liger-kernel==0.8.7
+    python benchmarks/moe_layer.py
+
+All three get the same bfloat16 inputs and routing, and the run fails if their results differ.
+Peak memory is what a pass allocates, weight gradients included: ours are float32, the peers'
+bfloat16.
+"""
+
+import multiprocessing
+import os
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from fn_parallel.ops.kernels import experts
+
+Pass = Callable[[], Sequence[Tensor]]
+RESULTS = "y", "dx", "dweights", "dgate", "dup", "ddown"
+
+
+class Shape(NamedTuple):
+    T: int
+    D: int
+    F: int
+    E: int
+    K: int
+
+
+SHAPES = {
+    # Top-8 of 256 leaves a token two of this rank's 64 experts on average. Here every token has
+    # exactly two, because Liger cannot skip a pair whose expert is elsewhere.
+    "DeepSeek-V3, 64 of 256 experts": Shape(T=65_536, D=7168, F=2048, E=64, K=2),
+    "Qwen3-30B-A3B": Shape(T=65_536, D=2048, F=768, E=128, K=8),
+}
+# The spread of a bias for each expert, added to the router's standard normal logits.
+SKEWS = {"even": 0.0, "skewed": 0.5}
+
+
+class Inputs(NamedTuple):
+    dy_TD: Tensor
+    x_TD: Tensor
+    experts_TK: Tensor
+    weights_TK: Tensor
+    gate_EFD: Tensor
+    up_EFD: Tensor
+    down_EDF: Tensor
+
+
+def draw(shape: Shape, skew: float) -> Inputs:
+    T, D, F, E, K = shape
+    torch.manual_seed(0)
+    normal = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    logits_TK, experts_TK = (normal(T, E).float() + skew * normal(E)).topk(K)
+    matrices = (normal(size).mul_(0.02) for size in [(E, F, D), (E, F, D), (E, D, F)])
+    return Inputs(
+        normal(T, D), normal(T, D), experts_TK, logits_TK.softmax(1).bfloat16(), *matrices
+    )
+
+
+def ours(inputs: Inputs) -> Pass:
+    dy_TD, x_TD, experts_TK, weights_TK, gate, up, down = inputs
+    weights_TK = weights_TK.float()
+
+    def run() -> Sequence[Tensor]:
+        pairs = experts_TK.numel()
+        y_TD, saved = experts.forward(x_TD, experts_TK, weights_TK, gate, up, down, pairs)
+        sums = [torch.empty_like(w, dtype=torch.float32) for w in (gate, up, down)]
+        into = [(total, False) for total in sums]
+        return y_TD, *experts.backward(dy_TD, x_TD, weights_TK, gate, up, down, saved, into), *sums
+
+    return run
+
+
+def peer(module_class: Any, inputs: Inputs, *, compiled: bool) -> Pass:
+    from transformers import Qwen3MoeConfig
+
+    E, F, D = inputs.gate_EFD.shape
+    config: dict[str, Any] = {"num_experts": E, "moe_intermediate_size": F, "hidden_size": D}
+    config["experts_implementation"] = "grouped_mm"
+    with torch.device("meta"):
+        module = module_class(Qwen3MoeConfig(**config))
+    module.gate_up_proj = torch.nn.Parameter(torch.cat([inputs.gate_EFD, inputs.up_EFD], 1))
+    module.down_proj = torch.nn.Parameter(inputs.down_EDF)
+    if compiled:
+        module.compile(fullgraph=True, dynamic=False)
+    x_TD, weights_TK = (x.detach().requires_grad_() for x in (inputs.x_TD, inputs.weights_TK))
+    leaves = x_TD, weights_TK, module.gate_up_proj, module.down_proj
+
+    def run() -> Sequence[Tensor]:
+        y_TD = module(x_TD, inputs.experts_TK, weights_TK)
+        dx_TD, dweights_TK, dgate_up, ddown = torch.autograd.grad(y_TD, leaves, inputs.dy_TD)
+        return y_TD.detach(), dx_TD, dweights_TK, *dgate_up.chunk(2, 1), ddown
+
+    return run
+
+
+def transformers(inputs: Inputs) -> Pass:
+    from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+    return peer(Qwen3MoeExperts, inputs, compiled=True)
+
+
+def liger(inputs: Inputs) -> Pass:
+    from liger_kernel.transformers.swiglu import LigerExperts
+
+    return peer(LigerExperts, inputs, compiled=False)
+
+
+def liger_tuners() -> list[Any]:
+    from liger_kernel.ops import fused_moe_kernels
+
+    return [k for k in vars(fused_moe_kernels).values() if isinstance(k, triton.runtime.Autotuner)]
+
+
+def compile_liger(share: int, shares: int) -> None:
+    """Put a share of Liger's 200 candidate kernels for each shape in Triton's cache on disk."""
+    for tuner in liger_tuners():
+        tuner.configs = tuner.configs[share::shares] or tuner.configs[:1]
+        tuner.do_bench = partial(triton.testing.do_bench, warmup=0, rep=0)
+    for shape in SHAPES.values():
+        liger(draw(shape._replace(T=128, E=shape.K), 0.0))()
+
+
+def prepare_liger() -> None:
+    """Shorten Liger's tuning from minutes, still trying every one of its candidates."""
+    shares = min(os.cpu_count() or 1, 16)
+    with multiprocessing.get_context("spawn").Pool(shares) as pool:
+        pool.map(partial(compile_liger, shares=shares), range(shares), chunksize=1)
+    for tuner in liger_tuners():
+        tuner.do_bench = lambda run, quantiles: [milliseconds(run, warmups=1, repeats=3)]
+
+
+def milliseconds(run: Callable[[], object], warmups: int = 5, repeats: int = 15) -> float:
+    """The median over passes run back to back, which hold the card at its power limit."""
+    for _ in range(warmups):
+        run()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+    events[0].record()
+    for event in events[1:]:
+        run()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(a.elapsed_time(b) for a, b in pairwise(events))
+
+
+def peak_gib(run: Pass) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return (torch.cuda.max_memory_allocated() - before) / 2**30
+
+
+def difference(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The largest relative difference. Exits if bfloat16's rounding cannot explain it."""
+    worst = 0.0
+    for name, a, b in zip(RESULTS, results, expected, strict=True):
+        relative = float((a.float() - b).norm() / b.float().norm())
+        if not relative < 0.03:
+            raise SystemExit(f"{name} differs from ours by {relative:.1%}: the work is not equal")
+        worst = max(worst, relative)
+    return worst
+
+
+def main() -> None:
+    prepare_liger()
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+    print("| layer | routing (max/mean load) | experts | ms | TFLOP/s | peak GiB | differs by |")
+    print("| --- | --- | --- | --- | --- | --- | --- |")
+    contenders = {"fn-parallel": ours, "transformers, compiled": transformers, "Liger": liger}
+    for layer, shape in SHAPES.items():
+        flops = 18 * shape.T * shape.K * shape.D * shape.F
+        for routing, skew in SKEWS.items():
+            inputs = draw(shape, skew)
+            load = inputs.experts_TK.flatten().bincount(minlength=shape.E).float()
+            expected = ours(inputs)()
+            for name, build in contenders.items():
+                run = build(inputs)
+                differs = difference(run(), expected)
+                ms = milliseconds(run)
+                print(
+                    f"| {layer} | {routing} ({load.max() / load.mean():.1f}) | {name} | {ms:.1f} "
+                    f"| {flops / ms / 1e9:.0f} | {peak_gib(run):.1f} | {differs:.1%} |",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""The routed SwiGLU experts, forward and backward, with no atomics and no wait for the host.
+
+    y[t] = sum over k of weights[t, k] * down[e] @ (silu(gate[e] @ x[t]) * (up[e] @ x[t]))
+
+where `e = experts[t, k]`. An `e` equal to E marks an expert on another rank: that pair adds
+nothing. `x` and the matrices are contiguous, 16-byte aligned, and bfloat16 or float16, with D and
+F multiples of 8. The router's weights are float32.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fn_parallel.ops.kernels import grouped, rows, swiglu
+from fn_parallel.ops.kernels.rows import sum_rows, take_rows
+
+__all__ = ["backward", "forward", "saved_like", "sum_rows", "take_rows"]
+
+
+def saved_like(x_TD: Tensor, experts_TK: Tensor, gate_EFD: Tensor, pairs: int) -> list[Tensor]:
+    """Empty tensors like those that `forward` keeps: both projections, then the layout."""
+    E, F, _ = gate_EFD.shape
+    layout = rows.empty_layout(experts_TK, E, pairs)
+    return [x_TD.new_empty(2, layout.tokens_R.shape[0], F), *layout]
+
+
+def forward(
+    x_TD: Tensor,
+    experts_TK: Tensor,
+    weights_TK: Tensor,
+    gate_EFD: Tensor,
+    up_EFD: Tensor,
+    down_EDF: Tensor,
+    pairs: int,
+) -> tuple[Tensor, list[Tensor]]:
+    """`y_TD`, and what `backward` needs. At most `pairs` pairs may have their expert here."""
+    saved = saved_like(x_TD, experts_TK, gate_EFD, pairs)
+    gate_up_2RF, layout = saved[0], rows.Layout(*saved[1:])
+    rows.lay_out(experts_TK, layout)
+    weights_TK = weights_TK.contiguous()
+    hidden_RF = grouped.gate_and_up(x_TD, weights_TK, gate_EFD, up_EFD, layout, gate_up_2RF)
+    y_RD = grouped.matmul(hidden_RF[None], (down_EDF,), layout, transpose=True)
+    del hidden_RF
+    return sum_rows(y_RD, layout.slots_TK), saved
+
+
+def backward(
+    dy_TD: Tensor,
+    x_TD: Tensor,
+    weights_TK: Tensor,
+    gate_EFD: Tensor,
+    up_EFD: Tensor,
+    down_EDF: Tensor,
+    saved: Sequence[Tensor],
+    into: Sequence[tuple[Tensor, bool] | None],
+) -> tuple[Tensor, Tensor]:
+    """`dx_TD` and `dweights_TK`.
+
+    `into` says where the gradients of gate, up and down go: each is None for a frozen matrix, or
+    a contiguous float32 tensor and whether to add to it rather than overwrite it.
+    """
+    gate_up_2RF, layout = saved[0], rows.Layout(*saved[1:])
+    dy_TD, weights_TK = dy_TD.contiguous(), weights_TK.contiguous()
+    hidden_RF, dgate_up_2RF, dweights_TK = swiglu.backward(
+        grouped.matmul(dy_TD, (down_EDF,), layout, gather=True), gate_up_2RF, weights_TK, layout
+    )
+    if into[2] is not None:
+        grouped.weight_gradient(dy_TD, hidden_RF, layout, *into[2], transpose=False)
+    del hidden_RF
+    for i, target in enumerate(into[:2]):
+        if target is not None:
+            grouped.weight_gradient(x_TD, dgate_up_2RF[i], layout, *target, transpose=True)
+    dx_RD = grouped.matmul(dgate_up_2RF, (gate_EFD, up_EFD), layout)
+    del dgate_up_2RF
+    return sum_rows(dx_RD, layout.slots_TK), dweights_TK

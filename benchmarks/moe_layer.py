@@ -5,11 +5,9 @@
 
 All three get the same bfloat16 inputs and routing, and the run fails if their results differ.
 Peak memory is what a pass allocates, weight gradients included: ours are float32, the peers'
-bfloat16.
+bfloat16. The first run spends some minutes compiling Liger's kernels.
 """
 
-import multiprocessing
-import os
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -35,10 +33,10 @@ class Shape(NamedTuple):
 
 
 SHAPES = {
+    "Qwen3-30B-A3B": Shape(T=65_536, D=2048, F=768, E=128, K=8),
     # Top-8 of 256 leaves a token two of this rank's 64 experts on average. Here every token has
     # exactly two, because Liger cannot skip a pair whose expert is elsewhere.
     "DeepSeek-V3, 64 of 256 experts": Shape(T=65_536, D=7168, F=2048, E=64, K=2),
-    "Qwen3-30B-A3B": Shape(T=65_536, D=2048, F=768, E=128, K=8),
 }
 # The spread of a bias for each expert, added to the router's standard normal logits.
 SKEWS = {"even": 0.0, "skewed": 0.5}
@@ -114,28 +112,13 @@ def liger(inputs: Inputs) -> Pass:
     return peer(LigerExperts, inputs, compiled=False)
 
 
-def liger_tuners() -> list[Any]:
+def shorten_liger_tuning() -> None:
+    """Liger still tries all its 200 candidate kernels for each shape, but three times each."""
     from liger_kernel.ops import fused_moe_kernels
 
-    return [k for k in vars(fused_moe_kernels).values() if isinstance(k, triton.runtime.Autotuner)]
-
-
-def compile_liger(share: int, shares: int) -> None:
-    """Put a share of Liger's 200 candidate kernels for each shape in Triton's cache on disk."""
-    for tuner in liger_tuners():
-        tuner.configs = tuner.configs[share::shares] or tuner.configs[:1]
-        tuner.do_bench = partial(triton.testing.do_bench, warmup=0, rep=0)
-    for shape in SHAPES.values():
-        liger(draw(shape._replace(T=128, E=shape.K), 0.0))()
-
-
-def prepare_liger() -> None:
-    """Shorten Liger's tuning from minutes, still trying every one of its candidates."""
-    shares = min(os.cpu_count() or 1, 16)
-    with multiprocessing.get_context("spawn").Pool(shares) as pool:
-        pool.map(partial(compile_liger, shares=shares), range(shares), chunksize=1)
-    for tuner in liger_tuners():
-        tuner.do_bench = lambda run, quantiles: [milliseconds(run, warmups=1, repeats=3)]
+    for kernel in vars(fused_moe_kernels).values():
+        if isinstance(kernel, triton.runtime.Autotuner):
+            kernel.do_bench = lambda run, quantiles: [milliseconds(run, warmups=0, repeats=3)]
 
 
 def milliseconds(run: Callable[[], object], warmups: int = 5, repeats: int = 15) -> float:
@@ -170,7 +153,7 @@ def difference(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 
 
 def main() -> None:
-    prepare_liger()
+    shorten_liger_tuning()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     print("| layer | routing (max/mean load) | experts | ms | TFLOP/s | peak GiB | differs by |")
     print("| --- | --- | --- | --- | --- | --- | --- |")

@@ -113,5 +113,5 @@ def sum_rows(x_PD: Tensor, slots_TK: Tensor) -> Tensor:
 
 
 def take_rows(x_TD: Tensor, index_P: Tensor) -> Tensor:
-    """`x[index]`."""
-    return sum_rows(x_TD, index_P[:, None])
+    """`x[index]`. Torch's own kernel already runs at the speed of memory."""
+    return x_TD.index_select(0, index_P)

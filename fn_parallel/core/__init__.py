@@ -1,0 +1,1 @@
+"""Meshes, collectives, specs, layouts, trees and random keys. Imports nothing else of ours."""

@@ -1,0 +1,181 @@
+"""Collectives as linear maps, each differentiated by its exact transpose.
+
+They run eagerly: a compiled block is cut at each one that has ranks to talk to. Inductor would
+drop a collective whose result is empty on one rank, and the other ranks would hang.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fn_parallel.core import fast, transfers
+from fn_parallel.core.mesh import Axes
+
+Map = Callable[[Tensor], Tensor]
+
+
+def psum(x: Tensor, axes: Axes) -> Tensor:
+    """The sum over the ranks along `axes`, on each of them. Its transpose is itself."""
+    return x if axes.size == 1 else _psum(x, axes)
+
+
+def all_gather(x: Tensor, axes: Axes, dim: int = 0, size: int | None = None) -> Tensor:
+    """The ranks' slices joined along `dim`. Its transpose is `reduce_scatter`.
+
+    Give the joined `size` if the slices are uneven; they must then be those of `axes.span`.
+    """
+    return x if axes.size == 1 else _all_gather(x, axes, dim, size)
+
+
+def reduce_scatter(x: Tensor, axes: Axes, dim: int = 0) -> Tensor:
+    """This rank's `axes.span` along `dim` of the sum over ranks. Its transpose is `all_gather`."""
+    return x if axes.size == 1 else _reduce_scatter(x, axes, dim)
+
+
+def all_to_all(x: Tensor, axes: Axes, send: Sequence[int], receive: Sequence[int]) -> Tensor:
+    """Send the next `send[i]` rows to rank i, and get `receive[i]` rows from it.
+
+    Its transpose is the same with `send` and `receive` swapped.
+    """
+    return x if axes.size == 1 else _all_to_all(x, axes, send, receive)
+
+
+def permute(x: Tensor, axes: Axes, shift: int = 1) -> Tensor:
+    """Pass `x` to the rank `shift` places on, in a ring. Its transpose shifts back."""
+    send = [int(i == (axes.index + shift) % axes.size) for i in range(axes.size)]
+    receive = [int(i == (axes.index - shift) % axes.size) for i in range(axes.size)]
+    return all_to_all(x[None], axes, send, receive)[0]
+
+
+def start_all_to_all(
+    x: Tensor, axes: Axes, send: Sequence[int], receive: Sequence[int]
+) -> Callable[[], Tensor]:
+    """Start `all_to_all`, and return the function that waits for it.
+
+    The transpose of the start is a wait and that of the wait is a start, so whatever runs between
+    the two hides the transfer in the backward pass as well.
+    """
+    if fast.transformed():
+        result = all_to_all(x, axes, send, receive)
+        return lambda: result
+    trip = _Trip(axes, send, receive)
+    ticket = _Depart.apply(x, trip)
+    return lambda: _Arrive.apply(ticket, trip)
+
+
+def pad(x: Tensor, dim: int, size: int) -> Tensor:
+    """`x` with zeros at the end of `dim`, up to `size`."""
+    if x.shape[dim] == size:
+        return x
+    missing = (*x.shape[:dim], size - x.shape[dim], *x.shape[dim + 1 :])
+    return torch.cat([x, x.new_zeros(missing)], dim)
+
+
+class _LinearMap(torch.autograd.Function):
+    """A map that acts on dimension 0 alone, and its transpose: all that any transform needs."""
+
+    @staticmethod
+    def forward(x: Tensor, run: Map, transpose: Map) -> Tensor:
+        return run(x.detach())
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        _, ctx.run, ctx.transpose = inputs
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        return _LinearMap.apply(cotangent, ctx.transpose, ctx.run), None, None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Any:
+        return _LinearMap.apply(tangent, ctx.run, ctx.transpose)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, x: Tensor, run: Map, transpose: Map) -> Any:
+        return _LinearMap.apply(x.movedim(dims[0], -1), run, transpose), x.ndim - 1
+
+
+@torch.compiler.disable
+def _psum(x: Tensor, axes: Axes) -> Tensor:
+    def run(x: Tensor) -> Tensor:
+        copy = x.clone(memory_format=torch.contiguous_format)
+        return transfers.all_reduce(copy, axes, "model").wait()
+
+    return _LinearMap.apply(x, run, run)
+
+
+def _gather_and_scatter(axes: Axes) -> tuple[Map, Map]:
+    return (
+        lambda x: transfers.all_gather(x, axes, "model").wait(),
+        lambda x: transfers.reduce_scatter(x, axes, "model").wait(),
+    )
+
+
+@torch.compiler.disable
+def _all_gather(x: Tensor, axes: Axes, dim: int, size: int | None) -> Tensor:
+    size = x.shape[dim] * axes.size if size is None else size
+    if x.shape[dim] != len(axes.span(size)):
+        raise ValueError(f"a slice of {x.shape[dim]} is not this rank's share of {size} on {axes}.")
+    gather, scatter = _gather_and_scatter(axes)
+    padded = pad(x.movedim(dim, 0), 0, -(-size // axes.size))
+    return _LinearMap.apply(padded, gather, scatter)[:size].movedim(0, dim)
+
+
+@torch.compiler.disable
+def _reduce_scatter(x: Tensor, axes: Axes, dim: int) -> Tensor:
+    size = x.shape[dim]
+    gather, scatter = _gather_and_scatter(axes)
+    padded = pad(x.movedim(dim, 0), 0, -(-size // axes.size) * axes.size)
+    return _LinearMap.apply(padded, scatter, gather)[: len(axes.span(size))].movedim(0, dim)
+
+
+@torch.compiler.disable
+def _all_to_all(x: Tensor, axes: Axes, send: Sequence[int], receive: Sequence[int]) -> Tensor:
+    return _LinearMap.apply(
+        x,
+        lambda x: transfers.all_to_all(x, axes, send, receive).wait(),
+        lambda x: transfers.all_to_all(x, axes, receive, send).wait(),
+    )
+
+
+@dataclass
+class _Trip:
+    """The rows in flight. Autograd is shown only a ticket, of the shape of those first sent."""
+
+    axes: Axes
+    send: Sequence[int]
+    receive: Sequence[int]
+    in_flight: list[transfers.Transfer] = field(default_factory=list)
+
+    def start(self, x: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
+        self.in_flight.append(transfers.all_to_all(x.detach(), self.axes, send, receive))
+        return x.new_empty(()).expand(sum(self.send), *x.shape[1:])
+
+    def wait(self) -> Tensor:
+        return self.in_flight.pop().wait()
+
+
+class _Depart(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, trip: _Trip) -> Tensor:
+        ctx.trip = trip
+        return trip.start(x, trip.send, trip.receive)
+
+    @staticmethod
+    def backward(ctx: Any, ticket: Tensor) -> Any:
+        return ctx.trip.wait(), None
+
+
+class _Arrive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ticket: Tensor, trip: _Trip) -> Tensor:
+        ctx.trip = trip
+        return trip.wait()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        fast.refuse_second_order()
+        return ctx.trip.start(cotangent, ctx.trip.receive, ctx.trip.send), None

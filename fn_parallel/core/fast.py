@@ -1,0 +1,48 @@
+"""When a fast path may stand in for its plain twin."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# One graph for each kind of block and shape of micro-batch. Past the limit torch runs eagerly.
+MAX_GRAPHS = 64
+
+
+def transformed() -> bool:
+    """Whether a `torch.func` transform is running. Fast paths have a first derivative only."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def on_gpu(x: Tensor) -> bool:
+    return x.is_cuda
+
+
+def applies(x: Tensor) -> bool:
+    """Whether compiled blocks and kernels serve this activation."""
+    half = x.dtype in (torch.bfloat16, torch.float16)
+    return half and on_gpu(x) and x.numel() > 0 and not transformed()
+
+
+def compiled(fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
+    limit = torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS)
+    return limit(torch.compile(fn, dynamic=dynamic))
+
+
+def refuse_second_order() -> None:
+    """For the backward of a fast path, whose result autograd would take for a constant."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("create_graph=True is not supported here: use torch.func transforms.")
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """The type of masters, sums and statistics when computing in `dtype`."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def to_device(x: Tensor, device: torch.device) -> Tensor:
+    """Copy without making the host wait for the GPU."""
+    if device.type == "cuda" and not x.is_cuda and not transformed():
+        x = x.contiguous().pin_memory()
+    return x.to(device, non_blocking=device.type == "cuda")

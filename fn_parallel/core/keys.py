@@ -1,0 +1,44 @@
+"""Random numbers as a pure function of a key and an element's global position."""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+
+def key(seed: int) -> Tensor:
+    """A random key: an int64 scalar on the host."""
+    return _mix(torch.tensor(_signed(seed)))
+
+
+def fold_in(key: Tensor, data: int | str | Tensor) -> Tensor:
+    """An independent key for each value of `data`: a step, a name, or a tensor of positions."""
+    if isinstance(data, str):
+        data = int.from_bytes(hashlib.sha256(data.encode()).digest()[:8], signed=True)
+    return _mix(_mix(torch.as_tensor(data, dtype=torch.int64)) ^ key)
+
+
+def uniform(key: Tensor, positions: Tensor) -> Tensor:
+    """A float64 draw from (0, 1) for each position."""
+    return (_shift(fold_in(key, positions), 12).double() + 0.5) * 2.0**-52
+
+
+def normal(key: Tensor, positions: Tensor) -> Tensor:
+    """A float64 draw from the standard normal distribution for each position."""
+    return torch.erfinv(2 * uniform(key, positions) - 1) * 2**0.5
+
+
+def _mix(x: Tensor) -> Tensor:
+    """SplitMix64's bijection. int64 arithmetic wraps as uint64's would."""
+    x = x + _signed(0x9E3779B97F4A7C15)
+    x = (x ^ _shift(x, 30)) * _signed(0xBF58476D1CE4E5B9)
+    x = (x ^ _shift(x, 27)) * _signed(0x94D049BB133111EB)
+    return x ^ _shift(x, 31)
+
+
+def _shift(x: Tensor, bits: int) -> Tensor:
+    return (x >> bits) & ((1 << 64 - bits) - 1)
+
+
+def _signed(x: int) -> int:
+    return (x + 2**63) % 2**64 - 2**63

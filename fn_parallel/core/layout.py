@@ -1,0 +1,150 @@
+"""Where each slice of a leaf lives, and the tensors that carry that with them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from fn_parallel.core.collectives import all_gather
+from fn_parallel.core.mesh import Axes, Mesh
+
+Box = tuple[slice, ...]
+Source = Callable[[], Tensor]  # stands for a tensor that is made when it is first read
+
+
+@dataclass(frozen=True)
+class Dim:
+    """A dimension of `size` items that a spec can split by `name`.
+
+    Each item is `unit` elements that stay together, as a head's do. An `even` dimension is kept
+    whole where the ranks do not divide it.
+    """
+
+    name: str | None
+    size: int
+    unit: int = 1
+    even: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class Layout:
+    """How one leaf lies on a mesh.
+
+    A rank computes with its *slice*, cut by `split`. The ranks that share a slice are its
+    `replicas`. Between steps those along `stored` each hold one *part* of it, so that each part
+    exists once for every rank along `copies`.
+    """
+
+    dims: tuple[Dim, ...]
+    split: tuple[Axes, ...]
+    stored: Axes
+    stored_dim: int
+    zero: int
+    dtype: torch.dtype  # to compute in
+    decay: bool = True
+    trainable: bool = True
+
+    @classmethod
+    def whole(cls, x: Tensor, mesh: Mesh) -> Layout:
+        """The layout of a plain tensor, which every rank holds."""
+        dims = tuple(Dim(None, size) for size in x.shape)
+        return cls(dims, (mesh.axes(),) * x.ndim, mesh.axes(), 0, 0, x.dtype, decay=x.ndim > 1)
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.stored.mesh
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(dim.size * dim.unit for dim in self.dims)
+
+    @cached_property
+    def replicas(self) -> Axes:
+        return reduce(Axes.__sub__, self.split, self.mesh.all)
+
+    @cached_property
+    def copies(self) -> Axes:
+        return self.replicas - self.stored
+
+    @cached_property
+    def gathered(self) -> Layout:
+        """The layout of the slice once its parts are joined."""
+        return replace(self, stored=self.mesh.axes())
+
+    @cached_property
+    def box(self) -> Box:
+        """This rank's part of the whole leaf."""
+        box = []
+        for i, (dim, axes) in enumerate(zip(self.dims, self.split, strict=True)):
+            items = axes.span(dim.size)
+            start, size = items.start * dim.unit, len(items) * dim.unit
+            part = self.stored.span(size) if i == self.stored_dim else range(size)
+            box.append(slice(start + part.start, start + part.stop))
+        return tuple(box)
+
+    @cached_property
+    def local_shape(self) -> tuple[int, ...]:
+        return tuple(cut.stop - cut.start for cut in self.box)
+
+    def __repr__(self) -> str:
+        split = {d.name: axes for d, axes in zip(self.dims, self.split, strict=True) if axes.names}
+        return f"Layout({self.shape}, split={split}, stored={self.stored}, copies={self.copies})"
+
+
+class Sharded:
+    """A pytree node whose one child is this rank's tensor, `local`, and which knows its `layout`.
+
+    The engine may give a `Source` for the tensor, and gives a weight a `sink` for its gradient
+    (see `core/sums.py`). Neither survives a `tree_map`, and neither changes any value.
+    """
+
+    def __init__(self, local: Tensor | Source, layout: Layout, sink: Tensor | None = None) -> None:
+        self.value, self.layout, self.sink = local, layout, sink
+        self.donated = False
+
+    @property
+    def local(self) -> Tensor:
+        return self.value if isinstance(self.value, Tensor) else self.value()
+
+    def axes(self, name: str) -> Axes:
+        """The axes that split a named dimension."""
+        return self.layout.split[self._find(name)]
+
+    def span(self, name: str) -> range:
+        """The items of a named dimension that are in this rank's slice."""
+        return self.axes(name).span(self.layout.dims[self._find(name)].size)
+
+    def joined(self) -> Tensor:
+        """This rank's slice, from its parts. The transpose is the gradient's reduce-scatter."""
+        layout = self.layout
+        if layout.stored.size == 1:
+            return self.local
+        size = layout.gathered.local_shape[layout.stored_dim]
+        return all_gather(self.local, layout.stored, layout.stored_dim, size).contiguous()
+
+    def whole(self) -> Tensor:
+        """The whole leaf, on every rank. All ranks must call it."""
+        x = self.joined()
+        for i, (dim, axes) in enumerate(zip(self.layout.dims, self.layout.split, strict=True)):
+            items = x.unflatten(i, (x.shape[i] // dim.unit, dim.unit))
+            x = all_gather(items, axes, i, dim.size).flatten(i, i + 1)
+        return x
+
+    def _find(self, name: str) -> int:
+        return [dim.name for dim in self.layout.dims].index(name)
+
+    def __repr__(self) -> str:
+        return f"Sharded({self.layout})"
+
+
+pytree.register_pytree_node(
+    Sharded,
+    lambda leaf: ([leaf.local], leaf.layout),
+    lambda children, layout: Sharded(next(iter(children)), layout),
+    flatten_with_keys_fn=lambda leaf: ([(pytree.GetAttrKey("local"), leaf.local)], leaf.layout),
+)

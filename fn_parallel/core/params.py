@@ -1,0 +1,61 @@
+"""A parameter described once, with no memory, and its initial values on any mesh."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fn_parallel.core import fast, keys
+from fn_parallel.core.layout import Dim, Layout, Sharded
+from fn_parallel.core.trees import Tree, leaves, with_leaves
+
+DRAW = 2**22  # elements drawn at a time, since a draw takes several int64 temporaries
+
+
+@dataclass(frozen=True)
+class Param:
+    """A shape of sizes and `Dim`s, an initialiser, and whether weight decay applies.
+
+    `init` is a constant, or maps a key and positions in the flattened leaf to their values.
+    """
+
+    shape: tuple[Dim | int, ...]
+    init: float | Callable[[Tensor, Tensor], Tensor]
+    decay: bool = True
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        return tuple(dim if isinstance(dim, Dim) else Dim(None, dim) for dim in self.shape)
+
+
+def initialize(params: Tree, layouts: Tree, key: Tensor) -> Tree:
+    """Fresh master weights. Each rank draws only its parts, and every mesh gets the same ones."""
+    where = leaves(layouts)
+    fresh = {
+        path: _draw(param, where[path], keys.fold_in(key, path))
+        for path, param in leaves(params).items()
+    }
+    return with_leaves(params, fresh)
+
+
+def empty(layout: Layout) -> Sharded:
+    """An uninitialised master weight."""
+    dtype, device = fast.wide(layout.dtype), layout.mesh.device
+    return Sharded(torch.empty(layout.local_shape, dtype=dtype, device=device), layout)
+
+
+def _draw(param: Param, layout: Layout, key: Tensor) -> Sharded:
+    leaf = empty(layout)
+    if not callable(param.init):
+        leaf.local.fill_(param.init)
+        return leaf
+    out, box = torch.atleast_1d(leaf.local), layout.box or (slice(0, 1),)
+    first, *rest = [torch.arange(cut.start, cut.stop, device=out.device) for cut in box]
+    rows = max(1, DRAW // max(1, math.prod(out.shape[1:])))
+    for chunk, positions in zip(out.split(rows), first.split(rows), strict=True):
+        for size, index in zip(layout.shape[1:], rest, strict=True):
+            positions = positions[..., None] * size + index
+        chunk.copy_(param.init(key, positions))
+    return leaf

@@ -1,0 +1,112 @@
+"""Reading and writing the YAML files that users type."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import msgspec
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import DuplicateKeyError
+
+from fn_parallel.core.errors import InputError, suggest
+
+MAX_BYTES = 2**20
+T = TypeVar("T")
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A validated mapping in a settings file."""
+
+
+@contextmanager
+def blame(source: object) -> Iterator[None]:
+    """Put a file's name before any refusal, and refuse a file that cannot be read."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{source}: not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+    except OSError as error:
+        raise InputError(f"{source}: {error.strerror or error}.") from None
+
+
+def read(path: str | Path) -> dict[Any, Any]:
+    """The mapping in a YAML file."""
+    with open(path, "rb") as file:
+        text = file.read(MAX_BYTES + 1)
+    if len(text) > MAX_BYTES:
+        raise InputError("larger than 1 MiB, the limit for a settings file.")
+    data = parse(text)
+    if not isinstance(data, dict | None):
+        raise InputError("expected lines of `key: value`.")
+    return data or {}
+
+
+def parse(text: str | bytes) -> Any:
+    """YAML 1.2, in which `1e-4` is a number and `no` is a word."""
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, ValueError, TypeError, RecursionError) as error:
+        mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        cause = cause or str(error).partition("\n")[0]
+        if isinstance(error, DuplicateKeyError):
+            cause = cause.partition(" with value")[0] + "; each key may appear once"
+        line = f"line {mark.line + 1}: " if mark else ""
+        raise InputError(f"{line}not valid YAML: {cause}.") from None
+
+
+def write(settings: Settings, path: Path) -> None:
+    yaml = YAML(typ="safe", pure=True)
+    yaml.representer.sort_base_mapping_type_on_output = False  # axes and rules have an order
+    yaml.dump(msgspec.to_builtins(settings), path)
+
+
+def convert(data: Any, kind: type[T]) -> T:
+    """Validate plain data as a `Struct`."""
+    try:
+        return msgspec.convert(data, kind)
+    except msgspec.ValidationError as error:
+        cause, _, place = str(error).replace("`", '"').partition(" - at ")
+        where = place.strip('"').removeprefix("$").lstrip(".").replace("[...]", ".*")
+        cause = cause[0].lower() + cause[1:].replace('"object', '"mapping').replace(
+            '"array', '"list'
+        )
+        field = _field(kind, where)
+        if unknown := re.fullmatch('object contains unknown field "(.*)"', cause):
+            known = field.__struct_fields__
+            raise InputError(
+                f'unknown key "{where}{"." * bool(where)}{unknown[1]}". '
+                f"The keys here are {', '.join(known)}.{suggest(unknown[1], known)}"
+            ) from None
+        cause = cause.replace("object missing required field", "missing key")
+        if cause.startswith("invalid enum value"):
+            cause = f"{cause.replace(' enum', '')}; choose from {_choices(field)}"
+        raise InputError(f"{where}{': ' * bool(where)}{cause}.") from None
+
+
+def without_planned(data: Mapping[Any, Any], planned: Mapping[str, Any]) -> dict[Any, Any]:
+    """Refuse the keys of features that are not built, unless set to the value that means off."""
+    for name, off in planned.items():
+        if data.get(name) not in (None, off):
+            raise InputError(f'"{name}" is not supported yet. Remove the key.')
+    return {name: value for name, value in data.items() if name not in planned}
+
+
+def _field(kind: Any, where: str) -> Any:
+    """The type at a dotted place in a Struct; "*" steps into a mapping's values."""
+    for name in filter(None, re.sub(r"\[\d+\]", "", where).split(".")):
+        if name == "*":
+            kind = get_args(kind)[-1]
+        elif hasattr(kind, "__struct_fields__"):
+            kind = next((f.type for f in msgspec.structs.fields(kind) if f.name == name), None)
+    return kind
+
+
+def _choices(kind: Any) -> str:
+    options = [
+        _choices(option) for option in get_args(kind) if not isinstance(option, msgspec.Meta)
+    ]
+    return ", ".join(options) or {int: "a whole number", float: "a number"}.get(kind, str(kind))

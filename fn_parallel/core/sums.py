@@ -1,0 +1,56 @@
+"""Wide sums of weight gradients, which a backward pass adds into from inside its matmuls.
+
+A compiled graph carries tensors and not objects, so a weight names its sum by a *sink*: a host
+scalar that holds the sum's id. An op that adds to the sum returns a token as the sink's gradient,
+which keeps the compiler from dropping it, and returns no gradient for the weight itself.
+"""
+
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+_BY_ID: "WeakValueDictionary[int, GradientSum]" = WeakValueDictionary()
+
+
+class GradientSum:
+    """It has no memory until the first gradient arrives, and that one is written, not added."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+        self.shape, self.dtype, self.device = shape, dtype, device
+        self.total: Tensor | None = None
+        self.sink = torch.tensor(id(self), dtype=torch.float64, requires_grad=True)
+        _BY_ID[id(self)] = self
+
+    @staticmethod
+    def of(sink: Tensor) -> "GradientSum":
+        return _BY_ID[int(sink.item())]
+
+    def target(self) -> tuple[Tensor, bool]:
+        """The buffer, and whether it holds a sum. If not, the caller must overwrite all of it."""
+        if self.total is not None:
+            return self.total, True
+        self.total = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        return self.total, False
+
+    def add(self, gradient: Tensor, scale: Tensor | None = None) -> None:
+        """Add a gradient that the caller gives up, times a scalar."""
+        if self.total is None:
+            self.total = gradient.to(self.dtype).contiguous()
+            if scale is not None:
+                self.total *= scale
+        elif scale is None:
+            self.total += gradient
+        else:
+            self.total.addcmul_(gradient, scale)
+
+    def take(self) -> Tensor:
+        """Hand over the sum, and start again from zero."""
+        total, started = self.target()
+        self.total = None
+        return total if started else total.zero_()
+
+
+def token() -> Tensor:
+    """The gradient of a sink."""
+    return torch.zeros((), dtype=torch.float64, device="cpu")

@@ -1,0 +1,80 @@
+"""Pytrees with dotted leaf paths. They are torch's own, so `torch.func` takes them as they are."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar, dataclass_transform
+
+from torch.utils import _pytree as pytree
+
+from fn_parallel.core.errors import InputError, suggest
+from fn_parallel.core.layout import Sharded
+
+Tree = Any
+T = TypeVar("T")
+
+
+@dataclass_transform(frozen_default=True)
+def node(cls: type[T]) -> type[T]:
+    """Make a class a frozen dataclass and a pytree node. A field that is None is no leaf."""
+    frozen: Any = dataclasses.dataclass(frozen=True)(cls)
+    fields = [field.name for field in dataclasses.fields(frozen)]
+
+    def flatten(tree: Any) -> tuple[list[Any], tuple[str, ...]]:
+        names = tuple(name for name in fields if getattr(tree, name) is not None)
+        return [getattr(tree, name) for name in names], names
+
+    def with_keys(tree: Any) -> tuple[list[Any], tuple[str, ...]]:
+        children, names = flatten(tree)
+        return list(zip(map(pytree.GetAttrKey, names), children, strict=True)), names
+
+    def unflatten(children: Iterable[Any], names: tuple[str, ...]) -> Any:
+        return frozen(**dict.fromkeys(fields) | dict(zip(names, children, strict=True)))
+
+    pytree.register_pytree_node(frozen, flatten, unflatten, flatten_with_keys_fn=with_keys)
+    return frozen
+
+
+def tree_map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
+    """Apply `fn` to the tensors of some trees. `Sharded` leaves keep their layouts."""
+    return pytree.tree_map(fn, tree, *rest)
+
+
+def leaves(tree: Tree) -> dict[str, Any]:
+    """Each leaf by its path, such as "layers.0.attn.q". A `Sharded` counts as a leaf."""
+    found = pytree.tree_leaves_with_path(tree, is_leaf=_is_leaf)
+    named = {".".join(map(_name, keys)): leaf for keys, leaf in found}
+    if len(named) < len(found):
+        raise InputError("two leaves of the tree have the same dotted path; rename one.")
+    return named
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Tree) -> Tree:
+    """Like `tree_map`, but `fn` gets each `Sharded` whole."""
+    return pytree.tree_map(fn, tree, is_leaf=_is_leaf)
+
+
+def with_leaves(tree: Tree, new: Mapping[str, Any]) -> Tree:
+    """The tree with the leaves at some paths replaced."""
+    values = iter([new.get(path, leaf) for path, leaf in leaves(tree).items()])
+    return map_leaves(lambda _: next(values), tree)
+
+
+def match(pattern: str, paths: Collection[str], where: str) -> set[str]:
+    """The paths that an fnmatch pattern selects. There must be some."""
+    found = {path for path in paths if fnmatchcase(path, pattern)}
+    if not found:
+        examples = ", ".join(list(paths)[:4])
+        raise InputError(
+            f'{where}: "{pattern}" matches no leaf. Leaves have paths such as {examples}.'
+            + suggest(pattern, paths)
+        )
+    return found
+
+
+def _is_leaf(x: Any) -> bool:
+    return isinstance(x, Sharded)
+
+
+def _name(key: Any) -> str:
+    return str(getattr(key, "name", getattr(key, "key", getattr(key, "idx", key))))

@@ -1,0 +1,165 @@
+"""Leaves that travel together: one gather for their weights, one reduction for their gradients."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fn_parallel.core import fast, transfers
+from fn_parallel.core.collectives import pad
+from fn_parallel.core.layout import Layout, Sharded
+from fn_parallel.core.sums import GradientSum
+
+ALONE = 2**24  # elements from which a slice fills the link by itself, and is not copied to share
+
+
+def into_buckets(masters: dict[str, Sharded]) -> list["Bucket"]:
+    groups: dict[object, dict[str, Sharded]] = {}
+    for path, leaf in masters.items():
+        layout = leaf.layout
+        # Judged by the largest slice, so that all ranks make the same buckets.
+        size = math.prod(-(-n // a.size) for n, a in zip(layout.shape, layout.split, strict=True))
+        kind = layout.stored, layout.copies, layout.zero, layout.dtype, layout.trainable
+        groups.setdefault(path if size >= ALONE else kind, {})[path] = leaf
+    return [Bucket(group) for group in groups.values()]
+
+
+class Bucket:
+    """The working weights and the gradient sums of some leaves, for the length of one step."""
+
+    def __init__(self, masters: dict[str, Sharded]) -> None:
+        self.masters = masters
+        self.layouts = [leaf.layout for leaf in masters.values()]
+        self.kind = self.layouts[0]  # what they all have in common
+        self.transient = self.kind.zero == 3 and self.kind.stored.size > 1
+        self.weights: dict[str, Sharded] = {}
+        self.sums = {
+            path: GradientSum(
+                x.layout.gathered.local_shape, fast.wide(x.layout.dtype), x.local.device
+            )
+            for path, x in masters.items()
+            if self.kind.trainable
+        }
+        self.present = False
+        self.arriving: transfers.Transfer | None = None
+        self.reduced: Tensor | None = None
+
+    def fetch(self) -> None:
+        """Start the gather, unless the weights are here or on their way."""
+        if self.present or self.arriving or self.kind.stored.size == 1:
+            return
+        parts = [
+            pad(
+                leaf.local.detach().to(self.kind.dtype), leaf.layout.stored_dim, _share(leaf.layout)
+            )
+            for leaf in self.masters.values()
+        ]
+        flat = _join([part.reshape(1, -1) for part in parts])
+        self.arriving = transfers.all_gather(flat, self.kind.stored, "state")
+
+    def wait(self) -> None:
+        """Have the weights here."""
+        if self.present:
+            return
+        self.fetch()
+        if self.arriving:
+            pieces = self._unpack(self.arriving.wait())
+            slices = [_from_parts(*pair) for pair in zip(pieces, self.layouts, strict=True)]
+        else:
+            slices = [leaf.local.detach().to(self.kind.dtype) for leaf in self.masters.values()]
+        self.present, self.arriving = True, None
+        for path, x in zip(self.masters, slices, strict=True):
+            if path in self.weights:
+                # The backward pass has saved views of this storage: refill it, unseen by autograd.
+                weight = self.weights[path].local
+                weight.untyped_storage().resize_(weight.nbytes)
+                weight.data.copy_(x)
+            else:
+                self.weights[path] = self._weight(path, x)
+
+    def _weight(self, path: str, x: Tensor) -> Sharded:
+        own = x.clone(memory_format=torch.contiguous_format) if self.transient else x.contiguous()
+        weight, layout = own.detach(), self.masters[path].layout.gathered
+        if path not in self.sums:
+            return Sharded(weight, layout)
+        weight.requires_grad_().register_post_accumulate_grad_hook(partial(_move, self.sums[path]))
+        return Sharded(weight, layout, self.sums[path].sink)
+
+    def release(self) -> None:
+        """Under ZeRO-3, free the gathered weights until the next `wait`."""
+        if self.transient and self.present:
+            for weight in self.weights.values():
+                weight.local.untyped_storage().resize_(0)
+            self.present = False
+
+    def reduce(self, last: bool) -> Iterator[None]:
+        """Sum the gradients over the replicas, yielding whenever a collective is in flight."""
+        stored, copies = self.kind.stored, self.kind.copies
+        scatter = stored.size > 1 and (last or self.kind.zero >= 2)
+        if not self.sums or not (scatter or (last and copies.size > 1)):
+            return
+        sums = zip(self.sums.values(), self.layouts, strict=True)
+        flat = _join([_to_parts(total.take(), layout) for total, layout in sums])
+        if scatter:
+            transfer = transfers.reduce_scatter(flat, stored, "state")
+            del flat
+            yield
+            flat = transfer.wait() if self.reduced is None else self.reduced.add_(transfer.wait())
+            del transfer
+        self.reduced = flat
+        if last and copies.size > 1:
+            transfer = transfers.all_reduce(flat, copies, "state")
+            yield
+            transfer.wait()
+
+    def gradients(self) -> dict[str, Tensor]:
+        """This rank's part of each gradient, once the last reduction is over."""
+        if self.reduced is None:
+            return {path: total.take() for path, total in self.sums.items()}
+        parts = zip(self.masters, self._unpack(self.reduced), self.layouts, strict=True)
+        return {path: x[0][tuple(map(slice, layout.local_shape))] for path, x, layout in parts}
+
+    def _unpack(self, flat: Tensor) -> list[Tensor]:
+        """Rows of packed parts as one [rows, *padded part] tensor for each leaf."""
+        shapes = [_padded_shape(layout) for layout in self.layouts]
+        columns = flat.split([math.prod(shape) for shape in shapes], dim=1)
+        return [x.view(len(flat), *shape) for x, shape in zip(columns, shapes, strict=True)]
+
+
+def _move(total: GradientSum, weight: Tensor) -> None:
+    """Take a gradient that came by plain autograd, and not through the sink."""
+    if weight.grad is not None:
+        total.add(weight.grad)
+        weight.grad = None
+
+
+def _join(columns: list[Tensor]) -> Tensor:
+    return columns[0] if len(columns) == 1 else torch.cat(columns, dim=1)
+
+
+def _padded_shape(layout: Layout) -> list[int]:
+    return [
+        -(-size // layout.stored.size) if dim == layout.stored_dim else size
+        for dim, size in enumerate(layout.gathered.local_shape)
+    ]
+
+
+def _share(layout: Layout) -> int:
+    return _padded_shape(layout)[layout.stored_dim]
+
+
+def _to_parts(x: Tensor, layout: Layout) -> Tensor:
+    """A slice as one flat row for each rank that stores it."""
+    dim, ranks = layout.stored_dim, layout.stored.size
+    if ranks > 1:
+        share = _share(layout)
+        x = pad(x, dim, ranks * share).unflatten(dim, (ranks, share)).movedim(dim, 0)
+    return x.reshape(ranks, x.numel() // ranks)
+
+
+def _from_parts(parts: Tensor, layout: Layout) -> Tensor:
+    dim = layout.stored_dim
+    joined = parts.movedim(0, dim).flatten(dim, dim + 1)
+    return joined.narrow(dim, 0, layout.gathered.local_shape[dim])

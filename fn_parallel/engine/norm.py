@@ -1,0 +1,49 @@
+"""The norm of a whole tree."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fn_parallel.core import fast, transfers
+from fn_parallel.core.collectives import psum
+from fn_parallel.core.errors import InputError
+from fn_parallel.core.trees import Tree, leaves
+from fn_parallel.engine.fusion import factored
+from fn_parallel.engine.grad import as_sharded, mesh_of
+
+
+def global_norm(tree: Tree, order: float = 2.0) -> Tensor:
+    """The norm of all trainable leaves as one vector, with the same bits on every rank.
+
+    Each part counts once over its copies. `order` is above 0, and may be `math.inf`.
+    """
+    if not order > 0:
+        raise InputError(f"the order of a norm must be above 0, not {order}.")
+    named = leaves(tree)
+    mesh = mesh_of(named)
+    dtype = torch.float32
+    # Leaves are grouped, so that the work on their scalars does not grow with their number.
+    groups: dict[object, tuple[int, tuple[Tensor | float, ...], list[Tensor]]] = {}
+    for leaf in (as_sharded(leaf, mesh) for leaf in named.values()):
+        x, factors = factored(leaf)
+        dtype, copies = torch.promote_types(dtype, x.dtype), leaf.layout.copies.size
+        if leaf.layout.trainable:
+            # A zero stands in for an empty part, which has no maximum.
+            x = x if x.numel() else x.sum()
+            group = groups.setdefault((copies, *map(id, factors)), (copies, factors, []))
+            group[2].append(torch.linalg.vector_norm(x, order, dtype=fast.wide(x.dtype)))
+    total = torch.zeros((), dtype=torch.float64, device=mesh.device)
+    for copies, factors, norms in groups.values():
+        norm = torch.linalg.vector_norm(torch.stack(norms).double(), order)
+        norm = math.prod(map(abs, factors), start=norm)
+        total = total.maximum(norm) if order == math.inf else total + norm**order / copies
+    if order != math.inf:
+        return (psum(total, mesh.all) ** (1 / order)).to(dtype)
+    if mesh.size > 1:
+        if fast.transformed() or total.requires_grad:
+            raise NotImplementedError("the infinity norm over ranks has no derivative here.")
+        total = total.nan_to_num(math.inf, math.inf)  # a maximum over ranks may drop a NaN
+        total = transfers.all_reduce(total, mesh.all, "model", dist.ReduceOp.MAX).wait()
+    return total.to(dtype)

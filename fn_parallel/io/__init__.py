@@ -1,0 +1,1 @@
+"""Checkpoints, Hugging Face files and training data. Imports `core`."""

@@ -1,0 +1,133 @@
+"""Hugging Face folders: finding one, and reading slices of its tensors."""
+
+import json
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fn_parallel.core.errors import InputError
+from fn_parallel.core.layout import Box
+from fn_parallel.core.settings import blame
+
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
+MODEL_FILES = ("config.json", "generation_config.json")
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SHARDS = "model*.safetensors"
+FLOATS = ("F16", "BF16", "F32", "F64")
+
+
+def locate(name: str | Path, files: Sequence[str]) -> Path:
+    """A local folder as it is, or a hub repository with these files downloaded."""
+    if Path(name).is_dir():
+        return Path(name)
+    if Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)):
+        raise InputError(f"{name}: not a folder. Give a folder, or a hub id such as owner/name.")
+    try:
+        return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=list(files)))
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"{name}: no such folder, nor could the hub supply it ({cause})") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file."""
+    with blame(path):
+        value = parse_json(path.read_text(encoding="utf-8-sig"))
+        if not isinstance(value, dict):
+            raise InputError("expected a JSON object.")
+    return value
+
+
+def parse_json(text: str) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, value in pairs:
+            if found.setdefault(name, value) is not value:
+                raise InputError(f'the key "{name}" is repeated; each key may appear once.')
+        return found
+
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid JSON: {error}.") from None
+
+
+def copy_files(source: Path, target: Path, names: Sequence[str]) -> None:
+    """Copy those of the named files that exist."""
+    target.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        if (source / name).is_file():
+            shutil.copyfile(source / name, target / name)
+
+
+def has_weights(folder: Path) -> bool:
+    """False for a folder that describes a model to start fresh."""
+    if (folder / SINGLE).exists() or (folder / INDEX).exists():
+        return True
+    for file in sorted(folder.iterdir()):
+        if file.suffix in (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack"):
+            raise InputError(
+                f"{folder} has {file.name} but no {SINGLE} or {INDEX}. Only safetensors are read, "
+                "never pickles: save the model again with transformers' save_pretrained."
+            )
+    return False
+
+
+class Tensors:
+    """The tensors of a folder's safetensors files. Only the slices asked for are read."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        names = [SINGLE]
+        if not (folder / SINGLE).exists():
+            weight_map = read_json(folder / INDEX).get("weight_map")
+            if not isinstance(weight_map, dict):
+                raise InputError(f'{folder / INDEX}: expected a "weight_map" of tensors to files.')
+            names = sorted({Path(str(name)).name for name in weight_map.values()})
+        self.files: dict[str, Any] = {}
+        for name in names:
+            with blame(folder / name):
+                try:
+                    file = safe_open(folder / name, framework="pt")
+                except SafetensorError as error:
+                    raise InputError(f"damaged or cut short ({error}).") from None
+            self.files |= dict.fromkeys(file.keys(), file)
+        self.unread = set(self.files)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.files
+
+    def check(self, name: str, shape: Sequence[int]) -> Any:
+        """A handle on a tensor, which must be there with this shape."""
+        if name not in self.files:
+            raise InputError(f'{self.folder}: the tensor "{name}" is missing from the weights.')
+        tensor = self.files[name].get_slice(name)
+        if tensor.get_shape() != list(shape) or tensor.get_dtype() not in FLOATS:
+            raise InputError(
+                f'{self.folder}: "{name}" is {tensor.get_dtype()} {tensor.get_shape()}, '
+                f"but config.json calls for floats of shape {list(shape)}."
+            )
+        self.unread.discard(name)
+        return tensor
+
+    def read(self, name: str, shape: Sequence[int], box: Box, out: Tensor) -> None:
+        tensor = self.check(name, shape)
+        if out.numel():
+            out.copy_(tensor[box])

@@ -1,1 +1,22 @@
-"""Attention, routing and losses: plain definitions, and the fast paths that stand in for them."""
+"""Layers' building blocks: plain definitions, and the fast paths that stand in for them.
+
+Shapes are suffixes: B rows, S positions, T tokens, D hidden size, H query heads, G key heads,
+K a head's size (or a token's choices of experts), R rotary pairs, F an MLP's width, E experts,
+V vocabulary, N ranks, P pairs of a token and an expert or a rank, I inputs and O outputs.
+"""
+
+from fn_parallel.ops.attention import causal_attention
+from fn_parallel.ops.weights import embedding, linear
+from fn_parallel.ops.loss import cross_entropy
+from fn_parallel.ops.rotary import rotate
+from fn_parallel.ops.routing import route, routed_experts
+
+__all__ = [
+    "causal_attention",
+    "cross_entropy",
+    "embedding",
+    "linear",
+    "rotate",
+    "route",
+    "routed_experts",
+]

@@ -1,0 +1,4 @@
+from fn_parallel.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Run files, the launcher, the training loop and the commands."""

@@ -1,0 +1,45 @@
+"""The `export` command."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import fn_parallel as fp
+from fn_parallel import InputError, models
+from fn_parallel.core.params import empty
+from fn_parallel.io import checkpoint
+from fn_parallel.models.model import PRECISIONS
+
+DTYPES = PRECISIONS | {"fp16": torch.float16}
+
+
+def export(out: Path, target: Path, step: int | None, dtype: str | None) -> None:
+    """Write a checkpoint as a Hugging Face folder, holding one leaf and one file at a time."""
+    if dtype is not None and dtype not in (*DTYPES, "master"):
+        raise InputError(f'--dtype "{dtype}" is not one of {", ".join(DTYPES)}, master.')
+    folder = _find(out, step)
+    model, mesh = models.from_pretrained(folder), fp.Mesh({"dp": 1})
+    reader = checkpoint.Reader(folder, mesh)
+    master = reader.dtype("params.embed")
+    layouts = fp.Spec(mesh={"dp": 1}).resolve(model.params, mesh, master)
+
+    def wholes() -> Iterator[tuple[str, Tensor]]:
+        for path, layout in fp.leaves(layouts).items():
+            reader.fill(f"params.{path}", leaf := empty(layout))
+            yield path, leaf.local
+
+    model._export(wholes(), target, (DTYPES | {"master": master}).get(dtype or ""), mesh)
+    print(f"Exported {folder} to {target}.")
+
+
+def _find(out: Path, step: int | None) -> Path:
+    if checkpoint.is_one(out) and step is None:
+        return out
+    saved = checkpoint.of_run(out)
+    if not saved:
+        raise InputError(f'{out} holds no checkpoint. Give the "out" folder of a run.')
+    if step is not None and step not in saved:
+        raise InputError(f"{out} has no step {step}, only {', '.join(map(str, saved))}.")
+    return saved[max(saved) if step is None else step]

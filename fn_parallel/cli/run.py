@@ -1,0 +1,114 @@
+"""The run file: what to compute. See docs/run.md."""
+
+import copy
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from fn_parallel import InputError, optim
+from fn_parallel.core import settings
+from fn_parallel.core.settings import Settings
+from fn_parallel.optim.schedules import Kind, Schedule
+
+PLANNED = {"eval": None, "time_limit": None, "moe": {}, "checkpoint": {}}
+MAX_TOKENS = 2**28  # in a step; every rank holds a step's token ids
+
+Count = Annotated[int, Meta(ge=1, le=2**40)]
+Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Amount = Annotated[float, Meta(ge=0, le=1e30)]
+Positive = Annotated[float, Meta(gt=0, le=1e30)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
+Text = Annotated[str, Meta(min_length=1)]
+
+
+class Data(Settings, frozen=True):
+    path: Text | Annotated[list[Text], Meta(min_length=1)]
+    seq_len: Annotated[int, Meta(ge=2)] = 1024
+    pack: bool = True
+    shuffle: bool = True
+    eos: Whole | None = None
+
+
+class Optimizer(Settings, frozen=True):
+    name: Literal["adamw", "sgd"] = "adamw"
+    lr: Amount = 3e-4
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    eps: Positive = 1e-8
+    momentum: Fraction = 0.0
+    weight_decay: Amount = 0.1
+    clip: Positive | None = 1.0
+    norm: Annotated[float, Meta(gt=0)] | Literal["inf"] = 2.0
+    schedule: Kind = "constant"
+    warmup: Whole = 0
+    min_lr: Amount = 0.0
+    decay_until: Count | None = None
+    decay_steps: Whole | None = None
+
+    def rate(self) -> Schedule:
+        return optim.schedule(
+            self.schedule,
+            self.lr,
+            warmup=self.warmup,
+            min_lr=self.min_lr,
+            decay_until=self.decay_until,
+            decay_steps=self.decay_steps,
+        )
+
+    def build(self) -> optim.Transformation:
+        """Clipping comes first even with no limit, since its state reports the norm."""
+        clip = optim.clip_by_global_norm(self.clip or math.inf, float(self.norm))
+        if self.name == "sgd":
+            return optim.chain(clip, optim.sgd(self.rate(), self.momentum, self.weight_decay))
+        return optim.chain(clip, optim.adamw(self.rate(), self.betas, self.eps, self.weight_decay))
+
+
+class Run(Settings, frozen=True, kw_only=True):
+    model: Text
+    tokenizer: Text | None = None
+    data: Data
+    steps: Count | None = None
+    epochs: Annotated[float, Meta(gt=0, le=2**20)] | None = None
+    batch: Count = 16
+    micro_batches: Count = 1
+    precision: Literal["fp64", "fp32", "bf16"] | None = None
+    seed: Whole = 0
+    trainable: str | list[str] = msgspec.field(default_factory=lambda: ["*"])
+    optimizer: Optimizer = Optimizer()
+    out: Text = "runs/my-run"
+
+    def __post_init__(self) -> None:
+        if self.steps and self.epochs:
+            raise InputError('give "steps" or "epochs", not both')
+        if self.batch * self.data.seq_len > MAX_TOKENS:
+            raise InputError(f"batch times data.seq_len is over {MAX_TOKENS} tokens, the limit")
+
+
+def read(file: Path | None, overrides: Sequence[str], base: Mapping[str, Any] | None = None) -> Run:
+    """A run from a file, or else from `base`, with `key=value` overrides."""
+    with settings.blame(file):
+        data = settings.read(file) if file else copy.deepcopy(dict(base or {}))
+    seen = set()
+    for override in overrides:
+        path, _, text = override.partition("=")
+        with settings.blame(override):
+            if path in seen:
+                raise InputError(f'"{path}" is given twice; each key may appear once.')
+            seen.add(path)
+            *parents, name = path.split(".")
+            node = data
+            for parent in parents:
+                node[parent] = {} if node.get(parent) is None else copy.copy(node[parent])
+                if not isinstance(node := node[parent], dict):
+                    raise InputError(f'"{parent}" is a single value, with no keys inside it.')
+            node[name] = settings.parse(text)
+    # Either way of giving the length replaces the other.
+    for given, other in (("steps", "epochs"), ("epochs", "steps")):
+        if given in seen and other not in seen and data[given] is not None:
+            data.pop(other, None)
+    sources = [str(file)] * bool(file) + ["the command line"] * bool(overrides)
+    with settings.blame(" with ".join(sources)):
+        return settings.convert(settings.without_planned(data, PLANNED), Run)

@@ -1,0 +1,152 @@
+"""The experts that are on this rank, applied to the tokens that chose them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fn_parallel.core import fast
+from fn_parallel.core.layout import Sharded
+from fn_parallel.core.sums import GradientSum, token
+
+
+def local_experts(
+    x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor, matrices: Sequence[Sharded], pairs: int
+) -> Tensor:
+    """Each token's weighted sum over its chosen SwiGLU experts, given as gate, up and down.
+
+    A choice of E, one past the last expert here, adds nothing. At most `pairs` choices are here.
+    """
+    gate, up, down = [matrix.local for matrix in matrices]
+    aligned = gate.shape[1] % 8 == 0 and gate.shape[2] % 8 == 0
+    if fast.applies(x_TD) and aligned and gate.numel() and pairs:
+        sinks = [matrix.sink for matrix in matrices]
+        return _Fused.apply(x_TD, chosen_TK, weights_TK, pairs, gate, up, down, *sinks)
+    return plain(x_TD, chosen_TK, weights_TK, gate, up, down)
+
+
+@torch.compiler.disable
+def plain(
+    x_TD: Tensor,
+    chosen_TK: Tensor,
+    weights_TK: Tensor,
+    gate_EFD: Tensor,
+    up_EFD: Tensor,
+    down_EDF: Tensor,
+) -> Tensor:
+    """Any dtype and any derivative. On a GPU it waits once for the experts' sizes."""
+    sizes = chosen_TK.flatten().bincount(minlength=len(gate_EFD) + 1)[:-1].tolist()
+    order_P = chosen_TK.flatten().argsort(stable=True)[: sum(sizes)]
+    tokens_P = order_P // chosen_TK.shape[1]
+    x_PD = x_TD.index_select(0, tokens_P)
+    hidden_PF = F.silu(_grouped(x_PD, gate_EFD, sizes)) * _grouped(x_PD, up_EFD, sizes)
+    hidden_PF = (hidden_PF * weights_TK.flatten()[order_P, None]).to(x_TD.dtype)
+    y_PD = _grouped(hidden_PF, down_EDF, sizes).to(weights_TK.dtype)
+    return y_PD.new_zeros(x_TD.shape).index_add(0, tokens_P, y_PD).to(x_TD.dtype)
+
+
+def _grouped(x_PI: Tensor, w_EOI: Tensor, sizes: list[int]) -> Tensor:
+    if not sizes:  # no experts here, but autograd must take the same path as on other ranks
+        return x_PI @ w_EOI.sum(0).mT
+    return torch.cat([x @ w.mT for x, w in zip(x_PI.split(sizes), w_EOI.unbind(), strict=True)])
+
+
+@torch.library.custom_op("fn_parallel::experts", mutates_args=())
+def _forward(
+    x: Tensor, chosen: Tensor, weights: Tensor, matrices: list[Tensor], pairs: int
+) -> list[Tensor]:
+    from fn_parallel.ops.kernels import experts
+
+    gate, up, down = [matrix.contiguous() for matrix in matrices]
+    x, chosen, weights = x.contiguous(), chosen.contiguous(), weights.contiguous()
+    y, saved = experts.forward(x, chosen, weights, gate, up, down, pairs)
+    return [y, *saved]
+
+
+@_forward.register_fake
+def _(x: Tensor, chosen: Tensor, _: Tensor, matrices: list[Tensor], pairs: int) -> list[Tensor]:
+    from fn_parallel.ops.kernels import experts
+
+    return [x.new_empty(x.shape), *experts.saved_like(x, chosen, matrices[0], pairs)]
+
+
+@torch.library.custom_op("fn_parallel::experts_backward", mutates_args=())
+def _backward(
+    dy: Tensor,
+    x: Tensor,
+    weights: Tensor,
+    matrices: list[Tensor],
+    sinks: list[Tensor | None],
+    wanted: list[bool],
+    saved: list[Tensor],
+) -> list[Tensor]:
+    """dx and dweights, then for each wanted matrix a token if it has a sink, else its gradient."""
+    from fn_parallel.ops.kernels import experts
+
+    into: list[tuple[Tensor, bool] | None] = []
+    results = []
+    for matrix, sink, want in zip(matrices, sinks, wanted, strict=True):
+        if not want:
+            into.append(None)
+        elif sink is None:
+            results.append(matrix.new_empty(matrix.shape, dtype=torch.float32))
+            into.append((results[-1], False))
+        else:
+            results.append(token())
+            into.append(GradientSum.of(sink).target())
+    tensors = [t.contiguous() for t in (dy, x, weights, *matrices)]
+    return [*experts.backward(*tensors, saved, into), *results]  # type: ignore[call-arg]
+
+
+@_backward.register_fake
+def _(
+    dy: Tensor,
+    x: Tensor,
+    weights: Tensor,
+    matrices: list[Tensor],
+    sinks: list[Tensor | None],
+    wanted: list[bool],
+    saved: list[Tensor],
+) -> list[Tensor]:
+    results = [
+        matrix.new_empty(matrix.shape, dtype=torch.float32) if sink is None else token()
+        for matrix, sink, want in zip(matrices, sinks, wanted, strict=True)
+        if want
+    ]
+    return [x.new_empty(x.shape), weights.new_empty(weights.shape), *results]
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        chosen: Tensor,
+        weights: Tensor,
+        pairs: int,
+        gate: Tensor,
+        up: Tensor,
+        down: Tensor,
+        gate_sink: Tensor | None,
+        up_sink: Tensor | None,
+        down_sink: Tensor | None,
+    ) -> Tensor:
+        y, *saved = _forward(x, chosen, weights, [gate, up, down], pairs)
+        ctx.save_for_backward(x, weights, gate, up, down, gate_sink, up_sink, down_sink, *saved)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        fast.refuse_second_order()
+        x, weights, *rest = ctx.saved_tensors
+        matrices, sinks, saved, wanted = rest[:3], rest[3:6], rest[6:], ctx.needs_input_grad[4:7]
+        dx, dweights, *results = _backward(dy, x, weights, matrices, sinks, list(wanted), saved)
+        grads: list[Tensor | None] = [None] * 6
+        for i in range(3):
+            if wanted[i] and sinks[i] is None:
+                grads[i] = results.pop(0).to(x.dtype)
+            elif wanted[i]:
+                grads[3 + i] = results.pop(0)
+        return dx, None, dweights, None, *grads

@@ -1,0 +1,126 @@
+"""Cross-entropy from hidden states, over a vocabulary that may be split."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fn_parallel.core import fast
+from fn_parallel.core.batch import IGNORE
+from fn_parallel.core.collectives import all_gather, psum
+from fn_parallel.core.layout import Sharded
+from fn_parallel.core.mesh import Axes
+from fn_parallel.core.sums import GradientSum, token
+from fn_parallel.ops.weights import linear, write_product
+
+CHUNK = 2**29  # logits held at a time: 1 GiB in 16 bits
+CPU_CHUNK = 2**24
+
+
+def cross_entropy(x_TD: Tensor, head_VD: Sharded, targets_T: Tensor) -> Tensor:
+    """The summed cross-entropy of `x @ head.mT` where a target is not -100, in float32 or wider.
+
+    It holds one chunk of logits at a time, and takes the chunk's gradient while it has them.
+    """
+    if fast.transformed():
+        return plain(x_TD, head_VD, targets_T)
+    wanted = torch.is_grad_enabled()
+    return _Chunked.apply(x_TD, head_VD.local, head_VD.sink, head_VD, targets_T, wanted)
+
+
+def plain(x_TD: Tensor, head_VD: Sharded, targets_T: Tensor) -> Tensor:
+    logits_TV = linear(x_TD, head_VD)
+    here_T2 = statistics(logits_TV, targets_T - head_VD.span("vocab").start)
+    lse_T, picked_T = _over_ranks(here_T2, head_VD.axes("vocab"))
+    return torch.where(targets_T == IGNORE, 0, lse_T - picked_T).sum()
+
+
+def statistics(logits_TV: Tensor, columns_T: Tensor) -> Tensor:
+    """Each row's logsumexp, and its logit in the given column or 0 if that is out of range."""
+    logits_TV = logits_TV.to(fast.wide(logits_TV.dtype))
+    if not logits_TV.shape[1]:
+        return torch.stack([logits_TV.logsumexp(1), logits_TV.sum(1)], 1)
+    inside_T1 = columns_T.clamp(0, logits_TV.shape[1] - 1)[:, None]
+    picked_T = torch.where(inside_T1[:, 0] == columns_T, logits_TV.gather(1, inside_T1)[:, 0], 0)
+    return torch.stack([logits_TV.logsumexp(1), picked_T], 1)
+
+
+def gradient(logits_TV: Tensor, columns_T: Tensor, counted_T: Tensor, lse_T: Tensor) -> Tensor:
+    """The softmax less the target's one-hot, in the rows that are counted."""
+    softmax_TV = (logits_TV - torch.where(counted_T, lse_T, torch.inf)[:, None]).exp_()
+    if width := logits_TV.shape[1]:
+        inside_T = columns_T.clamp(0, width - 1)
+        hit_T = (counted_T & (inside_T == columns_T)).to(softmax_TV.dtype)
+        softmax_TV.scatter_add_(1, inside_T[:, None], -hit_T[:, None])
+    return softmax_TV.to(logits_TV.dtype)
+
+
+def _over_ranks(here_T2: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+    if axes.size == 1:
+        return here_T2[:, 0], here_T2[:, 1]
+    all_NT2 = all_gather(here_T2[None], axes)
+    return all_NT2[..., 0].logsumexp(0), all_NT2[..., 1].sum(0)
+
+
+def _chunk(logits: Tensor, targets: Tensor, head: Sharded, wanted: bool) -> tuple[Tensor, Tensor]:
+    """Each row's loss and, if wanted, the logits' gradient, which may overwrite them."""
+    axes, columns, counted = (
+        head.axes("vocab"),
+        targets - head.span("vocab").start,
+        targets != IGNORE,
+    )
+    if not fast.applies(logits):
+        lse, picked = _over_ranks(statistics(logits, columns), axes)
+        dlogits = gradient(logits, columns, counted, lse) if wanted else logits
+        return torch.where(counted, lse - picked, 0), dlogits
+    from fn_parallel.ops.kernels import loss
+
+    at_once = wanted and axes.size == 1
+    lse, picked = _over_ranks(loss.statistics(logits, columns, counted, overwrite=at_once), axes)
+    if wanted and not at_once:
+        loss.overwrite_with_gradient(logits, columns, counted, lse)
+    return torch.where(counted, lse - picked, 0), logits
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        w: Tensor,
+        sink: Tensor | None,
+        head: Sharded,
+        targets: Tensor,
+        wanted: bool,
+    ) -> Tensor:
+        ctx.axes, ctx.sink, wide = head.axes("vocab"), sink, fast.wide(x.dtype)
+        dx = x.new_empty(x.shape) if wanted and ctx.needs_input_grad[0] else None
+        dw = w.new_empty(w.shape, dtype=wide) if wanted and ctx.needs_input_grad[1] else None
+        # From the widest slice, so that all ranks take as many chunks.
+        widest = -(-head.layout.shape[0] // ctx.axes.size)
+        rows = max(1, (CHUNK if fast.on_gpu(x) else CPU_CHUNK) // widest)
+        rows = 1 << rows.bit_length() - 1
+        losses = []
+        for start in range(0, max(1, len(x)), rows):
+            cut = slice(start, start + rows)
+            loss, dlogits = _chunk(x[cut] @ w.mT, targets[cut], head, wanted)
+            losses.append(loss)
+            if dx is not None:
+                torch.mm(dlogits, w, out=dx[cut])
+            if dw is not None:
+                write_product(dw, dlogits.mT, x[cut], add=start > 0)
+            del dlogits
+        ctx.dx, ctx.dw, ctx.dtype = dx, dw, w.dtype
+        return torch.cat(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        fast.refuse_second_order()
+        # Each rank's logits feed the loss of every rank that shares its rows.
+        scale, dx, dw, done = psum(cotangent, ctx.axes), ctx.dx, ctx.dw, None
+        if dw is not None and ctx.sink is not None:
+            GradientSum.of(ctx.sink).add(dw, scale)
+            dw, done = None, token()
+            del ctx.dx, ctx.dw
+        dx, dw = (None if g is None else (g * scale).to(ctx.dtype) for g in (dx, dw))
+        return dx, dw, done, None, None, None

@@ -1,0 +1,67 @@
+"""Rotary positions, with the RMS norm of each head that may come before them."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fn_parallel.core import fast
+
+
+def rotate(
+    x_BSHK: Tensor, cos_BSR: Tensor, sin_BSR: Tensor, norm_K: Tensor | None, eps: float
+) -> Tensor:
+    """Turn each pair (i, i + R) of a head by its angle, where K = 2R."""
+    if fast.applies(x_BSHK):
+        return _Fused.apply(x_BSHK, cos_BSR, sin_BSR, norm_K, eps)
+    return plain(x_BSHK, cos_BSR, sin_BSR, norm_K, eps)
+
+
+def plain(
+    x_BSHK: Tensor, cos_BSR: Tensor, sin_BSR: Tensor, norm_K: Tensor | None, eps: float
+) -> Tensor:
+    x = x_BSHK.to(cos_BSR.dtype)
+    if norm_K is not None:
+        x = F.rms_norm(x, norm_K.shape, norm_K.to(x.dtype), eps)
+    (a, b), cos, sin = x.chunk(2, -1), cos_BSR[:, :, None], sin_BSR[:, :, None]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x_BSHK.dtype)
+
+
+@torch.library.custom_op("fn_parallel::rotate", mutates_args=())
+def _forward(x: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None, eps: float) -> Tensor:
+    from fn_parallel.ops.kernels import rotary
+
+    return rotary.forward(x.contiguous(), cos.contiguous(), sin.contiguous(), norm, eps)
+
+
+@torch.library.custom_op("fn_parallel::rotate_backward", mutates_args=())
+def _backward(
+    dy: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, norm: Tensor | None, eps: float
+) -> list[Tensor]:
+    from fn_parallel.ops.kernels import rotary
+
+    x = None if x is None else x.contiguous()
+    return rotary.backward(dy.contiguous(), x, cos.contiguous(), sin.contiguous(), norm, eps)
+
+
+_forward.register_fake(lambda x, *_: x.new_empty(x.shape))
+_backward.register_fake(
+    lambda dy, x, cos, sin, norm, eps: [t.new_empty(t.shape) for t in (dy, norm) if t is not None]
+)
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, norm: Tensor | None, eps: float
+    ) -> Tensor:
+        ctx.save_for_backward(None if norm is None else x, cos, sin, norm)  # only a norm needs x
+        ctx.eps = eps
+        return _forward(x, cos, sin, norm, eps)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        fast.refuse_second_order()
+        dx, *dnorm = _backward(dy, *ctx.saved_tensors, ctx.eps)
+        return dx, None, None, dnorm[0] if dnorm else None, None

@@ -1,0 +1,102 @@
+"""Matmuls and lookups with a weight, whose gradient goes straight into its wide sum."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fn_parallel.core import fast
+from fn_parallel.core.collectives import psum
+from fn_parallel.core.layout import Sharded
+from fn_parallel.core.sums import GradientSum, token
+
+
+def linear(x_TI: Tensor, weight_OI: Sharded, wide: bool = False) -> Tensor:
+    """`x @ weight.local.mT`. With `wide`, the result is never rounded below float32."""
+    if x_TI.ndim != 2:
+        rows = linear(x_TI.reshape(math.prod(x_TI.shape[:-1]), x_TI.shape[-1]), weight_OI, wide)
+        return rows.view(*x_TI.shape[:-1], rows.shape[-1])
+    w = weight_OI.local
+    if weight_OI.sink is None or fast.transformed():
+        dtype = fast.wide(w.dtype) if wide else w.dtype
+        return x_TI.to(dtype) @ w.to(dtype).mT
+    return _Linear.apply(x_TI, w, weight_OI.sink, wide)
+
+
+def embedding(tokens: Tensor, table_VD: Sharded, padding: int | None = None) -> Tensor:
+    """Look up tokens in a table whose `vocab` may be split. Row `padding` gets no gradient."""
+    w, span = table_VD.local, table_VD.span("vocab")
+    rows = tokens - span.start
+    if not span:
+        found = w.sum(0).expand(*tokens.shape, -1)  # zeros that autograd still has to visit
+    elif table_VD.sink is None or fast.transformed():
+        found = torch.nn.functional.embedding(rows.clamp(0, len(w) - 1), w)
+    else:
+        found = _Lookup.apply(rows.clamp(0, len(w) - 1), w, table_VD.sink)
+    if padding is not None:
+        found = torch.where((tokens == padding)[..., None], found.detach(), found)
+    axes = table_VD.axes("vocab")
+    if axes.size > 1:
+        found = psum(torch.where(((rows >= 0) & (rows < len(w)))[..., None], found, 0), axes)
+    return found
+
+
+def write_product(out: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
+    """Write `a @ b` to `out`, or add it, with no rounding to the type of `a` and `b`."""
+    if a.is_cuda and a.dtype != out.dtype and a.numel() and b.numel():
+        torch.addmm(out, a, b, out.dtype, beta=int(add), out=out)
+    else:
+        out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(add))
+
+
+@torch.library.custom_op("fn_parallel::add_weight_gradient", mutates_args=())
+def _add_weight_gradient(sink: Tensor, dy_TO: Tensor, x_TI: Tensor) -> Tensor:
+    total, started = GradientSum.of(sink).target()
+    write_product(total, dy_TO.mT, x_TI, add=started)
+    return token()
+
+
+_add_weight_gradient.register_fake(lambda *_: token())
+
+
+@torch.library.custom_op("fn_parallel::wide_product", mutates_args=())
+def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+    out = a.new_empty(len(a), b.shape[1], dtype=fast.wide(a.dtype))
+    write_product(out, a, b, add=False)
+    return out
+
+
+_wide_product.register_fake(lambda a, b: a.new_empty(len(a), b.shape[1], dtype=fast.wide(a.dtype)))
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w: Tensor, sink: Tensor, wide: bool) -> Tensor:
+        ctx.save_for_backward(x, w, sink)
+        return _wide_product(x, w.mT) if wide else x @ w.mT
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        fast.refuse_second_order()
+        x, w, sink = ctx.saved_tensors
+        dy = dy.to(w.dtype)
+        done = _add_weight_gradient(sink, dy, x) if ctx.needs_input_grad[2] else None
+        return dy @ w if ctx.needs_input_grad[0] else None, None, done, None
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, w: Tensor, sink: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, sink)
+        return torch.nn.functional.embedding(rows, w)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        fast.refuse_second_order()
+        rows, sink = ctx.saved_tensors
+        total, started = GradientSum.of(sink).target()
+        if not started:
+            total.zero_()
+        total.index_add_(0, rows.flatten(), dy.flatten(0, -2).to(total.dtype))
+        return None, None, token()

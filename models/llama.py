@@ -1,0 +1,16 @@
+"""Llama, and the many models that share its config, such as SmolLM2."""
+
+from dataclasses import replace
+
+from fn_parallel.models.config import Config
+from fn_parallel.models.family import Family
+
+
+class Llama(Family, frozen=True, kw_only=True):
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    def decoder(self) -> Config:
+        return replace(
+            super().decoder(), attention_bias=self.attention_bias, mlp_bias=self.mlp_bias
+        )

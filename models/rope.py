@@ -1,0 +1,80 @@
+"""Rotary frequencies: plain, or stretched for longer contexts."""
+
+import math
+from typing import Annotated, Literal
+
+import msgspec
+import torch
+from torch import Tensor
+
+from fn_parallel.core import fast
+from fn_parallel.core.errors import InputError
+
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Rope(msgspec.Struct, frozen=True, kw_only=True):
+    """A Hugging Face config's `rope_parameters`."""
+
+    rope_type: Literal["default", "linear", "llama3", "yarn"]
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)]
+    original_max_position_embeddings: Positive
+    factor: Positive | None = None
+    partial_rotary_factor: float | None = None
+    low_freq_factor: Positive | None = None
+    high_freq_factor: Positive | None = None
+    attention_factor: float | None = None
+    beta_fast: Positive | None = None
+    beta_slow: Positive | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+
+    def __post_init__(self) -> None:
+        if self.partial_rotary_factor not in (None, 1):
+            raise InputError("a partial_rotary_factor other than 1 is not supported")
+        needs = ["factor"] * (self.rope_type != "default")
+        needs += ["low_freq_factor", "high_freq_factor"] * (self.rope_type == "llama3")
+        if missing := [name for name in needs if getattr(self, name) is None]:
+            raise InputError(f"{self.rope_type} RoPE needs {' and '.join(missing)}")
+
+    def tables(self, positions: Tensor, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The cosine and sine of each pair's angle at each position."""
+        # At least float32: bf16 cannot tell position 257 from 256.
+        frequencies_R = self._frequencies(head_dim).to(fast.wide(dtype))
+        angles = positions[..., None] * fast.to_device(frequencies_R, positions.device)
+        if (gain := self._gain()) == 1:
+            return angles.cos(), angles.sin()
+        return angles.cos() * gain, angles.sin() * gain
+
+    def _frequencies(self, head_dim: int) -> Tensor:
+        pair_R = torch.arange(head_dim // 2, dtype=torch.float64)
+        plain_R = self.rope_theta ** (-2 * pair_R / head_dim)
+        context = self.original_max_position_embeddings
+        # Each scheme says how far each pair is slowed towards 1 / factor of its plain speed.
+        slowed_R = torch.full_like(pair_R, self.rope_type != "default")
+        if self.rope_type == "llama3":
+            assert self.low_freq_factor and self.high_freq_factor
+            turns_R = context * plain_R / (2 * math.pi)
+            band = self.high_freq_factor - self.low_freq_factor
+            slowed_R = (self.high_freq_factor - turns_R) / max(band, 1e-30)
+        elif self.rope_type == "yarn":
+            low, high = (
+                head_dim / 2 * math.log(context / (2 * math.pi * turns), self.rope_theta)
+                for turns in (self.beta_fast or 32, self.beta_slow or 1)
+            )
+            low, high = (math.floor(low), math.ceil(high)) if self.truncate else (low, high)
+            low, high = max(low, 0), min(high, head_dim - 1)
+            slowed_R = (pair_R - low) / (high - low or 0.001)
+        return plain_R.lerp(plain_R / (self.factor or 1), slowed_R.clamp(0, 1))
+
+    def _gain(self) -> float:
+        """YaRN sharpens attention to make up for the longer context."""
+        if self.rope_type != "yarn":
+            return 1
+        if self.attention_factor is not None:
+            return self.attention_factor
+        growth = 0.1 * math.log(max(1, self.factor or 1))
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth

@@ -1,0 +1,23 @@
+"""Optimizers as chains of pure transformations over trees of leaves."""
+
+from fn_parallel.optim.schedules import schedule
+from fn_parallel.optim.transforms import (
+    Transformation,
+    adamw,
+    apply_updates,
+    chain,
+    clip_by_global_norm,
+    sgd,
+    train_only,
+)
+
+__all__ = [
+    "Transformation",
+    "adamw",
+    "apply_updates",
+    "chain",
+    "clip_by_global_norm",
+    "schedule",
+    "sgd",
+    "train_only",
+]

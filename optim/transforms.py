@@ -1,0 +1,179 @@
+"""Clipping, AdamW and SGD, with the numbers of `torch.optim`. Frozen leaves pass through."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fn_parallel.core import fast
+from fn_parallel.core.errors import InputError
+from fn_parallel.core.layout import Sharded
+from fn_parallel.core.trees import Tree, leaves, match, tree_map, with_leaves
+from fn_parallel.engine.fusion import elementwise, pending, scaled
+from fn_parallel.engine.norm import global_norm
+from fn_parallel.optim.schedules import Schedule
+
+
+class Transformation(NamedTuple):
+    """`init(params) -> state` and `update(grads, state, params) -> (updates, state)`."""
+
+    init: Callable[[Tree], Any]
+    update: Callable[[Tree, Any, Tree], tuple[Tree, Any]]
+
+
+class ClipState(NamedTuple):
+    norm: Tensor  # of the latest gradient, before clipping
+
+
+class AdamState(NamedTuple):
+    step: int
+    mu: dict[str, Any]  # by path, for the trainable leaves
+    nu: dict[str, Any]
+
+
+class SgdState(NamedTuple):
+    step: int
+    velocity: dict[str, Any]
+
+
+def chain(*transformations: Transformation) -> Transformation:
+    """Each in turn, with a tuple of their states."""
+
+    def update(grads: Tree, states: Sequence[Any], params: Tree) -> tuple[Tree, Any]:
+        new_states = []
+        for transformation, state in zip(transformations, states, strict=True):
+            grads, state = transformation.update(grads, state, params)
+            new_states.append(state)
+        return grads, tuple(new_states)
+
+    return Transformation(lambda params: tuple(t.init(params) for t in transformations), update)
+
+
+def clip_by_global_norm(limit: float, order: float = 2.0) -> Transformation:
+    """Scale the gradient down to a norm of `limit`. The state's `norm` is the one it had."""
+
+    def init(params: Tree) -> ClipState:
+        leaf = next(iter(leaves(params).values()))
+        x = leaf.local if isinstance(leaf, Sharded) else leaf
+        return ClipState(x.new_zeros((), dtype=fast.wide(x.dtype)))
+
+    def update(grads: Tree, state: ClipState, params: Tree) -> tuple[Tree, ClipState]:
+        norm = global_norm(grads, order)
+        factor = (limit / (norm + 1e-6)).clamp(max=1.0)
+        clipped = {path: scaled(grad, factor) for path, grad in _trainable(grads).items()}
+        return with_leaves(grads, clipped), ClipState(norm)
+
+    return Transformation(init, update)
+
+
+def adamw(
+    lr: float | Schedule,
+    betas: tuple[float, float] = (0.9, 0.95),
+    eps: float = 1e-8,
+    weight_decay: float = 0.1,
+) -> Transformation:
+    """Adam with decoupled weight decay, on the leaves whose `Param` decays."""
+
+    def update(grads: Tree, state: AdamState, params: Tree) -> tuple[Tree, AdamState]:
+        step, weights = state.step + 1, leaves(params)
+        rate = lr(step) if callable(lr) else lr
+        # 1 - beta is taken here: in float32 it would lose most of its digits.
+        numbers = 1 - betas[0], 1 - betas[1], (1 - betas[1] ** step) ** -0.5, eps
+        size = -rate / (1 - betas[0] ** step)
+        updates, mu, nu = {}, {}, {}
+        for path, grad in _trainable(grads).items():
+            operands = grad, state.mu[path], state.nu[path], weights[path]
+            decay = -rate * weight_decay * _decays(weights[path])
+            results = elementwise(_adamw, operands, *numbers, size, decay, results=3)
+            updates[path], mu[path], nu[path] = results
+        return with_leaves(grads, updates), AdamState(step, mu, nu)
+
+    return Transformation(lambda params: AdamState(0, _zeros(params), _zeros(params)), update)
+
+
+def _adamw(
+    grad: Tensor, mu: Tensor, nu: Tensor, weight: Tensor, *numbers: Any
+) -> tuple[Tensor, ...]:
+    mu_rate, nu_rate, debias, eps, size, decay = numbers
+    mu, nu = mu.lerp(grad, mu_rate), nu.lerp(grad * grad, nu_rate)
+    return mu * size / (nu.sqrt() * debias + eps) + weight * decay, mu, nu
+
+
+def sgd(lr: float | Schedule, momentum: float = 0.0, weight_decay: float = 0.0) -> Transformation:
+    """Gradient descent. As in `torch.optim.SGD`, the decay is added to the gradient."""
+
+    def update(grads: Tree, state: SgdState, params: Tree) -> tuple[Tree, SgdState]:
+        step, weights = state.step + 1, leaves(params)
+        rate = lr(step) if callable(lr) else lr
+        updates, velocity = {}, {}
+        for path, grad in _trainable(grads).items():
+            numbers = -rate, weight_decay * _decays(weights[path])
+            if momentum:
+                operands = grad, state.velocity[path], weights[path]
+                results = elementwise(_momentum, operands, *numbers, momentum, results=2)
+                updates[path], velocity[path] = results
+            else:
+                (updates[path],) = elementwise(_descend, (grad, weights[path]), *numbers)
+        return with_leaves(grads, updates), SgdState(step, velocity)
+
+    return Transformation(lambda params: SgdState(0, _zeros(params) if momentum else {}), update)
+
+
+def _descend(grad: Tensor, weight: Tensor, size: Any, decay: Any) -> tuple[Tensor]:
+    return ((grad + weight * decay) * size,)
+
+
+def _momentum(grad: Tensor, velocity: Tensor, weight: Tensor, *numbers: Any) -> tuple[Tensor, ...]:
+    size, decay, momentum = numbers
+    velocity = velocity * momentum + (grad + weight * decay)
+    return velocity * size, velocity
+
+
+def apply_updates(params: Tree, updates: Tree) -> Tree:
+    """`params + updates`. The whole chain runs here as one pass, or as a donating step returns."""
+    named, new = leaves(updates), {}
+    for path, weight in _trainable(params).items():
+        (new[path],) = elementwise(_add, (weight, named[path]))
+        if pending(new[path]) and not weight.donated:
+            new[path].value = new[path].local
+    return with_leaves(params, new)
+
+
+def _add(weight: Tensor, update: Tensor) -> tuple[Tensor]:
+    return (weight + update,)
+
+
+def train_only(params: Tree, patterns: str | Sequence[str]) -> Tree:
+    """Freeze the leaves that no fnmatch pattern selects, and those that a "!pattern" excludes.
+
+    A frozen leaf costs no gradient, no communication for one, and no optimizer state.
+    """
+    named = leaves(params)
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    if not all(isinstance(leaf, Sharded) for leaf in named.values()):
+        raise InputError("only Sharded leaves can be frozen: make them with `initialize`.")
+    included = [match(p, named, "trainable") for p in patterns if not p.startswith("!")]
+    excluded = [match(p[1:], named, "trainable") for p in patterns if p.startswith("!")]
+    chosen = set().union(*included or [named] * bool(excluded)).difference(*excluded)
+    if not chosen:
+        raise InputError(f"trainable: {list(patterns)} leaves nothing to train.")
+    marked = {
+        path: Sharded(leaf.local, replace(leaf.layout, trainable=path in chosen))
+        for path, leaf in named.items()
+    }
+    return with_leaves(params, marked)
+
+
+def _trainable(tree: Tree) -> dict[str, Any]:
+    named = leaves(tree).items()
+    return {path: x for path, x in named if not isinstance(x, Sharded) or x.layout.trainable}
+
+
+def _decays(leaf: Sharded | Tensor) -> bool:
+    return leaf.layout.decay if isinstance(leaf, Sharded) else leaf.ndim > 1
+
+
+def _zeros(params: Tree) -> dict[str, Any]:
+    return tree_map(torch.zeros_like, _trainable(params))

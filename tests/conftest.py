@@ -1,0 +1,32 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from oracle import Reference
+from pool import Pool
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(spec, job, *args)` runs `job(spec, mesh, *args)` on real ranks and lists the results."""
+    pool = Pool()
+    yield pool.run
+    pool.close()
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """`reference(family, **config)` is a tiny random transformers model, saved to a folder."""
+    made = {}
+
+    def make(family, **config):
+        key = repr((family, config))
+        if key not in made:
+            made[key] = Reference.random(family, tmp_path_factory.mktemp(family), **config)
+        return made[key]
+
+    return make

@@ -1,11 +1,4 @@
-import os
-
 import pytest
-import torch
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-
 from oracle import Reference
 from pool import Pool
 

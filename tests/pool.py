@@ -8,6 +8,7 @@ import traceback
 from contextlib import ExitStack
 from multiprocessing.connection import wait
 
+import interpreter  # noqa: F401
 import torch
 import torch.distributed as dist
 

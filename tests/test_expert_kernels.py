@@ -28,20 +28,6 @@ def seeded_and_poisoned(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 
 
-@pytest.fixture(autouse=True)
-def loops_with_run_time_bounds(monkeypatch):
-    """Triton 3.6's interpreter calls `int` on arrays of one element, which NumPy 2.4 refuses."""
-    from triton.runtime import interpreter
-
-    patch = interpreter._patch_lang_tensor
-
-    def patch_with_index(tensor, scope):
-        patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_with_index)
-
-
 def normal(*shape, dtype=DTYPE):
     return torch.randn(shape, dtype=dtype, device=DEVICE)
 

@@ -144,9 +144,9 @@ class _Fused(torch.autograd.Function):
         matrices, sinks, saved, wanted = rest[:3], rest[3:6], rest[6:], ctx.needs_input_grad[4:7]
         dx, dweights, *results = _backward(dy, x, weights, matrices, sinks, list(wanted), saved)
         grads: list[Tensor | None] = [None] * 6
-        for i in range(3):
-            if wanted[i] and sinks[i] is None:
-                grads[i] = results.pop(0).to(x.dtype)
-            elif wanted[i]:
-                grads[3 + i] = results.pop(0)
+        for i, result in zip([i for i in range(3) if wanted[i]], results, strict=True):
+            if sinks[i] is None:
+                grads[i] = result.to(x.dtype)
+            else:
+                grads[3 + i] = result
         return dx, None, dweights, None, *grads

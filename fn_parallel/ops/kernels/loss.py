@@ -1,7 +1,5 @@
 """A chunk of logits reduced to its loss, and overwritten with its gradient."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -12,11 +10,11 @@ BLOCK = 16384
 
 @triton.jit
 def _softmax_rows(
-    logits: Any,
-    columns: Any,
-    counted: Any,
-    stats: Any,
-    width: Any,
+    logits: tl.tensor,
+    columns: tl.tensor,
+    counted: tl.tensor,
+    stats: tl.tensor,
+    width: tl.tensor,
     BLOCK: tl.constexpr,
     MEASURE: tl.constexpr,
     OVERWRITE: tl.constexpr,

@@ -1,7 +1,5 @@
 """A head's RMS norm and its rotation in one pass, in each direction."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -13,16 +11,16 @@ ROUNDS = 8  # tiles for each program in a norm's backward, which keeps its parti
 
 @triton.jit(do_not_specialize=["rows", "heads"])
 def _rotate(
-    source: Any,
-    x: Any,
-    cosines: Any,
-    sines: Any,
-    norm: Any,
-    out: Any,
-    dnorm: Any,
-    rows: Any,
-    heads: Any,
-    eps: Any,
+    source: tl.tensor,
+    x: tl.tensor,
+    cosines: tl.tensor,
+    sines: tl.tensor,
+    norm: tl.tensor,
+    out: tl.tensor,
+    dnorm: tl.tensor,
+    rows: tl.tensor,
+    heads: tl.tensor,
+    eps: tl.tensor,
     HALF: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,

@@ -1,0 +1,158 @@
+"""Compiled blocks, kernels and the fused optimizer, held to their plain twins.
+
+On a GPU this is the real thing. Without one, the same graphs are traced and run as they are, the
+kernels run in Triton's interpreter (in fp16, as it has no bf16), and only attention is replaced.
+"""
+
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import jobs
+import oracle
+import pytest
+import torch
+from pool import wholes
+from torch._dynamo.utils import counters
+
+import fn_parallel as fp
+from fn_parallel import models, optim
+from fn_parallel.core import fast
+from fn_parallel.ops import attention
+
+GPU = torch.cuda.is_available()
+HALF = "bf16" if GPU else "fp16"
+ALIGNED = {"hidden_size": 48, "head_dim": 16, "intermediate_size": 32, "num_hidden_layers": 3}
+# Every token takes every expert, so that rounding cannot change a choice.
+MOE = ALIGNED | {"moe_intermediate_size": 32, "num_experts": 3, "num_experts_per_tok": 3}
+LENGTH = 128 if GPU else 9
+
+
+def attention_on_cpu(q, k, v, positions):
+    out = attention.plain(q, k, v, positions).contiguous()
+    return out, torch.zeros(q.numel() // q.shape[-1])
+
+
+def attention_backward_on_cpu(dout, q, k, v, out, lse, positions):
+    scale, groups = q.shape[-1] ** -0.5, q.shape[2] // k.shape[2]
+    k, v = (x.repeat_interleave(groups, 2) for x in (k, v))
+    dout, q, k, v = (x.float().transpose(1, 2) for x in (dout, q, k, v))
+    document = (positions == 0).cumsum(1)[:, None]
+    seen = (document[..., None] == document[..., None, :]).tril()
+    p = (q @ k.mT * scale).masked_fill(~seen, -torch.inf).softmax(-1)
+    dp = dout @ v.mT
+    ds = p * (dp - (dp * p).sum(-1, keepdim=True)) * scale
+    dk, dv = (x.unflatten(1, (-1, groups)).sum(2) for x in (ds.mT @ q, p.mT @ dout))
+    return [x.transpose(1, 2).to(out.dtype).contiguous() for x in (ds @ k, dk, dv)]
+
+
+if not GPU:
+    attention._forward.register_kernel("cpu", attention_on_cpu)
+    attention._backward.register_kernel("cpu", attention_backward_on_cpu)
+
+
+@contextmanager
+def fast_path():
+    """Yields a function that counts the graphs compiled, and the breaks between them, so far."""
+    torch._dynamo.reset()
+    counters.clear()
+    with ExitStack() as stack:
+        if not GPU:
+            stack.enter_context(mock.patch.object(fast, "on_gpu", lambda x: True))
+            stack.enter_context(mock.patch.dict(models.model.PRECISIONS, fp16=torch.float16))
+            stack.enter_context(torch.compiler.set_stance(force_backend="aot_eager"))
+        yield lambda: (counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()))
+
+
+def fast_gradients(spec, mesh, folder, arrays):
+    with fast_path() as compiled:
+        return jobs.gradients(spec, mesh, folder, arrays, 2, HALF), compiled()
+
+
+SPECS = {
+    "1-single": {"mesh": {"a": 1}},
+    "4-experts-zero3": {
+        "mesh": {"a": 2, "b": 2},
+        "batch": ["a", "b"],
+        "split": {"experts": "b"},
+        "zero": {"stage": 3},
+    },
+    "4-tensor-zero3": {
+        "mesh": {"a": 2, "b": 2},
+        "batch": "a",
+        "split": dict.fromkeys(["heads", "mlp", "vocab", "experts"], "b"),
+        "zero": {"stage": 3},
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("spec", "family"), [("1-single", "llama"), *((spec, "qwen3_moe") for spec in SPECS)]
+)
+def test_compiled_gradients_match_transformers(ranks, reference, spec, family):
+    config = MOE if family == "qwen3_moe" else ALIGNED | {"tie_word_embeddings": True}
+    # Six rows in two micro-batches leave one of four ranks without any, and so uncompiled.
+    count = 6 if "experts" in spec else 4
+    model, arrays = reference(family, **config), oracle.rows(count, LENGTH, packed=True)
+    loss, grads = model.gradients(arrays)
+    results = ranks(SPECS[spec], fast_gradients, model.folder, arrays)
+    assert results[0][1][0] > 0
+    for got, _ in results:
+        assert oracle.relative_error(got["loss"], loss) < 5e-3
+        errors = {path: oracle.relative_error(got["grads"][path], x) for path, x in grads.items()}
+        assert max(errors.values()) < (5e-2 if GPU else 1e-2), errors
+
+
+def three_steps(spec, mesh, folder):
+    """The graphs compiled after each step, as routing and documents change."""
+    seen = []
+    with fast_path() as compiled:
+        model = models.from_pretrained(folder)
+        tx = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(lambda step: 0.01 / step))
+        step = fp.donate(jobs.make_step(model, tx, micro_batches=2))
+        state = jobs.start(model.load(spec, mesh, HALF), tx)
+        for seed in range(3):
+            ids, *rest = oracle.rows(2, LENGTH, seed, packed=seed > 0)
+            if GPU and seed:
+                torch.cuda.set_sync_debug_mode("error")
+            try:
+                state, _ = step(state, fp.data.batch(ids, spec, mesh, *rest))
+            finally:
+                if GPU:
+                    torch.cuda.set_sync_debug_mode("default")
+            seen.append(compiled())
+    return seen
+
+
+def test_one_graph_serves_all_layers_and_steps_and_the_host_never_waits(ranks, reference):
+    model = reference("qwen3_moe", **MOE | {"num_experts": 5, "num_experts_per_tok": 2})
+    (seen,) = ranks(SPECS["1-single"], three_steps, model.folder)
+    assert seen == [(2, 0)] * 3  # the block and the optimizer, with no break in either
+
+
+def optimizer_steps(spec, mesh, sizes, fused):
+    torch.manual_seed(0)
+    described = {f"w{i}": fp.Param((size, 32), fp.normal) for i, size in enumerate(sizes)}
+    params = fp.initialize(described, spec.resolve(described, mesh), fp.key(0))
+    tx = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(0.1))
+
+    def step(state, grads):
+        updates, opt_state = tx.update(grads, state.opt_state, state.params)
+        return state._replace(params=optim.apply_updates(state.params, updates), opt_state=opt_state)
+
+    def addresses(state):
+        return [x.local.data_ptr() for x in fp.leaves(state).values() if isinstance(x, fp.Sharded)]
+
+    state = jobs.start(params, tx)
+    before = addresses(state)
+    with fast_path() as compiled, mock.patch.object(fast, "on_gpu", lambda x: fused):
+        for _ in range(3):
+            state = fp.donate(step)(state, fp.tree_map(torch.randn_like, state.params))
+        return wholes(state), addresses(state) == before, compiled()
+
+
+def test_a_donated_chain_is_one_graph_that_works_in_place_on_all_leaves(ranks):
+    sizes = range(2, 22)
+    ((got, in_place, compiled),) = ranks(SPECS["1-single"], optimizer_steps, sizes, True)
+    ((expected, _, _),) = ranks(SPECS["1-single"], optimizer_steps, sizes, False)
+    assert in_place and compiled == (1, 0)
+    oracle.assert_same(got, expected, 1e-5)

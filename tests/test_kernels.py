@@ -1,0 +1,112 @@
+"""Each fast op's error against float64 is at most twice its plain twin's in the same dtype."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fn_parallel as fp
+from fn_parallel import ops
+from fn_parallel.core import fast
+from fn_parallel.ops import attention, loss, rotary
+
+GPU = torch.cuda.is_available()
+DEVICE, HALF = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float16)
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def kernels_on():
+    torch.manual_seed(0)
+    with mock.patch.object(fast, "on_gpu", lambda x: True):
+        yield
+
+
+def draw(*shape):
+    return torch.randn(shape, device=DEVICE).to(HALF)
+
+
+def results(fn, inputs, dtype):
+    """The output, then each input's gradient for a fixed cotangent."""
+    inputs = [x.detach().to(dtype).requires_grad_() for x in inputs]
+    out = fn(*inputs)
+    cotangent = torch.arange(out.numel(), device=DEVICE).view(out.shape).cos().to(HALF)
+    return [out, *torch.autograd.grad(out, inputs, cotangent.to(out.dtype))]
+
+
+def assert_as_accurate(fused, plain, inputs, truth=None):
+    exact = results(truth or plain, inputs, torch.float64)
+    ours, twin = results(fused, inputs, HALF), results(plain, inputs, HALF)
+    for got, same_dtype, expected in zip(ours, twin, exact, strict=True):
+        assert (got - expected).norm() <= 2 * (same_dtype - expected).norm()
+
+
+@pytest.mark.parametrize("normed", [False, True])
+@pytest.mark.parametrize("shape", [(1, 1, 1, 6), (3, 7, 5, 20), (2, 67, 3, 128)])
+def test_rotary_kernel(shape, normed):
+    angles = 9 * torch.rand(*shape[:2], shape[3] // 2, device=DEVICE)
+
+    def through(fn):
+        def run(x, weight=None):
+            wide = angles.to(fast.wide(x.dtype))
+            return fn(x, wide.cos(), wide.sin(), weight, 1e-6)
+
+        return run
+
+    inputs = [draw(*shape), draw(shape[3])][: 1 + normed]
+    assert_as_accurate(through(ops.rotate), through(rotary.plain), inputs)
+
+
+def as_head(w):
+    described = fp.Param((fp.Dim("vocab", len(w)), w.shape[1]), 0.0)
+    return fp.Sharded(w, fp.Spec(mesh={"a": 1}).resolve(described, fp.Mesh({"a": 1}), w.dtype))
+
+
+@pytest.mark.parametrize(("tokens", "vocab"), [(5, 3), (37, 1001), (9, 40_003)])
+def test_loss_kernel(tokens, vocab):
+    targets = torch.randint(vocab, (tokens,), device=DEVICE)
+    targets[1::3], targets[0] = -100, vocab - 1
+    with mock.patch.object(loss, "CHUNK", 8 * vocab):
+        assert_as_accurate(
+            lambda x, w: ops.cross_entropy(x, as_head(w), targets),
+            lambda x, w: loss.plain(x, as_head(w), targets),
+            [draw(tokens, 24), draw(vocab, 24)],
+            truth=lambda x, w: F.cross_entropy(x @ w.mT, targets, reduction="sum"),
+        )
+
+
+@needs_gpu
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("length", "size"), [(9, 16), (131, 64), (256, 128)])
+def test_fused_attention(length, size, packed):
+    positions = torch.arange(length).repeat(3, 1)
+    if packed:
+        positions[1] %= 5
+    assert_as_accurate(
+        lambda *qkv: ops.causal_attention(*qkv, positions),
+        lambda *qkv: attention.plain(*qkv, positions),
+        [draw(3, length, heads, size) for heads in (6, 2, 2)],
+    )
+
+
+@needs_gpu
+def test_kernels_reach_past_two_to_the_31_elements():
+    from fn_parallel.ops.kernels import loss as loss_kernel
+    from fn_parallel.ops.kernels import rotary as rotary_kernel
+
+    x = torch.randn(1, 2**19 + 3, 32, 128, device=DEVICE, dtype=HALF)
+    cos, sin = torch.randn(2, 1, x.shape[1], 64, device=DEVICE)
+    weight, end = draw(128), (slice(None), slice(-3, None))
+    tail = [cos[end], sin[end], weight, 1e-6]
+    got = rotary_kernel.forward(x, cos, sin, weight, 1e-6)[end]
+    assert got.equal(rotary_kernel.forward(x[end], *tail))
+    got = rotary_kernel.backward(x, x, cos, sin, weight, 1e-6)[0][end]
+    assert got.equal(rotary_kernel.backward(x[end], x[end], *tail)[0])
+
+    logits = x.view(-1, 4096)
+    columns, small = torch.randint(4096, (len(logits),), device=DEVICE), logits[-3:].clone()
+    stats = loss_kernel.statistics(logits, columns, columns >= 0, overwrite=True)
+    last = columns[-3:].clone()
+    assert stats[-3:].equal(loss_kernel.statistics(small, last, last >= 0, overwrite=True))
+    assert logits[-3:].equal(small)

@@ -132,7 +132,8 @@ def from_config(config: Mapping[str, Any]) -> Model:
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise InputError(
-            f'model_type "{kind}" is not one of {", ".join(FAMILIES)}.{suggest(str(kind), FAMILIES)}'
+            f'model_type "{kind}" is not one of {", ".join(FAMILIES)}.'
+            + suggest(str(kind), FAMILIES)
         )
     for name in filter(config.get, UNSUPPORTED):
         raise InputError(f'"{name}" is not supported yet. Remove it, or set it to 0.')

@@ -70,7 +70,10 @@ def describe(c: Config) -> Decoder:
     d, vocab, width = c.hidden, Dim("vocab", c.vocab), Dim("mlp", c.mlp_width)
     heads, kv = Dim("heads", c.heads, c.head_dim), Dim("heads", c.kv_heads, c.head_dim, even=True)
     attention = Attention(
-        *(matrix(heads, d), matrix(kv, d), matrix(kv, d), matrix(d, heads)),
+        q=matrix(heads, d),
+        k=matrix(kv, d),
+        v=matrix(kv, d),
+        o=matrix(d, heads),
         **dict.fromkeys(["q_norm", "k_norm"] if c.qk_norm else [], norm(c.head_dim)),
         **biases(c.attention_bias, q=heads, k=kv, v=kv, o=d),
     )

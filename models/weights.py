@@ -91,7 +91,7 @@ def write(folder: Path, family: Family, leaves: Iterable[tuple[str, Tensor]]) ->
         save_file(tensors, folder / f"part-{len(files)}", metadata={"format": "pt"})
         files.append(list(tensors))
         total += sum(x.nbytes for x in tensors.values())
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for i, names in enumerate(files):
         file = f"model-{i + 1:05}-of-{len(files):05}.safetensors" if files[1:] else hub.SINGLE
         (folder / f"part-{i}").rename(folder / file)

@@ -136,7 +136,9 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
     named, new = leaves(updates), {}
     for path, weight in _trainable(params).items():
         (new[path],) = elementwise(_add, (weight, named[path]))
-        if pending(new[path]) and not weight.donated:
+        if pending(new[path]) and weight.donated:
+            new[path].value.working_dtype = weight.layout.dtype
+        elif pending(new[path]):
             new[path].value = new[path].local
     return with_leaves(params, new)
 
@@ -156,7 +158,8 @@ def train_only(params: Tree, patterns: str | Sequence[str]) -> Tree:
         raise InputError("only Sharded leaves can be frozen: make them with `initialize`.")
     included = [match(p, named, "trainable") for p in patterns if not p.startswith("!")]
     excluded = [match(p[1:], named, "trainable") for p in patterns if p.startswith("!")]
-    chosen = set().union(*included or [named] * bool(excluded)).difference(*excluded)
+    chosen = set(named) if excluded and not included else set().union(*included)
+    chosen = chosen.difference(*excluded)
     if not chosen:
         raise InputError(f"trainable: {list(patterns)} leaves nothing to train.")
     marked = {

@@ -5,7 +5,7 @@ from pool import Pool
 
 @pytest.fixture(scope="session")
 def ranks():
-    """`ranks(spec, job, *args)` runs `job(spec, mesh, *args)` on real ranks and lists the results."""
+    """`ranks(spec, job, *args)` runs `job(spec, mesh, *args)` on real ranks, giving a list."""
     pool = Pool()
     yield pool.run
     pool.close()

@@ -4,6 +4,7 @@ On a GPU this is the real thing. Without one, the same graphs are traced and run
 kernels run in Triton's interpreter (in fp16, as it has no bf16), and only attention is replaced.
 """
 
+import warnings
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -102,8 +103,23 @@ def test_compiled_gradients_match_transformers(ranks, reference, spec, family):
         assert max(errors.values()) < (5e-2 if GPU else 1e-2), errors
 
 
+@contextmanager
+def host_waits():
+    """Yields a list that gets an entry each time the host waits for the GPU."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", "called a synchronizing")
+        if GPU:
+            torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield caught
+        finally:
+            if GPU:
+                torch.cuda.set_sync_debug_mode("default")
+
+
 def three_steps(spec, mesh, folder):
-    """The graphs compiled after each step, as routing and documents change."""
+    """The graphs compiled after each step, as routing and documents change; the last's waits."""
     seen = []
     with fast_path() as compiled:
         model = models.from_pretrained(folder)
@@ -111,22 +127,30 @@ def three_steps(spec, mesh, folder):
         step = fp.donate(jobs.make_step(model, tx, micro_batches=2))
         state = jobs.start(model.load(spec, mesh, HALF), tx)
         for seed in range(3):
-            ids, *rest = oracle.rows(2, LENGTH, seed, packed=seed > 0)
-            if GPU and seed:
-                torch.cuda.set_sync_debug_mode("error")
-            try:
+            ids, *rest = oracle.rows(2 * mesh.size, LENGTH, seed, packed=seed > 0)
+            with host_waits() as waits:
                 state, _ = step(state, fp.data.batch(ids, spec, mesh, *rest))
-            finally:
-                if GPU:
-                    torch.cuda.set_sync_debug_mode("default")
             seen.append(compiled())
-    return seen
+    return seen, [f"{wait.filename}:{wait.lineno}" for wait in waits]
+
+
+SPARSE = MOE | {"num_experts": 4, "num_experts_per_tok": 2}
 
 
 def test_one_graph_serves_all_layers_and_steps_and_the_host_never_waits(ranks, reference):
-    model = reference("qwen3_moe", **MOE | {"num_experts": 5, "num_experts_per_tok": 2})
-    (seen,) = ranks(SPECS["1-single"], three_steps, model.folder)
+    ((seen, waits),) = ranks(
+        SPECS["1-single"], three_steps, reference("qwen3_moe", **SPARSE).folder
+    )
     assert seen == [(2, 0)] * 3  # the block and the optimizer, with no break in either
+    assert not waits
+
+
+@pytest.mark.skipif(not GPU, reason="needs a GPU")
+def test_split_experts_never_recompile_and_wait_once_a_layer(ranks, reference):
+    spec = {"mesh": {"a": 2}, "batch": "a", "split": {"experts": "a"}, "zero": {"stage": 3}}
+    for seen, waits in ranks(spec, three_steps, reference("qwen3_moe", **SPARSE).folder):
+        assert seen == [seen[0]] * 3
+        assert len(waits) == SPARSE["num_hidden_layers"] * 2, waits
 
 
 def optimizer_steps(spec, mesh, sizes, fused):
@@ -137,7 +161,9 @@ def optimizer_steps(spec, mesh, sizes, fused):
 
     def step(state, grads):
         updates, opt_state = tx.update(grads, state.opt_state, state.params)
-        return state._replace(params=optim.apply_updates(state.params, updates), opt_state=opt_state)
+        return state._replace(
+            params=optim.apply_updates(state.params, updates), opt_state=opt_state
+        )
 
     def addresses(state):
         return [x.local.data_ptr() for x in fp.leaves(state).values() if isinstance(x, fp.Sharded)]
@@ -156,3 +182,23 @@ def test_a_donated_chain_is_one_graph_that_works_in_place_on_all_leaves(ranks):
     ((expected, _, _),) = ranks(SPECS["1-single"], optimizer_steps, sizes, False)
     assert in_place and compiled == (1, 0)
     oracle.assert_same(got, expected, 1e-5)
+
+
+def working_copies(spec, mesh):
+    described = {"w": fp.Param((4, 32), fp.normal)}
+    params = fp.initialize(described, spec.resolve(described, mesh, torch.bfloat16), fp.key(0))
+    gradient = fp.value_and_grad(lambda p, _: (p["w"].local.double().sum(), 1, None))
+    with fast_path():
+        params = fp.donate(lambda p: optim.apply_updates(p, fp.tree_map(torch.ones_like, p)))(
+            params
+        )
+    pairs = []
+    for _ in range(2):
+        pairs.append((gradient(params, {})[0][0], params["w"].local.bfloat16().double().sum()))
+        params["w"].local.add_(1)
+    return params["w"].value.working is not None, pairs
+
+
+def test_the_optimizers_copy_of_a_weight_is_dropped_if_the_master_changes(ranks):
+    ((copied, pairs),) = ranks(SPECS["1-single"], working_copies)
+    assert copied and all(seen == expected for seen, expected in pairs)

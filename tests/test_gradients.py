@@ -121,6 +121,7 @@ def random_spec(rng, mesh):
     }
 
 
+MODELS = [*CONFIGS.values(), *((f, {}) for f in [*oracle.FAMILIES, *["mixtral", "qwen3_moe"] * 3])]
 MESHES = [TWO, {"a": 3}, FOUR, FOUR, {"a": 4, "b": 1}, {"a": 5}, {"a": 3, "b": 2}, EIGHT]
 
 
@@ -128,12 +129,9 @@ MESHES = [TWO, {"a": 3}, FOUR, FOUR, {"a": 4, "b": 1}, {"a": 5}, {"a": 3, "b": 2
 def test_random_specs_match_transformers(ranks, reference, seed):
     rng = random.Random(seed)
     spec = random_spec(rng, FOUR if torch.cuda.is_available() else rng.choice(MESHES))
-    family, config = rng.choice([*CONFIGS.values(), *((f, {}) for f in oracle.FAMILIES)] + MOE)
+    family, config = rng.choice(MODELS)
     arrays = oracle.rows(rng.randint(1, 9), rng.randint(4, 11), seed, packed=rng.random() < 0.5)
     check(ranks, spec, reference(family, **config), arrays, rng.randint(1, 4))
-
-
-MOE = [("mixtral", {}), ("qwen3_moe", {})] * 3
 
 
 @pytest.mark.parametrize("trainable", ["layers.1.moe.experts.down", "layers.*.attn.k", "head"])

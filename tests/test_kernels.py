@@ -76,6 +76,14 @@ def test_loss_kernel(tokens, vocab):
         )
 
 
+@pytest.mark.parametrize(("tokens", "experts", "k"), [(1, 1, 1), (37, 5, 5), (70, 130, 8)])
+def test_top_k_kernel_chooses_as_torch_does(tokens, experts, k):
+    logits = torch.randn(tokens, experts, device=DEVICE)
+    assert ops.route(logits, k, False)[0].equal(logits.topk(k).indices)
+    chosen = ops.route(logits * torch.nan, k, False)[0]
+    assert chosen.equal(torch.arange(k, device=DEVICE).expand(tokens, k))
+
+
 @needs_gpu
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(("length", "size"), [(9, 16), (131, 64), (256, 128)])
@@ -83,11 +91,16 @@ def test_fused_attention(length, size, packed):
     positions = torch.arange(length).repeat(3, 1)
     if packed:
         positions[1] %= 5
-    assert_as_accurate(
-        lambda *qkv: ops.causal_attention(*qkv, positions),
-        lambda *qkv: attention.plain(*qkv, positions),
-        [draw(3, length, heads, size) for heads in (6, 2, 2)],
-    )
+    # Left to itself the math backend computes in float32, and so is no twin in the same dtype.
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        assert_as_accurate(
+            lambda *qkv: ops.causal_attention(*qkv, positions),
+            lambda *qkv: attention.plain(*qkv, positions),
+            [draw(3, length, heads, size) for heads in (6, 2, 2)],
+        )
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
 
 
 @needs_gpu

@@ -14,7 +14,7 @@ from fn_parallel.core import settings
 from fn_parallel.core.settings import Settings
 from fn_parallel.optim.schedules import Kind, Schedule
 
-PLANNED = {"eval": None, "time_limit": None, "moe": {}, "checkpoint": {}}
+PLANNED: dict[str, Any] = {"eval": None, "time_limit": None, "moe": {}, "checkpoint": {}}
 MAX_TOKENS = 2**28  # in a step; every rank holds a step's token ids
 
 Count = Annotated[int, Meta(ge=1, le=2**40)]

@@ -4,6 +4,7 @@ import math
 import sys
 import time
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from fn_parallel.cli.progress import progress
 from fn_parallel.cli.run import Run
 from fn_parallel.core import settings
 from fn_parallel.io import checkpoint, hub
+from fn_parallel.io.data import schedule
 
 Step = Callable[[fp.State, fp.Batch], tuple[fp.State, torch.Tensor]]
 
@@ -58,11 +60,12 @@ def train(run: Run, spec: fp.Spec, is_demo: bool, mesh: fp.Mesh) -> None:
             eos=run.data.eos,
         )
     run = _resolved(run, len(data), mesh)
+    seed = run.seed if run.data.shuffle else None
+    _check_targets(data, run, seed)
     params = optim.train_only(model.load(spec, mesh, run.precision, run.seed), run.trainable)
     tx = run.optimizer.build()
     state = fp.State(params, tx.init(params), step=0, key=fp.key(run.seed))
     del params
-    seed = run.seed if run.data.shuffle else None
     batches = fp.data.batches(data, spec, mesh, run.batch, seed=seed)
     with mesh.agree(), settings.blame(out):
         if mesh.rank == 0:
@@ -82,28 +85,44 @@ def train(run: Run, spec: fp.Spec, is_demo: bool, mesh: fp.Mesh) -> None:
 def _loop(
     step: Step, state: fp.State, batches: Iterator[fp.Batch], run: Run, mesh: fp.Mesh
 ) -> fp.State:
+    """Each step is reported once the next is queued, so that a GPU never waits for the host."""
     assert run.steps is not None
-    rate, batch, clock = run.optimizer.rate(), next(batches), time.perf_counter()
+    rate, clock = run.optimizer.rate(), time.perf_counter()
+
+    def report(number: int, targets: int | None, read: Callable[[], list[float]]) -> None:
+        nonlocal clock
+        loss, norm = read()
+        if not math.isfinite(loss + norm):
+            raise Failure(f"step {number} diverged: loss {loss}, gradient norm {norm}.")
+        seconds, clock = (now := time.perf_counter()) - clock, now
+        speed = {"seconds": seconds, "tokens_per_second": run.batch * run.data.seq_len / seconds}
+        metrics = {"step": number, "loss": loss, "grad_norm": norm, "lr": rate(number)}
+        record(metrics | {"tokens": targets} | speed)
+
+    queued: list[Any] = []
+    lag = int(mesh.device.type == "cuda")
     with progress(run.steps, Path(run.out) / "metrics.jsonl", mesh.rank == 0) as record:
-        while state.step < run.steps:
-            with settings.blame(f"step {state.step + 1}"):
-                state, loss = step(state, batch)
-            targets, batch = batch.targets, next(batches)  # while the GPU is still at work
-            mean, norm = torch.stack([loss, state.opt_state[0].norm]).tolist()
-            if not math.isfinite(mean + norm):
-                raise Failure(f"step {state.step} diverged: loss {mean}, gradient norm {norm}.")
-            seconds, clock = (now := time.perf_counter()) - clock, now
-            metrics: dict[str, Any] = {
-                "step": state.step,
-                "loss": mean,
-                "grad_norm": norm,
-                "lr": rate(state.step),
-                "tokens": targets,
-                "seconds": seconds,
-                "tokens_per_second": run.batch * run.data.seq_len / seconds,
-            }
-            record(metrics)
+        for batch in islice(batches, run.steps):
+            state, loss = step(state, batch)
+            numbers = torch.stack([loss, state.opt_state[0].norm])
+            queued.append((state.step, batch.targets, _read_later(numbers)))
+            while len(queued) > (lag if state.step < run.steps else 0):
+                report(*queued.pop(0))
     return state
+
+
+def _read_later(x: torch.Tensor) -> Callable[[], list[float]]:
+    """A function that waits for `x`, and not for the work that is queued after it."""
+    if not x.is_cuda:
+        return x.tolist
+    copy, copied = x.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record()
+
+    def read() -> list[float]:
+        copied.synchronize()
+        return copy.tolist()
+
+    return read
 
 
 def _resolved(run: Run, rows: int, mesh: fp.Mesh) -> Run:
@@ -112,6 +131,19 @@ def _resolved(run: Run, rows: int, mesh: fp.Mesh) -> Run:
     precision = run.precision or ("bf16" if mesh.device.type == "cuda" else "fp32")
     optimizer = replace(run.optimizer, decay_until=run.optimizer.decay_until or steps)
     return replace(run, steps=steps, epochs=None, precision=precision, optimizer=optimizer)
+
+
+def _check_targets(data: fp.data.Dataset, run: Run, seed: int | None) -> None:
+    """Refuse now a run that would stop at a step with no targets, and lose the steps before it."""
+    idle = data.without_targets()
+    for step, rows in enumerate(islice(schedule(len(data), run.batch, seed), run.steps), 1):
+        if idle.issuperset(rows):
+            raise InputError(
+                f"step {step} has no targets: every label in its rows is -100 or starts a "
+                "document. Remove such records, or raise batch or data.seq_len."
+            )
+        if not idle:
+            return
 
 
 def _model_files(model: models.Model, tokenizer: str | None) -> dict[str, Path]:

@@ -1,6 +1,7 @@
 """When a fast path may stand in for its plain twin."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -19,12 +20,21 @@ def on_gpu(x: Tensor) -> bool:
     return x.is_cuda
 
 
+def has_kernels(x: Tensor) -> bool:
+    return on_gpu(x) and x.numel() > 0 and not transformed()
+
+
 def applies(x: Tensor) -> bool:
-    """Whether compiled blocks and kernels serve this activation."""
-    half = x.dtype in (torch.bfloat16, torch.float16)
-    return half and on_gpu(x) and x.numel() > 0 and not transformed()
+    """Whether compiled blocks and 16-bit kernels serve this activation."""
+    return x.dtype in (torch.bfloat16, torch.float16) and has_kernels(x)
 
 
+@torch.compiler.assume_constant_result
+def before_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0)
+
+
+@lru_cache(maxsize=32)
 def compiled(fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
     limit = torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS)
     return limit(torch.compile(fn, dynamic=dynamic))

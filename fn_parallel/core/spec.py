@@ -16,7 +16,7 @@ from fn_parallel.core.settings import Settings
 from fn_parallel.core.trees import Tree, leaves, match, with_leaves
 
 DIMENSIONS = ("vocab", "heads", "mlp", "experts", "expert_mlp")
-PLANNED = {"sequence": {}, "pipeline": None, "remat": "none", "offload": "none"}
+PLANNED: dict[str, Any] = {"sequence": {}, "pipeline": None, "remat": "none", "offload": "none"}
 MAX_AXES = 8  # every subset of the axes gets its process groups up front
 MAX_RANKS = 2**17
 
@@ -55,6 +55,10 @@ class Spec(Settings, frozen=True, dict=True):
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         """Validate a mapping with the keys of the YAML file."""
         return settings.convert(settings.without_planned(data, PLANNED), cls)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy sent to another rank still knows its file."""
+        return self.from_dict, (msgspec.to_builtins(self),), vars(self)
 
     def __post_init__(self) -> None:
         sizes = list(self.mesh.values())
@@ -154,7 +158,7 @@ class Spec(Settings, frozen=True, dict=True):
             if mesh.axes(*_list(rule.replicated)) != truth:
                 raise InputError(
                     f'leaves."{pattern}".replicated says [{", ".join(_list(rule.replicated))}], '
-                    f"but {path} is split over {mesh.axes(*cutting)} and so replicated over {truth}."
+                    f"but {path} is split over {mesh.all - truth} and so replicated over {truth}."
                 )
         return asked
 

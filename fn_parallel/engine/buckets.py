@@ -11,6 +11,7 @@ from fn_parallel.core import fast, transfers
 from fn_parallel.core.collectives import pad
 from fn_parallel.core.layout import Layout, Sharded
 from fn_parallel.core.sums import GradientSum
+from fn_parallel.engine.fusion import working_copy
 
 ALONE = 2**24  # elements from which a slice fills the link by itself, and is not copied to share
 
@@ -51,9 +52,7 @@ class Bucket:
         if self.present or self.arriving or self.kind.stored.size == 1:
             return
         parts = [
-            pad(
-                leaf.local.detach().to(self.kind.dtype), leaf.layout.stored_dim, _share(leaf.layout)
-            )
+            pad(working_copy(leaf), leaf.layout.stored_dim, _share(leaf.layout))
             for leaf in self.masters.values()
         ]
         flat = _join([part.reshape(1, -1) for part in parts])
@@ -68,7 +67,7 @@ class Bucket:
             pieces = self._unpack(self.arriving.wait())
             slices = [_from_parts(*pair) for pair in zip(pieces, self.layouts, strict=True)]
         else:
-            slices = [leaf.local.detach().to(self.kind.dtype) for leaf in self.masters.values()]
+            slices = [working_copy(leaf) for leaf in self.masters.values()]
         self.present, self.arriving = True, None
         for path, x in zip(self.masters, slices, strict=True):
             if path in self.weights:

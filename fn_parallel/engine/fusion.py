@@ -6,9 +6,10 @@ Here a rule only records its call, and reading a result runs all the calls behin
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, lru_cache
+from functools import lru_cache
+from itertools import count
 from typing import Any
 from weakref import ref
 
@@ -21,6 +22,7 @@ from fn_parallel.core.layout import Sharded
 Rule = Callable[..., tuple[Tensor, ...]]
 Scalar = float | Tensor
 Operand = Sharded | Scalar
+Program = tuple[tuple[Rule, tuple[int, ...]], ...]  # each rule, with the registers that it reads
 LANES = 32  # a fixed last dimension lets one kernel with wide loads serve every size
 
 
@@ -38,6 +40,8 @@ class Pending:
 
     state: Call | Tensor
     index: int
+    working_dtype: torch.dtype | None = None  # a fused pass also writes a copy in this type
+    working: tuple[Tensor, int] | None = None  # that copy, and the version of the result it is of
 
     def __call__(self) -> Tensor:
         if isinstance(self.state, Call):
@@ -85,24 +89,26 @@ def pending(leaf: Any) -> Call | None:
     return None
 
 
+def working_copy(master: Sharded) -> Tensor:
+    """A master in the type to compute in: the optimizer's copy, if it left one that is current."""
+    x, source = master.local.detach(), master.value
+    if isinstance(source, Pending) and source.working and source.working[1] == x._version:
+        x = source.working[0].detach()
+    return x.to(master.layout.dtype)
+
+
 def trace(sources: Sequence[Pending]) -> tuple[list[Call], list[Sharded]]:
     """The calls behind some results, in an order that can run, and the leaves that they read."""
-    calls: list[Call] = []
-    inputs: list[Sharded] = []
+    ordered = (call for x in sources if isinstance(x.state, Call) for call in _behind(x.state))
+    calls = list(dict.fromkeys(ordered))
+    read = (x for call in calls for x in call.operands if isinstance(x, Sharded) and not pending(x))
+    return calls, list(dict.fromkeys(read))
 
-    def visit(call: Call | Tensor) -> None:
-        if isinstance(call, Call) and call not in calls:
-            for operand in call.operands:
-                if earlier := pending(operand):
-                    visit(earlier)
-                elif isinstance(operand, Sharded) and operand not in inputs:
-                    inputs.append(operand)
-            calls.append(call)
 
-    for source in sources:
-        visit(source.state)
-    del visit  # a recursive closure is a cycle, and this one would keep gradients alive
-    return calls, inputs
+def _behind(call: Call) -> Iterator[Call]:
+    for earlier in filter(None, map(pending, call.operands)):
+        yield from _behind(earlier)
+    yield call
 
 
 def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None:
@@ -111,71 +117,83 @@ def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None
     scalars = [x for call in calls for x in call.operands if not isinstance(x, Sharded)]
     tensors = list({id(x): x for x in scalars if isinstance(x, Tensor)}.values())
     numbers = tuple(x for x in scalars if not isinstance(x, Tensor))
-
-    # Registers hold the leaves, the scalar tensors, the numbers, then each call's results.
-    registers: dict[object, int] = {id(x): i for i, x in enumerate([*leaves, *tensors])}
-    next_number, size = len(registers), len(registers) + len(numbers)
-    program, wanted = [], {}
-    for call in calls:
-        reads = []
-        for x in call.operands:
-            if isinstance(x, Sharded | Tensor):
-                reads.append(registers[_key(x)])
-            else:
-                reads.append(next_number)
-                next_number += 1
-        program.append((call.rule, tuple(reads)))
-        for index, result in enumerate(weak() for weak in call.results):
-            registers[result] = size + index
-            if result and result.state is call and (index or result in sources):
-                wanted[result] = size + index
-        size += len(call.results)
-
+    program, registers = _assemble(calls, [*leaves, *tensors], len(numbers))
+    wanted = [x for x in registers if x.index or x in sources]
+    outputs = [(registers[x], None) for x in wanted]
     values = [leaf.local for leaf in leaves]
-    first, outputs = values[0], tuple(wanted.values())
-    alike = all(x.is_contiguous() and x.dtype == first.dtype for x in values)
     with torch.no_grad():
-        if fast.on_gpu(first) and alike and first.numel() % LANES == 0 and first.numel() > LANES:
-            reused = [i for i, leaf in enumerate(leaves) if leaf in spare][: len(outputs)]
+        if _fusable(values):
+            copied = [x for x in wanted if x.working_dtype not in (None, values[0].dtype)]
+            reused = tuple(i for i, leaf in enumerate(leaves) if leaf in spare)[: len(wanted)]
             rows = [x.view(-1, LANES).detach() for x in values]
             for x in rows:
                 torch._dynamo.maybe_mark_dynamic(x, 0)
-            vector = _on_device(numbers, first.dtype, first.device)
-            fresh = _compiled()(tuple(program), outputs, [*rows, *tensors], vector, tuple(reused))
-            results = [values[i] for i in reused] + [x.view(first.shape) for x in fresh]
+            vector = _on_device(numbers, values[0].dtype, values[0].device)
+            casts = [(registers[x], x.working_dtype) for x in copied]
+            fused = fast.compiled(_run, dynamic=None)
+            fresh = fused(program, (*outputs, *casts), [*rows, *tensors], vector, reused)
+            results = [values[i] for i in reused] + [x.view(values[0].shape) for x in fresh]
+            for source, copy in zip(copied, results[len(wanted) :], strict=True):
+                source.working = copy, results[wanted.index(source)]._version
         else:
             results = _run(program, outputs, [*values, *tensors], numbers, ())
-    for source, result in zip(wanted, results, strict=True):
+    for source, result in zip(wanted, results[: len(wanted)], strict=True):
         source.state = result
 
 
+def _assemble(
+    calls: list[Call], inputs: list[Any], numbers: int
+) -> tuple[Program, dict[Pending, int]]:
+    """The program, and the register of each result that is still awaited.
+
+    The registers hold the inputs, the Python numbers, and then each call's results.
+    """
+    given = {id(x): i for i, x in enumerate(inputs)}
+    next_number, next_result = count(len(inputs)), count(len(inputs) + numbers)
+    program = []
+    registers: dict[Pending, int] = {}
+
+    def register(x: Any) -> int:
+        if not isinstance(x, Sharded | Tensor):
+            return next(next_number)
+        source: Any = x.value if isinstance(x, Sharded) else None
+        return registers[source] if pending(x) else given[id(x)]
+
+    for call in calls:
+        program.append((call.rule, tuple(map(register, call.operands))))
+        for weak in call.results:
+            result, place = weak(), next(next_result)
+            if result and result.state is call:
+                registers[result] = place
+    return tuple(program), registers
+
+
+def _fusable(values: list[Tensor]) -> bool:
+    first = values[0]
+    alike = all(x.is_contiguous() and x.dtype == first.dtype for x in values)
+    return fast.on_gpu(first) and alike and first.numel() % LANES == 0 and first.numel() > LANES
+
+
 def _run(
-    program: Sequence[tuple[Rule, tuple[int, ...]]],
-    outputs: tuple[int, ...],
+    program: Program,
+    outputs: Sequence[tuple[int, torch.dtype | None]],
     tensors: list[Tensor],
     numbers: Any,
     reused: tuple[int, ...],
 ) -> list[Tensor]:
+    """Write the first outputs over the `reused` tensors, and return the others."""
     registers = [*tensors, *[numbers[i] for i in range(len(numbers))]]
     for rule, reads in program:
         registers += rule(*[registers[i] for i in reads])
-    for target, output in zip(reused, outputs[: len(reused)], strict=True):
-        tensors[target].copy_(registers[output])
-    return [registers[i] for i in outputs[len(reused) :]]
-
-
-@cache
-def _compiled() -> Callable[..., list[Tensor]]:
-    return fast.compiled(_run, dynamic=None)
+    results = [registers[i] if dtype is None else registers[i].to(dtype) for i, dtype in outputs]
+    for i, target in enumerate(reused):
+        tensors[target].copy_(results[i])
+    return results[len(reused) :]
 
 
 @lru_cache(maxsize=8)  # the leaves of a step share a few sets of numbers
 def _on_device(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     return fast.to_device(torch.tensor(numbers, dtype=dtype), device)
-
-
-def _key(operand: Sharded | Tensor) -> object:
-    return operand.value if isinstance(operand, Sharded) and pending(operand) else id(operand)
 
 
 def _value(operand: Operand) -> Scalar:

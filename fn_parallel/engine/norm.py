@@ -37,7 +37,8 @@ def global_norm(tree: Tree, order: float = 2.0) -> Tensor:
     total = torch.zeros((), dtype=torch.float64, device=mesh.device)
     for copies, factors, norms in groups.values():
         norm = torch.linalg.vector_norm(torch.stack(norms).double(), order)
-        norm = math.prod(map(abs, factors), start=norm)
+        for factor in factors:
+            norm = (norm * factor).abs()
         total = total.maximum(norm) if order == math.inf else total + norm**order / copies
     if order != math.inf:
         return (psum(total, mesh.all) ** (1 / order)).to(dtype)

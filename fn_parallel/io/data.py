@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -84,17 +85,20 @@ def batches(
     """
     if rows < 1 or not len(data):
         raise InputError("a step needs at least one row.")
-
-    @lru_cache(maxsize=2)
-    def order(epoch: int) -> Tensor:
-        every = torch.arange(len(data))
-        if seed is None:
-            return every
-        key = keys.fold_in(keys.fold_in(keys.key(seed), "shuffle"), epoch)
-        return keys.fold_in(key, every).argsort()
-
-    for first in itertools.count(start * rows, rows):
-        places = [divmod(row, len(data)) for row in range(first, first + rows)]
-        chosen = [int(order(epoch)[place]) for epoch, place in places]
+    for chosen in schedule(len(data), rows, seed, start):
         ids, *rest = (data[chosen],) if isinstance(data, Tensor) else data.take(chosen)
         yield batch(ids, spec, mesh, *rest)
+
+
+def schedule(size: int, rows: int, seed: int | None, start: int = 0) -> Iterator[list[int]]:
+    """The numbers of each step's rows."""
+
+    @lru_cache(maxsize=2)
+    def order(epoch: int) -> np.ndarray:
+        if seed is None:
+            return np.arange(size)
+        key = keys.fold_in(keys.fold_in(keys.key(seed), "shuffle"), epoch)
+        return keys.fold_in(key, torch.arange(size)).argsort().numpy()
+
+    for first in itertools.count(start * rows, rows):
+        yield [int(order(row // size)[row % size]) for row in range(first, first + rows)]

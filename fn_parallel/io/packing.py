@@ -36,6 +36,18 @@ class Dataset:
     def __len__(self) -> int:
         return self._rows
 
+    def without_targets(self) -> set[int]:
+        """The rows that teach nothing."""
+        taught = np.zeros(self._rows, bool)
+        for record, start in zip(self._records, self._starts, strict=True):
+            if record.runs_on:  # a row learns from it if it holds two of its tokens
+                first, last = start + 1, start + len(record.ids) - 2
+                if start <= last:
+                    taught[first // self.seq_len : last // self.seq_len + 1] = True
+            else:
+                taught[start // self.seq_len] |= (record.labels[1:] != IGNORE).any()
+        return set(np.flatnonzero(~taught).tolist())
+
     def take(self, rows: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The ids, labels and positions of some rows, and which of their tokens are real."""
         shape = len(rows), self.seq_len

@@ -48,8 +48,8 @@ def _whole_rows(positions_BS: Tensor) -> bool:
 
 def _cudnn_serves(q_BSHK: Tensor, positions_BS: Tensor) -> bool:
     """cuDNN is the faster from Hopper on, but here it takes only rows that are one document."""
-    hopper = torch.cuda.get_device_capability(q_BSHK.device) >= (9, 0)
-    return hopper and q_BSHK.shape[1] >= 128 >= q_BSHK.shape[3] and _whole_rows(positions_BS)
+    suits = q_BSHK.shape[1] >= 128 and q_BSHK.shape[3] <= 128
+    return suits and not fast.before_hopper(q_BSHK.device) and _whole_rows(positions_BS)
 
 
 def _documents(positions_BS: Tensor, device: torch.device) -> tuple[Tensor, Tensor, int, int]:

@@ -21,7 +21,9 @@ def local_experts(
     """
     gate, up, down = [matrix.local for matrix in matrices]
     aligned = gate.shape[1] % 8 == 0 and gate.shape[2] % 8 == 0
-    if fast.applies(x_TD) and aligned and gate.numel() and pairs:
+    # The kernels lean on Hopper's copy engine. Without it, one cuBLAS call an expert is sounder.
+    suits = aligned and gate.numel() > 0 and pairs > 0 and not fast.before_hopper(x_TD.device)
+    if fast.applies(x_TD) and suits:
         sinks = [matrix.sink for matrix in matrices]
         return _Fused.apply(x_TD, chosen_TK, weights_TK, pairs, gate, up, down, *sinks)
     return plain(x_TD, chosen_TK, weights_TK, gate, up, down)
@@ -69,6 +71,8 @@ def _forward(
 def _(x: Tensor, chosen: Tensor, _: Tensor, matrices: list[Tensor], pairs: int) -> list[Tensor]:
     from fn_parallel.ops.kernels import experts
 
+    if x.is_cuda:  # a block is being traced, so its first run is some seconds away
+        experts.compile_ahead(*matrices[0].shape[1:], chosen.shape[1], x.dtype, x.device)
     return [x.new_empty(x.shape), *experts.saved_like(x, chosen, matrices[0], pairs)]
 
 
@@ -96,8 +100,8 @@ def _backward(
         else:
             results.append(token())
             into.append(GradientSum.of(sink).target())
-    tensors = [t.contiguous() for t in (dy, x, weights, *matrices)]
-    return [*experts.backward(*tensors, saved, into), *results]  # type: ignore[call-arg]
+    x, gate, up, down = [t.contiguous() for t in (x, *matrices)]
+    return [*experts.backward(dy, x, weights, gate, up, down, saved, into), *results]
 
 
 @_backward.register_fake

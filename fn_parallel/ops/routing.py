@@ -18,8 +18,23 @@ CHUNKS = 2  # of tokens: one travels while the experts work on the other
 
 def route(logits_TE: Tensor, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
     """Each token's top `k` experts, and their softmax scores, which `normalize` makes sum to 1."""
-    weights_TK, chosen_TK = logits_TE.softmax(-1).topk(k, dim=-1)
-    return chosen_TK, weights_TK / weights_TK.sum(-1, keepdim=True) if normalize else weights_TK
+    if fast.has_kernels(logits_TE) and logits_TE.dtype == torch.float32:
+        chosen_TK = _top_k(logits_TE.detach(), k)
+    else:
+        chosen_TK = logits_TE.topk(k).indices
+    if normalize:
+        return chosen_TK, logits_TE.gather(1, chosen_TK).softmax(1)
+    return chosen_TK, logits_TE.softmax(1).gather(1, chosen_TK)
+
+
+@torch.library.custom_op("fn_parallel::top_k", mutates_args=())
+def _top_k(scores_TE: Tensor, k: int) -> Tensor:
+    from fn_parallel.ops.kernels.top_k import top_k
+
+    return top_k(scores_TE.contiguous(), k)
+
+
+_top_k.register_fake(lambda x, k: x.new_empty(len(x), k, dtype=torch.int64))
 
 
 def routed_experts(
@@ -85,7 +100,7 @@ def _round_trip(
     sizes = [len(plan.rows_TM) for plan in plans]
     outward: list[list[Callable[[], Tensor]]] = []
     for plan, x, choices in zip(plans, x_TD.split(sizes), choices_T2K.split(sizes), strict=True):
-        cargo = choices[plan.tokens_P], dispatch(x, plan)
+        cargo = choices.index_select(0, plan.tokens_P), dispatch(x, plan)
         outward.append([start_all_to_all(y, axes, plan.send, plan.receive) for y in cargo])
     homeward = []
     for plan in plans:

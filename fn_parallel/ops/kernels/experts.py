@@ -8,13 +8,16 @@ F multiples of 8. The router's weights are float32.
 """
 
 from collections.abc import Sequence
+from functools import cache
+from threading import Thread
 
+import torch
 from torch import Tensor
 
 from fn_parallel.ops.kernels import grouped, rows, swiglu
 from fn_parallel.ops.kernels.rows import sum_rows, take_rows
 
-__all__ = ["backward", "forward", "saved_like", "sum_rows", "take_rows"]
+__all__ = ["backward", "compile_ahead", "forward", "saved_like", "sum_rows", "take_rows"]
 
 
 def saved_like(x_TD: Tensor, experts_TK: Tensor, gate_EFD: Tensor, pairs: int) -> list[Tensor]:
@@ -73,3 +76,21 @@ def backward(
     dx_RD = grouped.matmul(dgate_up_2RF, (gate_EFD, up_EFD), layout)
     del dgate_up_2RF
     return sum_rows(dx_RD, layout.slots_TK), dweights_TK
+
+
+@cache
+def compile_ahead(F: int, D: int, K: int, dtype: torch.dtype, device: torch.device) -> None:
+    """Run the kernels on one token in the background, so that Triton compiles beside Inductor."""
+
+    def run() -> None:
+        with torch.cuda.device(device):
+            x, weights = (
+                torch.zeros(1, D, dtype=dtype, device=device),
+                torch.zeros(1, K, device=device),
+            )
+            gate, up, down = x.new_zeros(1, F, D), x.new_zeros(1, F, D), x.new_zeros(1, D, F)
+            _, saved = forward(x, weights.long(), weights, gate, up, down, K)
+            into = [(w.float(), False) for w in (gate, up, down)]
+            backward(x, x, weights, gate, up, down, saved, into)
+
+    Thread(target=run).start()

@@ -3,8 +3,8 @@
 R is the rows of a `rows.Layout`. An operand indexed by token is gathered as it is loaded, so it
 is never copied for each of its experts. Padding rows read as zeros and so stay zeros throughout.
 
-Before Hopper there is no copy engine. Triton then lowers each descriptor to unpipelined loads of
-single elements, so prefer torch's own grouped matmul on those cards.
+Before Hopper there is no copy engine, and Triton lowers each descriptor to unpipelined loads of
+single elements. Those cards take the plain twin.
 """
 
 from typing import NamedTuple

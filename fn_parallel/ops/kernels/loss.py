@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK = 16384
+BLOCK = 8192
 
 
 @triton.jit
@@ -24,15 +24,17 @@ def _softmax_rows(
     logits += row * width
     column = tl.load(columns + row)
     if MEASURE:
-        top, total = float("-inf"), 0.0
+        # Each thread keeps its own running maximum and sum, so the loop has no barrier.
+        top = tl.full([BLOCK // 8], -3e38, tl.float32)
+        total = tl.zeros([BLOCK // 8], tl.float32)
         for start in range(0, width, BLOCK):
-            at = start + tl.arange(0, BLOCK)
+            at = start + tl.arange(0, BLOCK // 8)[:, None] * 8 + tl.arange(0, 8)[None, :]
             x = tl.load(logits + at, at < width, float("-inf"), eviction_policy="evict_last")
-            x = x.to(tl.float32)
-            new_top = tl.maximum(top, tl.max(x))
-            total = total * tl.exp(top - new_top) + tl.sum(tl.exp(x - new_top))
-            top = new_top
-        lse = top + tl.log(total)
+            new_top = tl.maximum(top, tl.max(x.to(tl.float32), 1))
+            terms = tl.exp(x.to(tl.float32) - new_top[:, None])
+            total, top = total * tl.exp(top - new_top) + tl.sum(terms, 1), new_top
+        highest = tl.max(top)
+        lse = highest + tl.log(tl.sum(total * tl.exp(top - highest)))
         picked = tl.load(logits + column, (column >= 0) & (column < width), 0).to(tl.float32)
         tl.store(stats + 2 * row, lse)
         tl.store(stats + 2 * row + 1, picked)
@@ -43,10 +45,12 @@ def _softmax_rows(
         keep = tl.load(counted + row) != 0
         blocks = tl.cdiv(width, BLOCK)
         for block in range(blocks):  # backwards: the end of the row is the likeliest in cache
-            at = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
-            x = tl.load(logits + at, at < width, 0, eviction_policy="evict_first").to(tl.float32)
-            dx = tl.exp(x - lse) - tl.where(at == column.to(tl.int32), 1.0, 0.0)
-            tl.store(logits + at, tl.where(keep, dx, 0.0), at < width)
+            to = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
+            y = tl.load(logits + to, to < width, 0, eviction_policy="evict_first").to(tl.float32)
+            dy = tl.exp(y - lse) - tl.where(to == column.to(tl.int32), 1.0, 0.0)
+            tl.store(
+                logits + to, tl.where(keep, dy, 0.0), to < width, eviction_policy="evict_first"
+            )
 
 
 def statistics(logits_TV: Tensor, columns_T: Tensor, counted_T: Tensor, overwrite: bool) -> Tensor:
@@ -66,7 +70,7 @@ def _launch(
     logits: Tensor, columns: Tensor, counted: Tensor, stats: Tensor, measure: bool, overwrite: bool
 ) -> None:
     rows, width = logits.shape
-    block = min(BLOCK, triton.next_power_of_2(width))
-    warps = max(1, block // 512)  # a long row fills its multiprocessor, so few rows share the L2
+    block = min(BLOCK, max(256, triton.next_power_of_2(width)))
+    warps = block // 256  # long rows fill the multiprocessors, so that few rows share the L2
     arguments = logits, columns, counted, stats, width, block, measure, overwrite
     _softmax_rows[(rows,)](*arguments, num_warps=warps)

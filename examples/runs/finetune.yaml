@@ -1,0 +1,12 @@
+# fn-parallel train examples/runs/finetune.yaml data.path=my-text.txt
+model: HuggingFaceTB/SmolLM2-135M
+data:
+  path: corpus.txt
+  seq_len: 256
+steps: 100
+batch: 8
+optimizer:
+  lr: 1e-4
+  schedule: cosine
+  warmup: 10
+out: runs/finetune

@@ -1,0 +1,57 @@
+"""SmolLM2-135M, from the hub, fine-tuned on text and exported. Set CORPUS to use your own."""
+
+import os
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from commands import ON_CPU, ROOT, cli, metrics
+
+import fn_parallel as fp
+from fn_parallel import models
+
+MODEL = os.environ.get("SMOLLM2", "HuggingFaceTB/SmolLM2-135M")
+SPECS = {
+    "zero3": "mesh: {dp: 2}\nbatch: [dp]\nzero: {stage: 3}",
+    "heads": (ROOT / "examples/specs/tensor_parallel.yaml").read_text(),
+    "gpu": "mesh: {dp: 1}",
+}
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("spec", ["zero3", "heads", pytest.param("gpu", marks=needs_gpu)])
+def test_the_first_loss_is_transformers_and_the_export_has_the_same_logits(tmp_path, spec):
+    import transformers
+
+    text = Path(os.environ["CORPUS"]).read_text() if "CORPUS" in os.environ else topics["types"]
+    ids = transformers.AutoTokenizer.from_pretrained(MODEL)(text[:4000]).input_ids
+    ids = torch.tensor(ids[:256]).view(2, 128)
+    source = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    (tmp_path / "text.txt").write_text(text[:4000])
+    (tmp_path / "spec.yaml").write_text(SPECS[spec])
+
+    # With pack off the text is cut to one row, so every step sees it and the loss must fall.
+    run = f"model={MODEL} data.path=text.txt data.seq_len=128 data.pack=false batch=2 steps=3"
+    options = {"cwd": tmp_path, "env": {} if spec == "gpu" else ON_CPU}
+    cli("train", "--spec", "spec.yaml", *run.split(), "optimizer.lr=1e-4", "out=out", **options)
+    losses = [line["loss"] for line in metrics(tmp_path / "out")]
+    with torch.no_grad():
+        first = source(ids[:1], labels=ids[:1]).loss.item()
+    assert losses[0] == pytest.approx(first, abs=2e-2 if spec == "gpu" else 1e-5)
+    assert losses[0] > losses[1] > losses[2]
+
+    cli("export", "out", "hf", "--dtype", "master", cwd=tmp_path)
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
+    assert exported.lm_head.weight is exported.model.embed_tokens.weight
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
+    assert tokenizer(text[:4000]).input_ids[:256] == ids.flatten().tolist()
+    trained, alone, mesh = (
+        models.from_pretrained(tmp_path / "out"),
+        fp.Spec(mesh={"a": 1}),
+        fp.Mesh({"a": 1}),
+    )
+    with torch.no_grad():
+        logits = trained.logits(trained.load(alone, mesh), fp.data.batch(ids, alone, mesh))
+        torch.testing.assert_close(exported(ids).logits, logits, atol=1e-3, rtol=0)
+        assert (source(ids).logits - logits).abs().max() > 0.1

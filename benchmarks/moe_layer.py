@@ -1,11 +1,11 @@
 """Time one layer of routed experts, forward and backward, beside transformers' and Liger's.
 
     pip install --no-deps liger-kernel==0.8.7
-    python benchmarks/moe_layer.py
+    python -m benchmarks.moe_layer
 
 All three get the same bfloat16 inputs and routing, and the run fails if their results differ.
-Peak memory is what a pass allocates, weight gradients included: ours are float32, the peers'
-bfloat16. The first run spends some minutes compiling Liger's kernels.
+Peak memory is what a pass allocates, weight gradients included. The first run spends some minutes
+compiling Liger's kernels.
 """
 
 import statistics
@@ -18,7 +18,8 @@ import torch
 import triton
 from torch import Tensor
 
-from fn_parallel.ops.kernels import experts
+import fn_parallel as fp
+from fn_parallel.core.sums import GradientSum
 
 Pass = Callable[[], Sequence[Tensor]]
 RESULTS = "y", "dx", "dweights", "dgate", "dup", "ddown"
@@ -64,15 +65,24 @@ def draw(shape: Shape, skew: float) -> Inputs:
 
 
 def ours(inputs: Inputs) -> Pass:
-    dy_TD, x_TD, experts_TK, weights_TK, gate, up, down = inputs
-    weights_TK = weights_TK.float()
+    """The public op, on weights as `value_and_grad` hands them over for one micro-batch."""
+    dy_TD, x_TD, experts_TK, weights_TK, *matrices = inputs
+    (E, F, D), mesh = inputs.gate_EFD.shape, fp.Mesh({"dp": 1}, device=x_TD.device)
+    e, f = fp.Dim("experts", E), fp.Dim("expert_mlp", F)
+    described = [fp.Param(shape, 0.0) for shape in [(e, f, D), (e, f, D), (e, D, f)]]
+    layouts = fp.Spec(mesh={"dp": 1}).resolve(described, mesh, x_TD.dtype)
+    sums = [GradientSum(tuple(w.shape), w.dtype, w.device) for w in matrices]
+    gate, up, down = (
+        fp.Sharded(w.detach().requires_grad_(), layout, total.sink)
+        for w, layout, total in zip(matrices, layouts, sums, strict=True)
+    )
+    x_TD, weights_TK = x_TD.detach().requires_grad_(), weights_TK.float().requires_grad_()
+    leaves = x_TD, weights_TK, *(total.sink for total in sums)
 
     def run() -> Sequence[Tensor]:
-        pairs = experts_TK.numel()
-        y_TD, saved = experts.forward(x_TD, experts_TK, weights_TK, gate, up, down, pairs)
-        sums = [torch.empty_like(w, dtype=torch.float32) for w in (gate, up, down)]
-        into = [(total, False) for total in sums]
-        return y_TD, *experts.backward(dy_TD, x_TD, weights_TK, gate, up, down, saved, into), *sums
+        y_TD = fp.ops.routed_experts(x_TD, experts_TK, weights_TK, gate, up, down, mesh.axes())
+        dx_TD, dweights_TK, *_ = torch.autograd.grad(y_TD, leaves, dy_TD)
+        return y_TD.detach(), dx_TD, dweights_TK, *(total.take() for total in sums)
 
     return run
 

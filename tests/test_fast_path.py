@@ -65,8 +65,9 @@ def fast_path():
 
 
 def fast_gradients(spec, mesh, folder, arrays):
+    micro_batches = min(2, mesh.size)  # alone with one, a rank keeps its gradients in 16 bits
     with fast_path() as compiled:
-        return jobs.gradients(spec, mesh, folder, arrays, 2, HALF), compiled()
+        return jobs.gradients(spec, mesh, folder, arrays, micro_batches, HALF), compiled()
 
 
 SPECS = {
@@ -100,6 +101,8 @@ def test_compiled_gradients_match_transformers(ranks, reference, spec, family):
     for got, _ in results:
         assert oracle.relative_error(got["loss"], loss) < 5e-3
         errors = {path: oracle.relative_error(got["grads"][path], x) for path, x in grads.items()}
+        assert all(x.dtype == torch.float32 for x in got["grads"].values())
+        assert oracle.relative_error(got["norms"][2], oracle.norm(got["grads"])) < 1e-5
         assert max(errors.values()) < (5e-2 if GPU else 1e-2), errors
 
 
@@ -156,10 +159,14 @@ def test_split_experts_never_recompile_and_wait_once_a_layer(ranks, reference):
 def optimizer_steps(spec, mesh, sizes, fused):
     torch.manual_seed(0)
     described = {f"w{i}": fp.Param((size, 32), fp.normal) for i, size in enumerate(sizes)}
-    params = fp.initialize(described, spec.resolve(described, mesh), fp.key(0))
+    params = fp.initialize(described, spec.resolve(described, mesh, torch.bfloat16), fp.key(0))
     tx = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(0.1))
 
-    def step(state, grads):
+    def loss(params, x):
+        return sum(fp.ops.linear(x, fp.gather(w)).sum() for w in params.values()), 1, None
+
+    def step(state, x):
+        _, grads = fp.value_and_grad(loss)(state.params, x)
         updates, opt_state = tx.update(grads, state.opt_state, state.params)
         return state._replace(
             params=optim.apply_updates(state.params, updates), opt_state=opt_state
@@ -172,7 +179,7 @@ def optimizer_steps(spec, mesh, sizes, fused):
     before = addresses(state)
     with fast_path() as compiled, mock.patch.object(fast, "on_gpu", lambda x: fused):
         for _ in range(3):
-            state = fp.donate(step)(state, fp.tree_map(torch.randn_like, state.params))
+            state = fp.donate(step)(state, torch.randn(1, 32, device=mesh.device).bfloat16())
         return wholes(state), addresses(state) == before, compiled()
 
 

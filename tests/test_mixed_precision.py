@@ -104,3 +104,15 @@ def many_small_terms(spec, mesh):
 def test_gradients_are_summed_in_float32(ranks):
     # A bf16 sum would stop growing at 256 terms.
     assert ranks({"mesh": {"a": 1}}, many_small_terms) == [pytest.approx(2)]
+
+
+def test_a_weight_used_many_times_in_one_micro_batch_is_summed_in_float32():
+    described, mesh = fp.Param((1, 1), 1.0), fp.Mesh({"a": 1})
+    layout = fp.Spec(mesh={"a": 1}).resolve(described, mesh, torch.bfloat16)
+
+    def loss(w, x):
+        return sum(fp.ops.linear(x, fp.gather(w)).float().sum() for _ in range(601)), 1, None
+
+    x = torch.ones(1, 1, dtype=torch.bfloat16)
+    _, grad = fp.value_and_grad(loss)(fp.initialize(described, layout, fp.key(0)), x)
+    assert grad.local.item() == 601

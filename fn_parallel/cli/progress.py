@@ -11,9 +11,27 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 LINE_SECONDS = 2.0  # the least time between plain lines, the last apart
+
+
+class Reading:
+    """Some numbers and the moment when they were ready, without waiting for later GPU work."""
+
+    def __init__(self, numbers: torch.Tensor) -> None:
+        self.numbers, self.time = numbers.to("cpu", non_blocking=True), time.perf_counter()
+        self.event = torch.cuda.Event(enable_timing=True) if numbers.is_cuda else None
+        if self.event is not None:
+            self.event.record()
+
+    def after(self, earlier: "Reading") -> tuple[list[float], float]:
+        """The numbers, and the seconds since an earlier reading."""
+        if self.event is None or earlier.event is None:
+            return self.numbers.tolist(), self.time - earlier.time
+        self.event.synchronize()
+        return self.numbers.tolist(), earlier.event.elapsed_time(self.event) / 1000
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import math
 import sys
-import time
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -15,7 +14,7 @@ import fn_parallel as fp
 from fn_parallel import InputError, models, optim
 from fn_parallel.cli import demo
 from fn_parallel.cli.launch import Failure
-from fn_parallel.cli.progress import progress
+from fn_parallel.cli.progress import Reading, progress
 from fn_parallel.cli.run import Run
 from fn_parallel.core import settings
 from fn_parallel.io import checkpoint, hub
@@ -85,44 +84,26 @@ def train(run: Run, spec: fp.Spec, is_demo: bool, mesh: fp.Mesh) -> None:
 def _loop(
     step: Step, state: fp.State, batches: Iterator[fp.Batch], run: Run, mesh: fp.Mesh
 ) -> fp.State:
-    """Each step is reported once the next is queued, so that a GPU never waits for the host."""
+    """On a GPU a step is reported once the next is queued, so that the card never waits."""
     assert run.steps is not None
-    rate, clock = run.optimizer.rate(), time.perf_counter()
-
-    def report(number: int, targets: int | None, read: Callable[[], list[float]]) -> None:
-        nonlocal clock
-        loss, norm = read()
-        if not math.isfinite(loss + norm):
-            raise Failure(f"step {number} diverged: loss {loss}, gradient norm {norm}.")
-        seconds, clock = (now := time.perf_counter()) - clock, now
-        speed = {"seconds": seconds, "tokens_per_second": run.batch * run.data.seq_len / seconds}
-        metrics = {"step": number, "loss": loss, "grad_norm": norm, "lr": rate(number)}
-        record(metrics | {"tokens": targets} | speed)
-
-    queued: list[Any] = []
-    lag = int(mesh.device.type == "cuda")
+    rate, lag = run.optimizer.rate(), int(mesh.device.type == "cuda")
+    queued: list[tuple[dict[str, Any], Reading]] = []
+    previous = Reading(torch.zeros(0, device=mesh.device))
     with progress(run.steps, Path(run.out) / "metrics.jsonl", mesh.rank == 0) as record:
         for batch in islice(batches, run.steps):
             state, loss = step(state, batch)
-            numbers = torch.stack([loss, state.opt_state[0].norm])
-            queued.append((state.step, batch.targets, _read_later(numbers)))
+            known = {"lr": rate(state.step), "tokens": batch.targets}
+            queued.append((known, Reading(torch.stack([loss, state.opt_state[0].norm]))))
             while len(queued) > (lag if state.step < run.steps else 0):
-                report(*queued.pop(0))
+                known, reading = queued.pop(0)
+                (mean, norm), seconds = reading.after(previous)
+                number, previous = state.step - len(queued), reading
+                if not math.isfinite(mean + norm):
+                    raise Failure(f"step {number} diverged: loss {mean}, gradient norm {norm}.")
+                speed = run.batch * run.data.seq_len / seconds
+                timing = {"seconds": seconds, "tokens_per_second": speed}
+                record({"step": number, "loss": mean, "grad_norm": norm} | known | timing)
     return state
-
-
-def _read_later(x: torch.Tensor) -> Callable[[], list[float]]:
-    """A function that waits for `x`, and not for the work that is queued after it."""
-    if not x.is_cuda:
-        return x.tolist
-    copy, copied = x.to("cpu", non_blocking=True), torch.cuda.Event()
-    copied.record()
-
-    def read() -> list[float]:
-        copied.synchronize()
-        return copy.tolist()
-
-    return read
 
 
 def _resolved(run: Run, rows: int, mesh: fp.Mesh) -> Run:

@@ -10,14 +10,19 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from fn_parallel.core import fast
+
 _BY_ID: "WeakValueDictionary[int, GradientSum]" = WeakValueDictionary()
 
 
 class GradientSum:
-    """It has no memory until the first gradient arrives, and that one is written, not added."""
+    """It has no memory until the first gradient arrives, and that one is written, not added.
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-        self.shape, self.dtype, self.device = shape, dtype, device
+    If only one is expected there is no sum to round, and `first` may be the weight's own dtype.
+    """
+
+    def __init__(self, shape: tuple[int, ...], first: torch.dtype, device: torch.device) -> None:
+        self.shape, self.first, self.device = shape, first, device
         self.total: Tensor | None = None
         self.sink = torch.tensor(id(self), dtype=torch.float64, requires_grad=True)
         _BY_ID[id(self)] = self
@@ -29,26 +34,33 @@ class GradientSum:
     def target(self) -> tuple[Tensor, bool]:
         """The buffer, and whether it holds a sum. If not, the caller must overwrite all of it."""
         if self.total is not None:
-            return self.total, True
-        self.total = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+            return self.so_far(), True
+        self.total = torch.empty(self.shape, dtype=self.first, device=self.device)
         return self.total, False
+
+    def so_far(self) -> Tensor:
+        """The sum, in float32 or wider, to be added to in place."""
+        wide = fast.wide(self.first)
+        if self.total is None:
+            self.total = torch.zeros(self.shape, dtype=wide, device=self.device)
+        self.total = self.total.to(wide)
+        return self.total
 
     def add(self, gradient: Tensor, scale: Tensor | None = None) -> None:
         """Add a gradient that the caller gives up, times a scalar."""
         if self.total is None:
-            self.total = gradient.to(self.dtype).contiguous()
+            self.total = gradient.to(fast.wide(self.first)).contiguous()
             if scale is not None:
                 self.total *= scale
         elif scale is None:
-            self.total += gradient
+            self.so_far().add_(gradient)
         else:
-            self.total.addcmul_(gradient, scale)
+            self.so_far().addcmul_(gradient, scale)
 
     def take(self) -> Tensor:
         """Hand over the sum, and start again from zero."""
-        total, started = self.target()
-        self.total = None
-        return total if started else total.zero_()
+        total, self.total = self.so_far() if self.total is None else self.total, None
+        return total
 
 
 def token() -> Tensor:

@@ -16,7 +16,7 @@ from fn_parallel.engine.fusion import working_copy
 ALONE = 2**24  # elements from which a slice fills the link by itself, and is not copied to share
 
 
-def into_buckets(masters: dict[str, Sharded]) -> list["Bucket"]:
+def into_buckets(masters: dict[str, Sharded], micro_batches: int) -> list["Bucket"]:
     groups: dict[object, dict[str, Sharded]] = {}
     for path, leaf in masters.items():
         layout = leaf.layout
@@ -24,23 +24,23 @@ def into_buckets(masters: dict[str, Sharded]) -> list["Bucket"]:
         size = math.prod(-(-n // a.size) for n, a in zip(layout.shape, layout.split, strict=True))
         kind = layout.stored, layout.copies, layout.zero, layout.dtype, layout.trainable
         groups.setdefault(path if size >= ALONE else kind, {})[path] = leaf
-    return [Bucket(group) for group in groups.values()]
+    return [Bucket(group, micro_batches) for group in groups.values()]
 
 
 class Bucket:
     """The working weights and the gradient sums of some leaves, for the length of one step."""
 
-    def __init__(self, masters: dict[str, Sharded]) -> None:
+    def __init__(self, masters: dict[str, Sharded], micro_batches: int) -> None:
         self.masters = masters
         self.layouts = [leaf.layout for leaf in masters.values()]
         self.kind = self.layouts[0]  # what they all have in common
         self.transient = self.kind.zero == 3 and self.kind.stored.size > 1
         self.weights: dict[str, Sharded] = {}
+        terms = micro_batches * self.kind.replicas.size
+        first = self.kind.dtype if terms == 1 else fast.wide(self.kind.dtype)
         self.sums = {
-            path: GradientSum(
-                x.layout.gathered.local_shape, fast.wide(x.layout.dtype), x.local.device
-            )
-            for path, x in masters.items()
+            path: GradientSum(leaf.layout.gathered.local_shape, first, leaf.local.device)
+            for path, leaf in masters.items()
             if self.kind.trainable
         }
         self.present = False

@@ -73,13 +73,18 @@ def scaled(leaf: Any, factor: Scalar) -> Any:
     return elementwise(_multiply, [leaf], factor)[0]
 
 
+def widened(leaf: Sharded) -> Sharded:
+    """A 16-bit leaf in float32, which costs no pass of its own."""
+    return elementwise(_widen, [leaf])[0]
+
+
 def factored(leaf: Any) -> tuple[Tensor, tuple[Any, ...]]:
     """A tensor and some scalars whose product is the leaf, without multiplying them out."""
     call = pending(leaf)
-    if call is None or call.rule is not _multiply:
+    if call is None or call.rule not in (_multiply, _widen):
         return leaf.local, ()
     x, factors = factored(call.operands[0])
-    return x, (*factors, call.operands[1])
+    return x, (*factors, *call.operands[1:])
 
 
 def pending(leaf: Any) -> Call | None:
@@ -123,12 +128,14 @@ def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None
     values = [leaf.local for leaf in leaves]
     with torch.no_grad():
         if _fusable(values):
-            copied = [x for x in wanted if x.working_dtype not in (None, values[0].dtype)]
-            reused = tuple(i for i, leaf in enumerate(leaves) if leaf in spare)[: len(wanted)]
+            dtype = fast.wide(values[0].dtype)
+            copied = [x for x in wanted if x.working_dtype not in (None, dtype)]
+            free = [i for i, leaf in enumerate(leaves) if leaf in spare]
+            reused = tuple(i for i in free if values[i].dtype == dtype)[: len(wanted)]
             rows = [x.view(-1, LANES).detach() for x in values]
             for x in rows:
                 torch._dynamo.maybe_mark_dynamic(x, 0)
-            vector = _on_device(numbers, values[0].dtype, values[0].device)
+            vector = _on_device(numbers, dtype, values[0].device)
             casts = [(registers[x], x.working_dtype) for x in copied]
             fused = fast.compiled(_run, dynamic=None)
             fresh = fused(program, (*outputs, *casts), [*rows, *tensors], vector, reused)
@@ -170,7 +177,7 @@ def _assemble(
 
 def _fusable(values: list[Tensor]) -> bool:
     first = values[0]
-    alike = all(x.is_contiguous() and x.dtype == first.dtype for x in values)
+    alike = all(x.is_contiguous() and fast.wide(x.dtype) == fast.wide(first.dtype) for x in values)
     return fast.on_gpu(first) and alike and first.numel() % LANES == 0 and first.numel() > LANES
 
 
@@ -202,3 +209,7 @@ def _value(operand: Operand) -> Scalar:
 
 def _multiply(x: Tensor, factor: Scalar) -> tuple[Tensor]:
     return (x * factor,)
+
+
+def _widen(x: Tensor) -> tuple[Tensor]:
+    return (x.float(),)

@@ -15,7 +15,7 @@ from fn_parallel.core.layout import Layout, Sharded
 from fn_parallel.core.mesh import Axes, Mesh
 from fn_parallel.core.trees import Tree, leaves, tree_map, with_leaves
 from fn_parallel.engine.blocks import gather
-from fn_parallel.engine.fusion import scaled
+from fn_parallel.engine.fusion import scaled, widened
 from fn_parallel.engine.workspace import Workspace
 
 Result = tuple[Tensor, Any, Tree]  # sum, count, aux
@@ -62,7 +62,7 @@ def value_and_grad(
             raise InputError("the step has no targets: the loss counted none on any rank.")
         factor = (1 / count).to(total.dtype)
         grads = {
-            path: scaled(Sharded(sums[path], x.layout), factor) if path in sums else _zero(x)
+            path: _gradient(sums[path], factor, x) if path in sums else _zero(x)
             for path, x in masters.items()
         }
         return (total * factor, aux), like_params(grads)
@@ -99,7 +99,7 @@ def _in_place(
     forward: Forward, masters: Masters, micro_batches: list[Any]
 ) -> tuple[list[Result], dict[str, Tensor]]:
     """The same on plain autograd, under which compiled blocks run and ZeRO can free weights."""
-    workspace, results = Workspace(masters), []
+    workspace, results = Workspace(masters, len(micro_batches)), []
     try:
         for i, micro_batch in enumerate(micro_batches, 1):
             workspace.begin(last=i == len(micro_batches))
@@ -146,6 +146,11 @@ def _totals(results: list[Result], rows: Axes) -> tuple[Tensor, Tensor, Tree]:
     pieces = zip(flat.split([x.numel() for x in local]), local, strict=True)
     summed = iter([piece.view(x.shape).to(x.dtype) for piece, x in pieces])
     return next(summed), next(summed), tree_map(lambda _: next(summed), aux)
+
+
+def _gradient(total: Tensor, factor: Tensor, master: Sharded) -> Sharded:
+    leaf = Sharded(total, master.layout)
+    return scaled(widened(leaf) if total.itemsize < 4 else leaf, factor)
 
 
 def _zero(leaf: Sharded) -> Sharded:

@@ -65,10 +65,10 @@ class Slot:
 class Workspace:
     """The working weights and gradient sums of one step."""
 
-    def __init__(self, masters: dict[str, Sharded]) -> None:
+    def __init__(self, masters: dict[str, Sharded], micro_batches: int) -> None:
         runs = groupby(masters, key=lambda path: (found := BLOCK.match(path)) and found[0])
         self.units = [
-            Unit(into_buckets({path: masters[path] for path in paths}), is_block=bool(block))
+            Unit(into_buckets({path: masters[path] for path in paths}, micro_batches), bool(block))
             for block, paths in runs
         ]
         self.buckets = [bucket for unit in self.units for bucket in unit.buckets]

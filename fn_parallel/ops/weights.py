@@ -95,8 +95,6 @@ class _Lookup(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         fast.refuse_second_order()
         rows, sink = ctx.saved_tensors
-        total, started = GradientSum.of(sink).target()
-        if not started:
-            total.zero_()
+        total = GradientSum.of(sink).so_far()
         total.index_add_(0, rows.flatten(), dy.flatten(0, -2).to(total.dtype))
         return None, None, token()

@@ -60,7 +60,7 @@ def backward(
     """`dx_TD` and `dweights_TK`.
 
     `into` says where the gradients of gate, up and down go: each is None for a frozen matrix, or
-    a contiguous float32 tensor and whether to add to it rather than overwrite it.
+    a contiguous tensor of any float type and whether to add to it rather than overwrite it.
     """
     gate_up_2RF, layout = saved[0], rows.Layout(*saved[1:])
     dy_TD, weights_TK = dy_TD.contiguous(), weights_TK.contiguous()

@@ -270,7 +270,7 @@ def _weight_gradient(
         half = (halves[i].T if TRANSPOSE else halves[i]).reshape(out.block_shape)
         if add:
             half += out.load(corner)
-        out.store(corner, half)
+        out.store(corner, half.to(out.dtype))
 
 
 def weight_gradient(

@@ -76,6 +76,8 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
         given = self.rope_scaling or self.rope_parameters or {}
         if any(isinstance(value, dict) for value in given.values()):
             raise InputError("RoPE settings that differ by type of layer are not supported.")
+        if "factor" in given and not {"type", "rope_type"} & set(given):
+            raise InputError('the RoPE settings have a "factor" but no "rope_type" to use it.')
         fields = {
             "rope_type": given.get("type", "default"),
             "rope_theta": self.rope_theta,

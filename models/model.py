@@ -1,8 +1,9 @@
 """A model as users hold it: a description, the functions over its weights, and its files."""
 
 import json
+import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,8 @@ class Model:
     hf_config: Mapping[str, Any]  # its config.json
     _family: Family
     _config: Config
-    _files: Path | None = None  # the folder with its config and tokenizer
+    _folder: Path | None = None  # with its config and tokenizer
+    _files: dict[str, bytes] = field(default_factory=dict, repr=False)  # as they were when read
     _weights: Callable[[], Path] | None = None  # finds, or downloads, its weights
 
     @cached_property
@@ -58,7 +60,7 @@ class Model:
 
         `precision` is "fp64", "fp32" or "bf16"; by default bf16 on a GPU and fp32 on a CPU.
         """
-        precision = precision or ("bf16" if mesh.device.type == "cuda" else "fp32")
+        precision = precision or default_precision(mesh)
         if precision not in PRECISIONS:
             raise InputError(f'precision "{precision}" is not one of {", ".join(PRECISIONS)}.')
         layouts = spec.resolve(self.params, mesh, PRECISIONS[precision])
@@ -117,14 +119,21 @@ class Model:
         source = config.pop("torch_dtype", None) or config.get("dtype")
         dtype = dtype or next((d for d in STORED if str(d) == f"torch.{source}"), torch.float32)
         config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
-        with checkpoint.creating(folder, mesh) as partial:
-            if mesh.rank == 0:
-                weights.write(partial, self._family, ((p, x.to("cpu", dtype)) for p, x in wholes))
-                if self._files:
-                    hub.copy_files(self._files, partial, hub.MODEL_FILES + hub.TOKENIZER_FILES)
-                (partial / "config.json").write_text(json.dumps(config, indent=2))
-            for _ in wholes:  # the other ranks take part in each gather
-                pass
+        files = self._files | {"config.json": json.dumps(config, indent=2).encode()}
+        with checkpoint.creating(folder, mesh) as partial, checkpoint.writing(folder, mesh):
+            try:
+                if mesh.rank == 0:
+                    cast = ((path, x.to("cpu", dtype)) for path, x in wholes)
+                    weights.write(partial, self._family, cast)
+                    for name, content in files.items():
+                        (partial / name).write_bytes(content)
+            finally:
+                for _ in wholes:  # every rank takes part in every gather
+                    pass
+
+
+def default_precision(mesh: Mesh) -> Any:
+    return "bf16" if mesh.device.type == "cuda" else "fp32"
 
 
 def from_config(config: Mapping[str, Any]) -> Model:
@@ -146,6 +155,7 @@ def from_pretrained(name: str | Path) -> Model:
 
     A folder with a config.json and no weights starts fresh. No weight is read until `load`.
     """
+    name = os.path.expanduser(name)
     folder = hub.locate(name, hub.MODEL_FILES + hub.TOKENIZER_FILES)
     folder = [folder, *checkpoint.of_run(folder).values()][-1]
     files = folder / "model" if checkpoint.is_one(folder) else folder
@@ -160,4 +170,5 @@ def from_pretrained(name: str | Path) -> Model:
         return found
 
     fresh = Path(name).is_dir() and not checkpoint.is_one(folder) and not hub.has_weights(folder)
-    return Model(config, model._family, model._config, files, None if fresh else find_weights)
+    contents = hub.read_files(files, hub.MODEL_FILES + hub.TOKENIZER_FILES)
+    return replace(model, _folder=files, _files=contents, _weights=None if fresh else find_weights)

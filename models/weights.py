@@ -89,6 +89,7 @@ def write(folder: Path, family: Family, leaves: Iterable[tuple[str, Tensor]]) ->
     total = 0
     for tensors in _in_files(_named(family, leaves)):
         save_file(tensors, folder / f"part-{len(files)}", metadata={"format": "pt"})
+        (folder / f"part-{len(files)}").chmod(folder.stat().st_mode & 0o666)  # it is made private
         files.append(list(tensors))
         total += sum(x.nbytes for x in tensors.values())
     weight_map: dict[str, str] = {}

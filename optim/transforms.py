@@ -80,8 +80,9 @@ def adamw(
         step, weights = state.step + 1, leaves(params)
         rate = lr(step) if callable(lr) else lr
         # 1 - beta is taken here: in float32 it would lose most of its digits.
-        numbers = 1 - betas[0], 1 - betas[1], (1 - betas[1] ** step) ** -0.5, eps
-        size = -rate / (1 - betas[0] ** step)
+        debias = (1 - betas[1] ** step) ** 0.5
+        numbers = 1 - betas[0], 1 - betas[1], eps * debias
+        size = -rate * debias / (1 - betas[0] ** step)
         updates, mu, nu = {}, {}, {}
         for path, grad in _trainable(grads).items():
             operands = grad, state.mu[path], state.nu[path], weights[path]
@@ -96,9 +97,9 @@ def adamw(
 def _adamw(
     grad: Tensor, mu: Tensor, nu: Tensor, weight: Tensor, *numbers: Any
 ) -> tuple[Tensor, ...]:
-    mu_rate, nu_rate, debias, eps, size, decay = numbers
+    mu_rate, nu_rate, eps, size, decay = numbers
     mu, nu = mu.lerp(grad, mu_rate), nu.lerp(grad * grad, nu_rate)
-    return mu * size / (nu.sqrt() * debias + eps) + weight * decay, mu, nu
+    return torch.addcdiv(weight * decay, mu * size, nu.sqrt() + eps), mu, nu
 
 
 def sgd(lr: float | Schedule, momentum: float = 0.0, weight_decay: float = 0.0) -> Transformation:

@@ -12,7 +12,10 @@ import torch
 from commands import ROOT, cli, metrics, torchrun
 from safetensors.torch import load_file, save_file
 
+import fn_parallel as fp
+from fn_parallel.cli import train
 from fn_parallel.cli.main import main
+from fn_parallel.cli.out import claim
 
 SPECS = ROOT / "examples" / "specs"
 RUN = """\
@@ -122,7 +125,7 @@ def test_a_run_starts_from_anothers_checkpoint_and_never_overwrites_one(job, cap
 
 
 def test_the_demo_learns_with_nothing_to_download(tmp_path):
-    assert in_process("train", "steps=30", f"out={tmp_path}") == 0
+    assert in_process("train", "steps=60", f"out={tmp_path}") == 0
     losses = [line["loss"] for line in metrics(tmp_path)]
     assert losses[0] == pytest.approx(np.log(257), abs=0.1) and losses[-1] < 3.3
 
@@ -137,7 +140,24 @@ def test_the_hand_written_step_learns():
 def test_a_run_that_diverges_stops_and_saves_nothing(job, capsys):
     assert in_process("train", "run.yaml", "precision=fp32", "optimizer.lr=1e30") == 1
     assert "diverged" in capsys.readouterr().err
-    assert not (job / "out" / "checkpoints").exists()
+    assert not list((job / "out" / "checkpoints").iterdir())
+
+
+def test_a_second_run_on_an_out_in_use_is_refused(job, capsys):
+    with claim(job / "out", fp.Mesh()):
+        assert in_process("train", "run.yaml") == 2
+    assert "another run" in capsys.readouterr().err
+
+
+def test_a_checkpoint_has_the_config_that_the_run_began_with(job):
+    def step_that_removes_the_model(*args, make=train.make_step):
+        shutil.rmtree(job / "model")
+        return make(*args)
+
+    config = (job / "model/config.json").read_bytes()
+    with mock.patch.object(train, "make_step", step_that_removes_the_model):
+        assert in_process("train", "run.yaml") == 0
+    assert (job / "out/checkpoints/step-3/model/config.json").read_bytes() == config
 
 
 def config(**changes):
@@ -166,11 +186,14 @@ BAD = {
     "repeated": (write("run.yaml", RUN + "steps: 4\n"), [], "run.yaml: line 9", '"steps"'),
     "repeated override": (None, ["steps=1", "steps=2"], "given twice"),
     "wrong type": (None, ["batch=many"], "batch: expected"),
-    "no such choice": (None, ["precision=fp16"], "precision", "fp64, fp32, bf16"),
+    "no such choice": (None, ["precision=int8"], "precision", "from fp64, fp32, bf16."),
+    "value not built": (None, ["precision=fp16"], '"fp16" is not supported yet'),
+    "own files": (None, ["out=."], "overwrite your run.yaml"),
+    "rope without a type": (config(rope_scaling={"factor": 4}), [], 'no "rope_type"'),
     "not built": (None, ["moe.balance=0.01"], '"moe" is not supported yet'),
     "huge": (None, ["batch=99999999"], "the limit"),
     "no run file": (lambda job: (job / "run.yaml").unlink(), [], "run.yaml: No such file"),
-    "no data": (None, ["data.path=none/*.txt"], "none/*.txt: no such file"),
+    "no data": (None, ["data.path=*.txt"], "*.txt: no such file"),
     "no tokenizer": (write("a.txt", "words"), ["data.path=a.txt"], "a.txt", "tokenizer.json"),
     "no leaf": (None, ["trainable=[layers.*.mlp.*]"], "matches no leaf"),
     "unknown axis": (*spec("mesh: {tp: 1}\nsplit: {heads: pt}"), "spec.yaml", 'axis "pt"', '"tp"'),

@@ -104,7 +104,8 @@ def test_steps_go_round_the_data_and_each_epoch_is_shuffled_anew():
         ("a.jsonl", b'{"input_ids": [1, 2], "labels": [1]}', "line up"),
         ("a.jsonl", b'{"input_ids": [1, 2], "labels": [1, -1]}', "label -1"),
         ("a.jsonl", b'{"input_ids": [1], "input_ids": [2]}', "repeated"),
-        ("a.jsonl", b'{"messages": []}', '"input_ids"'),
+        ("a.jsonl", b'{"messages": []}', "not supported yet"),
+        ("a.jsonl", b'{"input_ids": [1, 2], "label": [-100, 2]}', '"label" would be ignored'),
         ("a.jsonl", b"\n", "no tokens"),
         ("a.txt", "é".encode("latin-1"), "not UTF-8"),
         ("a.csv", b"1,2", "must end in"),
@@ -118,3 +119,9 @@ def test_a_bad_file_is_refused_by_name_and_cause(tmp_path, name, content, cause)
     file.write_bytes(content) if isinstance(content, bytes) else np.save(file, content)
     with pytest.raises(fp.InputError, match=f"{name}: .*{cause}"):
         fp.data.read(file, 4, vocab=10)
+
+
+def test_padding_on_the_left_is_refused():
+    ids = torch.tensor([[0, 1, 2]])
+    with pytest.raises(fp.InputError, match="pad on the right"):
+        fp.data.batch(ids, SPEC, MESH, real=ids > 0)

@@ -116,3 +116,8 @@ def test_a_weight_used_many_times_in_one_micro_batch_is_summed_in_float32():
     x = torch.ones(1, 1, dtype=torch.bfloat16)
     _, grad = fp.value_and_grad(loss)(fp.initialize(described, layout, fp.key(0)), x)
     assert grad.local.item() == 601
+
+
+def test_the_norm_of_a_large_leaf_keeps_its_digits():
+    x = torch.full((4096, 8192), 0.1)
+    assert fp.global_norm(x).item() == pytest.approx(0.1 * x.numel() ** 0.5, rel=1e-5)

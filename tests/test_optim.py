@@ -133,6 +133,14 @@ def test_a_donated_leaf_is_gone_unless_the_step_returns_it(small):
         state.params["w"].local  # noqa: B018
 
 
+def test_an_update_is_never_made_from_weights_that_changed_since(small):
+    state, _ = small
+    updates, _ = optim.adamw(0.1).update(state.params, state.opt_state, state.params)
+    state.params["w"].local.mul_(100)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        updates["w"].whole()
+
+
 def test_plain_tensors_train_as_leaves_held_whole():
     torch.manual_seed(0)
     w, x, y = torch.randn(3, 2), torch.randn(5, 3), torch.randn(5, 2)

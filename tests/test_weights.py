@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from unittest import mock
 
 import jobs
@@ -13,7 +14,8 @@ from safetensors.torch import load_file, save_file
 
 import fn_parallel as fp
 from fn_parallel import models, optim
-from fn_parallel.io import hub
+from fn_parallel.core.errors import Failure
+from fn_parallel.io import checkpoint, hub
 from fn_parallel.models import weights
 
 SINGLE = {"mesh": {"a": 1}}
@@ -131,3 +133,16 @@ def test_a_damaged_checkpoint_is_named_on_every_rank(ranks, reference, tmp_path)
     file = sorted(folder.glob("*.safetensors"))[2]
     file.write_bytes(file.read_bytes()[:-4] + b"\xff" * 4)
     assert all(f"{file.name}: damaged" in text for text in ranks(SPLIT, restoring, source, folder))
+
+
+def saving_to_a_full_disk(spec, mesh, source, folder):
+    full = mock.patch.object(checkpoint, "_digest", side_effect=OSError("No space left on device"))
+    with full if mesh.rank == 2 else nullcontext(), pytest.raises(Failure) as failure:
+        saved_or_restored(spec, mesh, source, folder)
+    return str(failure.value)
+
+
+def test_a_save_that_fails_on_one_rank_fails_on_all_and_leaves_nothing(ranks, reference, tmp_path):
+    messages = ranks(SPLIT, saving_to_a_full_disk, reference("mixtral").folder, tmp_path / "step")
+    assert all("No space left" in message for message in messages)
+    assert not list(tmp_path.iterdir())

@@ -34,7 +34,7 @@ def run(out: str = "runs/demo") -> dict[str, Any]:
         "data": {"path": str(folder / "topics.txt"), "seq_len": 128},
         "steps": 200,
         "batch": 16,
-        "optimizer": {"lr": 1e-2, "warmup": 10, "schedule": "cosine", "min_lr": 1e-3},
+        "optimizer": {"lr": 1e-2, "warmup": 10, "schedule": "cosine"},
         "out": out,
     }
 

@@ -35,7 +35,9 @@ def export(out: Path, target: Path, step: int | None, dtype: str | None) -> None
 
 
 def _find(out: Path, step: int | None) -> Path:
-    if checkpoint.is_one(out) and step is None:
+    if checkpoint.is_one(out):
+        if step is not None and out.name != f"step-{step}":
+            raise InputError(f"{out} is a single checkpoint: leave out --step.")
         return out
     saved = checkpoint.of_run(out)
     if not saved:

@@ -8,19 +8,18 @@ import threading
 from collections.abc import Callable
 from multiprocessing.connection import wait
 
+import huggingface_hub.utils
 import torch
 import torch.distributed as dist
+from rich.console import Console
 
 from fn_parallel import InputError, Mesh, Spec
+from fn_parallel.core.errors import Failure
 from fn_parallel.core.mesh import fit
 from fn_parallel.core.settings import blame
 
 Job = Callable[[Mesh], None]
 MAX_CPU_RANKS = 256
-
-
-class Failure(Exception):
-    """Raised on every rank at once, for a cause that needs no traceback."""
 
 
 def launch(job: Job, spec: Spec) -> int:
@@ -53,6 +52,8 @@ def report(error: InputError | Failure, speak: bool) -> int:
 
 def _rank(job: Job, spec: Spec) -> int:
     with Mesh.open(spec.mesh) as mesh:
+        if mesh.rank or not sys.stderr.isatty():
+            huggingface_hub.utils.disable_progress_bars()
         try:
             job(mesh)
         except (InputError, Failure) as error:
@@ -65,25 +66,26 @@ def _start(job: Job, spec: Spec, ranks: int) -> int:
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["fn_parallel.cli.main"])  # import torch once for all ranks
-    running = {}
+    running, status = {}, 0
     try:
         for rank in range(ranks):
             process = context.Process(target=_child, args=(job, spec, rank, ranks, store.port))
             process.start()
             running[process.sentinel] = rank, process
-        while running:
+        while running and not status:
             rank, process = running.pop(wait(list(running))[0])  # type: ignore[arg-type]
             process.join()
-            if (status := process.exitcode or 0) < 0:
-                cause = signal.Signals(-status).name
-                print(f"fn-parallel: rank {rank} was killed by {cause}.", file=sys.stderr)
-            if status:
-                return 2 if status == 2 else 1
-        return 0
+            status = process.exitcode or 0
     finally:
         for _, process in running.values():
             process.kill()
             process.join()
+        Console().show_cursor()  # a rank that was killed with its bar up leaves it hidden
+    if status < 0:
+        fresh_line = "\n" * sys.stderr.isatty()
+        cause = signal.Signals(-status).name
+        print(f"{fresh_line}fn-parallel: rank {rank} was killed by {cause}.", file=sys.stderr)
+    return status if status in (0, 2) else 1
 
 
 def _child(job: Job, spec: Spec, rank: int, ranks: int, port: int) -> None:

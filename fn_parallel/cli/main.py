@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-import huggingface_hub.utils
 import typer
 
 from fn_parallel import InputError, Spec
@@ -15,6 +14,7 @@ from fn_parallel.cli import demo, run
 from fn_parallel.cli.export import export as export_run
 from fn_parallel.cli.launch import launch, report
 from fn_parallel.cli.train import train as train_run
+from fn_parallel.core.errors import Failure
 
 app = typer.Typer(
     help="Train dense and mixture-of-experts language models on any mesh.",
@@ -62,12 +62,10 @@ def export(
 
 
 def main() -> None:
-    if not sys.stderr.isatty():
-        huggingface_hub.utils.disable_progress_bars()
     try:
         app(prog_name="fn-parallel")
-    except InputError as error:
-        first = os.environ.get("LOCAL_RANK", "0") == "0"
-        if not first:  # torchrun ends all ranks when one exits: give the first time to speak
+    except (InputError, Failure) as error:
+        # torchrun ends all ranks when one exits, so where all refuse only the first speaks.
+        if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(10)
         sys.exit(report(error, speak=True))

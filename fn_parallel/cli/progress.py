@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, TextColumn
 
 LINE_SECONDS = 2.0  # the least time between plain lines, the last apart
 
@@ -41,7 +41,8 @@ def progress(steps: int, file: Path, speak: bool) -> Iterator[Callable[[Mapping[
         yield lambda _: None
         return
     terminal = sys.stdout.isatty()
-    bar = Progress("step", MofNCompleteColumn(), BarColumn(None), TextColumn("{task.description}"))
+    count = TextColumn("step {task.completed}/{task.total}")
+    bar = Progress(count, BarColumn(None), TextColumn("{task.description}"))
     task = bar.add_task("", total=steps)
     recent: deque[float] = deque(maxlen=21)
     printed = -LINE_SECONDS

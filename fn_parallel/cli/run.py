@@ -104,11 +104,23 @@ def read(file: Path | None, overrides: Sequence[str], base: Mapping[str, Any] | 
                 node[parent] = {} if node.get(parent) is None else copy.copy(node[parent])
                 if not isinstance(node := node[parent], dict):
                     raise InputError(f'"{parent}" is a single value, with no keys inside it.')
-            node[name] = settings.parse(text)
+            # To YAML these start an alias and a tag; here they start a glob and an exclusion.
+            node[name] = text if text.startswith(("*", "!")) else settings.parse(text)
     # Either way of giving the length replaces the other.
     for given, other in (("steps", "epochs"), ("epochs", "steps")):
         if given in seen and other not in seen and data[given] is not None:
             data.pop(other, None)
     sources = [str(file)] * bool(file) + ["the command line"] * bool(overrides)
     with settings.blame(" with ".join(sources)):
+        _refuse_planned_values(data)
         return settings.convert(settings.without_planned(data, PLANNED), Run)
+
+
+def _refuse_planned_values(run: Mapping[str, Any]) -> None:
+    match run:
+        case {"precision": "fp16"}:
+            raise InputError('precision "fp16" is not supported yet: use fp64, fp32 or bf16.')
+        case {"optimizer": {"name": "muon"}}:
+            raise InputError('optimizer.name "muon" is not supported yet: use adamw or sgd.')
+        case {"data": {"path": list(paths)}} if any(isinstance(path, dict) for path in paths):
+            raise InputError("weighted sources in data.path are not supported yet: list files.")

@@ -1,6 +1,7 @@
 """The `train` command: a pure step through the public API, in a loop."""
 
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -13,12 +14,14 @@ from msgspec.structs import replace
 import fn_parallel as fp
 from fn_parallel import InputError, models, optim
 from fn_parallel.cli import demo
-from fn_parallel.cli.launch import Failure
+from fn_parallel.cli.out import claim, describe
 from fn_parallel.cli.progress import Reading, progress
 from fn_parallel.cli.run import Run
 from fn_parallel.core import settings
-from fn_parallel.io import checkpoint, hub
+from fn_parallel.core.errors import Failure
+from fn_parallel.io import hub
 from fn_parallel.io.data import schedule
+from fn_parallel.models.model import default_precision
 
 Step = Callable[[fp.State, fp.Batch], tuple[fp.State, torch.Tensor]]
 
@@ -36,16 +39,16 @@ def make_step(model: models.Model, tx: optim.Transformation, micro_batches: int)
 
 
 def train(run: Run, spec: fp.Spec, is_demo: bool, mesh: fp.Mesh) -> None:
+    run = replace(run, out=os.path.expanduser(run.out))
+    with claim(Path(run.out), mesh):
+        with mesh.agree(), settings.blame(run.model):
+            if is_demo and mesh.rank == 0:
+                demo.write(Path(run.model).expanduser())
+        _train(run, spec, mesh)
+
+
+def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh) -> None:
     out = Path(run.out)
-    with mesh.agree(), settings.blame(out):
-        if checkpoint.of_run(out):
-            raise InputError(
-                "already holds a checkpoint, and resuming is not supported yet. Choose another "
-                f'"out"; to start from its weights, also set model={out}.'
-            )
-        out.mkdir(parents=True, exist_ok=True)
-        if is_demo and mesh.rank == 0:
-            demo.write(Path(run.model))
     with mesh.agree():
         model = models.from_pretrained(run.model)
         files = _model_files(model, run.tokenizer)
@@ -53,7 +56,7 @@ def train(run: Run, spec: fp.Spec, is_demo: bool, mesh: fp.Mesh) -> None:
         data = fp.data.read(
             run.data.path,
             run.data.seq_len,
-            tokenizer=run.tokenizer or model._files,
+            tokenizer=run.tokenizer or model._folder,
             vocab=model.hf_config["vocab_size"],
             pack=run.data.pack,
             eos=run.data.eos,
@@ -68,14 +71,14 @@ def train(run: Run, spec: fp.Spec, is_demo: bool, mesh: fp.Mesh) -> None:
     batches = fp.data.batches(data, spec, mesh, run.batch, seed=seed)
     with mesh.agree(), settings.blame(out):
         if mesh.rank == 0:
-            settings.write(run, out / "run.yaml")
-            settings.write(replace(spec, mesh=dict(mesh.shape)), out / "spec.yaml")
+            resolved = {"run.yaml": run, "spec.yaml": replace(spec, mesh=dict(mesh.shape))}
+            files |= describe(out, resolved)
             _announce(run, model, state, data, mesh)
 
     state = _loop(make_step(model, tx, run.micro_batches), state, batches, run, mesh)
 
     folder = out / "checkpoints" / f"step-{state.step}"
-    fp.save(state, folder, files | {name: out / name for name in ("run.yaml", "spec.yaml")})
+    fp.save(state, folder, files)
     if mesh.rank == 0:
         (out / "done").touch()
         print(f"Saved {folder}. For a Hugging Face folder: fn-parallel export {out} DIR")
@@ -109,7 +112,7 @@ def _loop(
 def _resolved(run: Run, rows: int, mesh: fp.Mesh) -> Run:
     """The run with nothing left to the machine, or to a length that a later launch may change."""
     steps = run.steps or (math.ceil(run.epochs * rows / run.batch) if run.epochs else 1000)
-    precision = run.precision or ("bf16" if mesh.device.type == "cuda" else "fp32")
+    precision = run.precision or default_precision(mesh)
     optimizer = replace(run.optimizer, decay_until=run.optimizer.decay_until or steps)
     return replace(run, steps=steps, epochs=None, precision=precision, optimizer=optimizer)
 
@@ -127,13 +130,13 @@ def _check_targets(data: fp.data.Dataset, run: Run, seed: int | None) -> None:
             return
 
 
-def _model_files(model: models.Model, tokenizer: str | None) -> dict[str, Path]:
+def _model_files(model: models.Model, tokenizer: str | None) -> dict[str, bytes]:
     """What a checkpoint needs beside its weights to be exported on its own."""
-    assert model._files is not None
-    words = hub.locate(tokenizer, hub.TOKENIZER_FILES) if tokenizer else model._files
-    files = [model._files / name for name in hub.MODEL_FILES]
-    files += [words / name for name in hub.TOKENIZER_FILES]
-    return {f"model/{file.name}": file for file in files if file.is_file()}
+    files = model._files
+    if tokenizer:
+        files = {name: content for name, content in files.items() if name in hub.MODEL_FILES}
+        files |= hub.read_files(hub.locate(tokenizer, hub.TOKENIZER_FILES), hub.TOKENIZER_FILES)
+    return {f"model/{name}": content for name, content in files.items()}
 
 
 def _announce(

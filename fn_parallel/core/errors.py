@@ -1,4 +1,4 @@
-"""How bad input is refused."""
+"""Errors that are told in one message."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,10 @@ from difflib import get_close_matches
 
 class InputError(ValueError):
     """The user's input was refused. The message names the cause and what would work."""
+
+
+class Failure(RuntimeError):
+    """The work failed, on every rank at once, for a cause that needs no traceback."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
@@ -48,12 +48,6 @@ class Layout:
     dtype: torch.dtype  # to compute in
     decay: bool = True
     trainable: bool = True
-
-    @classmethod
-    def whole(cls, x: Tensor, mesh: Mesh) -> Layout:
-        """The layout of a plain tensor, which every rank holds."""
-        dims = tuple(Dim(None, size) for size in x.shape)
-        return cls(dims, (mesh.axes(),) * x.ndim, mesh.axes(), 0, 0, x.dtype, decay=x.ndim > 1)
 
     @property
     def mesh(self) -> Mesh:
@@ -140,6 +134,21 @@ class Sharded:
 
     def __repr__(self) -> str:
         return f"Sharded({self.layout})"
+
+
+def as_sharded(leaf: Sharded | Tensor, mesh: Mesh) -> Sharded:
+    """A plain tensor is a leaf that every rank holds whole."""
+    if isinstance(leaf, Sharded):
+        return leaf
+    dims, none = tuple(Dim(None, size) for size in leaf.shape), mesh.axes()
+    return Sharded(leaf, Layout(dims, (none,) * leaf.ndim, none, 0, 0, leaf.dtype))
+
+
+def mesh_of(leaves: Mapping[str, object]) -> Mesh:
+    """The mesh of some leaves. Plain tensors alone are on a single process."""
+    meshes = (x.layout.mesh for x in leaves.values() if isinstance(x, Sharded))
+    alone = (Mesh(device=x.device) for x in leaves.values() if isinstance(x, Tensor))
+    return next(meshes, None) or next(alone, None) or Mesh()
 
 
 pytree.register_pytree_node(

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from fn_parallel.core.errors import InputError, suggest
+from fn_parallel.core.errors import Failure, InputError, suggest
 
 Shape = Mapping[str, int | str]
 
@@ -168,14 +168,17 @@ class Mesh:
 
     @contextmanager
     def agree(self) -> Iterator[None]:
-        """Raise on every rank the InputError of any one. The body must not communicate."""
-        refusal = None
+        """Raise on every rank the InputError or Failure of any one.
+
+        Whatever collectives the body has must be reached even by a rank that raises.
+        """
+        mine = None
         try:
             yield
-        except InputError as error:
-            refusal = str(error)
-        for message in filter(None, self.exchange(refusal)):
-            raise InputError(message)
+        except (InputError, Failure) as error:
+            mine = isinstance(error, InputError), str(error)
+        for refused, message in filter(None, self.exchange(mine)):
+            raise (InputError if refused else Failure)(message) from None
 
 
 def fit(shape: Shape, ranks: int) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Reading and writing the YAML files that users type."""
 
+import io
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -54,14 +55,17 @@ def parse(text: str | bytes) -> Any:
         cause = cause or str(error).partition("\n")[0]
         if isinstance(error, DuplicateKeyError):
             cause = cause.partition(" with value")[0] + "; each key may appear once"
+        if "undefined alias" in cause or "constructor for the tag" in cause:
+            cause += "; put quotes around a value that starts with * or !"
         line = f"line {mark.line + 1}: " if mark else ""
         raise InputError(f"{line}not valid YAML: {cause}.") from None
 
 
-def write(settings: Settings, path: Path) -> None:
-    yaml = YAML(typ="safe", pure=True)
+def dump(settings: Settings) -> str:
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.representer.sort_base_mapping_type_on_output = False  # axes and rules have an order
-    yaml.dump(msgspec.to_builtins(settings), path)
+    yaml.dump(msgspec.to_builtins(settings), text)
+    return text.getvalue()
 
 
 def convert(data: Any, kind: type[T]) -> T:
@@ -70,6 +74,8 @@ def convert(data: Any, kind: type[T]) -> T:
         return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:
         cause, _, place = str(error).replace("`", '"').partition(" - at ")
+        if place.startswith('"key" in '):
+            cause, place = "a name must be text, so put quotes around it", place[9:]
         where = place.strip('"').removeprefix("$").lstrip(".").replace("[...]", ".*")
         cause = cause[0].lower() + cause[1:].replace('"object', '"mapping').replace(
             '"array', '"list'
@@ -84,7 +90,9 @@ def convert(data: Any, kind: type[T]) -> T:
         cause = cause.replace("object missing required field", "missing key")
         if cause.startswith("invalid enum value"):
             cause = f"{cause.replace(' enum', '')}; choose from {_choices(field)}"
-        raise InputError(f"{where}{': ' * bool(where)}{cause}.") from None
+        raise InputError(
+            f"{where}{': ' * bool(where)}{cause}{'.' * (cause[-1] not in '.?')}"
+        ) from None
 
 
 def without_planned(data: Mapping[Any, Any], planned: Mapping[str, Any]) -> dict[Any, Any]:
@@ -106,7 +114,6 @@ def _field(kind: Any, where: str) -> Any:
 
 
 def _choices(kind: Any) -> str:
-    options = [
-        _choices(option) for option in get_args(kind) if not isinstance(option, msgspec.Meta)
-    ]
-    return ", ".join(options) or {int: "a whole number", float: "a number"}.get(kind, str(kind))
+    options = [x for x in get_args(kind) if not isinstance(x, msgspec.Meta) and x is not type(None)]
+    named = {int: "a whole number", float: "a number"}
+    return ", ".join(map(_choices, options)) or named.get(kind, str(kind))

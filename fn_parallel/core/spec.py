@@ -61,6 +61,10 @@ class Spec(Settings, frozen=True, dict=True):
         return self.from_dict, (msgspec.to_builtins(self),), vars(self)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.zero, Zero) or not all(
+            isinstance(r, Rule) for r in self.leaves.values()
+        ):
+            raise InputError("for a spec with zero or leaves, use Spec.from_dict.")
         sizes = list(self.mesh.values())
         if not 0 < len(sizes) <= MAX_AXES:
             raise InputError(f"mesh must have 1 to {MAX_AXES} axes, as in {{dp: 2}}.")

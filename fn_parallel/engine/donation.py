@@ -26,6 +26,8 @@ def donate(step: Step, argnum: int = 0) -> Step:
     def run(*args: Any, **kwargs: Any) -> Any:
         if fast.transformed():
             return step(*args, **kwargs)
+        if argnum >= len(args):
+            raise TypeError(f"the donated argument must be passed by position, as number {argnum}.")
         given = [leaf for leaf in _leaves(args[argnum]) if isinstance(leaf, Sharded)]
         owners = Counter(_memory(leaf) for leaf in _leaves((args, kwargs)))
         donated = {leaf for leaf in given if owners[_memory(leaf)] == 1}

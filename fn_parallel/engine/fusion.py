@@ -24,12 +24,14 @@ Scalar = float | Tensor
 Operand = Sharded | Scalar
 Program = tuple[tuple[Rule, tuple[int, ...]], ...]  # each rule, with the registers that it reads
 LANES = 32  # a fixed last dimension lets one kernel with wide loads serve every size
+CPU_PIECE = 2**17  # elements taken at a time, so that the temporaries stay in cache
 
 
 @dataclass(eq=False)
 class Call:
     rule: Rule
     operands: Sequence[Operand]
+    versions: list[tuple[Sharded, int]]  # of the leaves that were already computed
     # Weak, so that the operands are freed as soon as no result waits for them.
     results: list[ref[Pending]] = field(default_factory=list)
 
@@ -62,7 +64,8 @@ def elementwise(rule: Rule, leaves: Sequence[Any], *scalars: Scalar, results: in
     tensors = [_value(x) for x in operands if not pending(x)]
     if fast.transformed() or any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
         return [Sharded(x, layout) for x in rule(*map(_value, operands))]
-    call = Call(rule, operands)
+    ready = [x for x in leaves if not pending(x)]
+    call = Call(rule, operands, [(x, x.local._version) for x in ready])
     sources = [Pending(call, index) for index in range(results)]
     call.results = [ref(source) for source in sources]
     return [Sharded(source, layout) for source in sources]
@@ -117,8 +120,10 @@ def _behind(call: Call) -> Iterator[Call]:
 
 
 def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None:
-    """Compute results of one shape in one pass, on a GPU over the memory of `spare` inputs."""
+    """Compute results of one shape in one pass, over the memory of `spare` inputs."""
     calls, leaves = trace(sources)
+    if any(x.local._version != version for call in calls for x, version in call.versions):
+        raise RuntimeError("a leaf was changed in place before an update made from it was read.")
     scalars = [x for call in calls for x in call.operands if not isinstance(x, Sharded)]
     tensors = list({id(x): x for x in scalars if isinstance(x, Tensor)}.values())
     numbers = tuple(x for x in scalars if not isinstance(x, Tensor))
@@ -126,24 +131,29 @@ def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None
     wanted = [x for x in registers if x.index or x in sources]
     outputs = [(registers[x], None) for x in wanted]
     values = [leaf.local for leaf in leaves]
+    first = values[0]
+    dtype = fast.wide(first.dtype)
+    alike = all(x.is_contiguous() and fast.wide(x.dtype) == dtype for x in values)
+    free = [i for i, leaf in enumerate(leaves) if leaf in spare and values[i].dtype == dtype]
+    reused = tuple(free[: len(wanted)]) if alike else ()
+    results = [values[i] for i in reused]
     with torch.no_grad():
-        if _fusable(values):
-            dtype = fast.wide(values[0].dtype)
+        if fast.on_gpu(first) and alike and first.numel() % LANES == 0 and first.numel() > LANES:
             copied = [x for x in wanted if x.working_dtype not in (None, dtype)]
-            free = [i for i, leaf in enumerate(leaves) if leaf in spare]
-            reused = tuple(i for i in free if values[i].dtype == dtype)[: len(wanted)]
             rows = [x.view(-1, LANES).detach() for x in values]
             for x in rows:
                 torch._dynamo.maybe_mark_dynamic(x, 0)
-            vector = _on_device(numbers, dtype, values[0].device)
             casts = [(registers[x], x.working_dtype) for x in copied]
-            fused = fast.compiled(_run, dynamic=None)
+            vector, fused = _on_device(numbers, dtype, first.device), fast.compiled(_run, None)
             fresh = fused(program, (*outputs, *casts), [*rows, *tensors], vector, reused)
-            results = [values[i] for i in reused] + [x.view(values[0].shape) for x in fresh]
+            results += [x.view(first.shape) for x in fresh]
             for source, copy in zip(copied, results[len(wanted) :], strict=True):
                 source.working = copy, results[wanted.index(source)]._version
+        elif len(reused) == len(wanted) and first.is_cpu:
+            for pieces in zip(*[x.view(-1).split(CPU_PIECE) for x in values], strict=True):
+                _run(program, outputs, [*pieces, *tensors], numbers, reused)
         else:
-            results = _run(program, outputs, [*values, *tensors], numbers, ())
+            results += _run(program, outputs, [*values, *tensors], numbers, reused)
     for source, result in zip(wanted, results[: len(wanted)], strict=True):
         source.state = result
 
@@ -173,12 +183,6 @@ def _assemble(
             if result and result.state is call:
                 registers[result] = place
     return tuple(program), registers
-
-
-def _fusable(values: list[Tensor]) -> bool:
-    first = values[0]
-    alike = all(x.is_contiguous() and fast.wide(x.dtype) == fast.wide(first.dtype) for x in values)
-    return fast.on_gpu(first) and alike and first.numel() % LANES == 0 and first.numel() > LANES
 
 
 def _run(

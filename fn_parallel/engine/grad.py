@@ -11,8 +11,8 @@ from fn_parallel.core import fast
 from fn_parallel.core.batch import Batch
 from fn_parallel.core.collectives import psum
 from fn_parallel.core.errors import InputError
-from fn_parallel.core.layout import Layout, Sharded
-from fn_parallel.core.mesh import Axes, Mesh
+from fn_parallel.core.layout import Sharded, as_sharded, mesh_of
+from fn_parallel.core.mesh import Axes
 from fn_parallel.core.trees import Tree, leaves, tree_map, with_leaves
 from fn_parallel.engine.blocks import gather
 from fn_parallel.engine.fusion import scaled, widened
@@ -51,7 +51,10 @@ def value_and_grad(
             return with_leaves(params, named | plain)
 
         def forward(weights: Masters, micro_batch: Any) -> Result:
-            total, count, aux = loss(like_params(weights), micro_batch, *args)
+            result = loss(like_params(weights), micro_batch, *args)
+            if not isinstance(result, tuple) or len(result) != 3:
+                raise TypeError("a loss must return (sum, count, aux); aux may be None.")
+            total, count, aux = result
             return tree_map(torch.as_tensor, (total, count, {} if aux is None else aux))
 
         traced = torch.is_grad_enabled() and any(x.local.requires_grad for x in masters.values())
@@ -68,16 +71,6 @@ def value_and_grad(
         return (total * factor, aux), like_params(grads)
 
     return run
-
-
-def mesh_of(named: dict[str, Any]) -> Mesh:
-    """The mesh of some leaves; plain tensors alone are on a single process."""
-    meshes = [leaf.layout.mesh for leaf in named.values() if isinstance(leaf, Sharded)]
-    return meshes[0] if meshes else Mesh(device=next(iter(named.values())).device)
-
-
-def as_sharded(leaf: Sharded | Tensor, mesh: Mesh) -> Sharded:
-    return leaf if isinstance(leaf, Sharded) else Sharded(leaf, Layout.whole(leaf, mesh))
 
 
 def _by_vjp(

@@ -9,9 +9,9 @@ from torch import Tensor
 from fn_parallel.core import fast, transfers
 from fn_parallel.core.collectives import psum
 from fn_parallel.core.errors import InputError
+from fn_parallel.core.layout import as_sharded, mesh_of
 from fn_parallel.core.trees import Tree, leaves
 from fn_parallel.engine.fusion import factored
-from fn_parallel.engine.grad import as_sharded, mesh_of
 
 
 def global_norm(tree: Tree, order: float = 2.0) -> Tensor:
@@ -30,10 +30,8 @@ def global_norm(tree: Tree, order: float = 2.0) -> Tensor:
         x, factors = factored(leaf)
         dtype, copies = torch.promote_types(dtype, x.dtype), leaf.layout.copies.size
         if leaf.layout.trainable:
-            # A zero stands in for an empty part, which has no maximum.
-            x = x if x.numel() else x.sum()
             group = groups.setdefault((copies, *map(id, factors)), (copies, factors, []))
-            group[2].append(torch.linalg.vector_norm(x, order, dtype=fast.wide(x.dtype)))
+            group[2].append(_norm(x, order))
     total = torch.zeros((), dtype=torch.float64, device=mesh.device)
     for copies, factors, norms in groups.values():
         norm = torch.linalg.vector_norm(torch.stack(norms).double(), order)
@@ -48,3 +46,13 @@ def global_norm(tree: Tree, order: float = 2.0) -> Tensor:
         total = total.nan_to_num(math.inf, math.inf)  # a maximum over ranks may drop a NaN
         total = transfers.all_reduce(total, mesh.all, "model", dist.ReduceOp.MAX).wait()
     return total.to(dtype)
+
+
+def _norm(x: Tensor, order: float) -> Tensor:
+    x = x if x.numel() else x.sum()  # a zero stands in for an empty part, which has no maximum
+    if x.is_cuda:
+        return torch.linalg.vector_norm(x, order, dtype=fast.wide(x.dtype))
+    # A CPU adds in one long chain, which in float32 loses 2% over 150 million elements.
+    if x.ndim > 1:
+        x = torch.linalg.vector_norm(x, order, dim=-1, dtype=fast.wide(x.dtype))
+    return torch.linalg.vector_norm(x.double(), order)

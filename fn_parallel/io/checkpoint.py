@@ -15,17 +15,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
+import msgspec
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from fn_parallel.core.errors import InputError
-from fn_parallel.core.layout import Layout, Sharded
+from fn_parallel.core.errors import Failure, InputError
+from fn_parallel.core.layout import Layout, Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Mesh
-from fn_parallel.core.settings import blame
+from fn_parallel.core.settings import blame, convert
 from fn_parallel.core.trees import Tree, leaves, with_leaves
 from fn_parallel.io.hub import read_json
 
@@ -34,28 +36,40 @@ MANIFEST = "checkpoint.json"
 FILE_BYTES = 2**30  # the writer holds a file's tensors in host memory
 
 
-def save(tree: Tree, folder: str | Path, files: Mapping[str, Path] | None = None) -> None:
+class Manifest(msgspec.Struct):
+    format: int
+    values: dict[str, Any]
+    shapes: dict[str, list[int]]
+    sha256: dict[str, str]
+
+
+def save(tree: Tree, folder: str | Path, files: Mapping[str, bytes] | None = None) -> None:
     """Write a tree of `Sharded` leaves, tensors and JSON values. All ranks must call it.
 
     The folder appears whole or not at all, and never replaces one. Each part is written once.
-    `files` are copied into it, each to its relative name.
+    `files` are further contents, by relative name.
     """
     named = leaves(tree)
     mesh, tensors = _tensors(named)
+    values = {path: value for path, value in named.items() if path not in tensors}
+    with mesh.agree():
+        for path, value in values.items():
+            if not isinstance(value, bool | int | float | str | None):
+                raise InputError(f'"{path}" is a {type(value)}: save a tensor, number or string.')
     mine = {p: x for p, x in tensors.items() if x.layout.copies.index == 0 and x.local.numel()}
     with creating(Path(folder), mesh) as partial:
-        written = mesh.exchange(_write(mine, partial, mesh.rank))
-        if mesh.rank == 0:
-            for name, file in (files or {}).items():
-                (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                written.append({name: _digest(Path(shutil.copyfile(file, partial / name)))})
-            manifest = {
-                "format": FORMAT,
-                "values": {path: value for path, value in named.items() if path not in tensors},
-                "shapes": {path: leaf.layout.shape for path, leaf in tensors.items()},
-                "sha256": {name: digest for some in written for name, digest in some.items()},
-            }
-            (partial / MANIFEST).write_text(json.dumps(manifest, indent=1))
+        with writing(folder, mesh):
+            digests = _write(mine, partial, mesh.rank)
+        digests = {name: digest for some in mesh.exchange(digests) for name, digest in some.items()}
+        with writing(folder, mesh):
+            if mesh.rank == 0:
+                for name, content in (files or {}).items():
+                    (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                    (partial / name).write_bytes(content)
+                    digests[name] = _digest(partial / name)
+                shapes = {path: list(leaf.layout.shape) for path, leaf in tensors.items()}
+                manifest = msgspec.structs.asdict(Manifest(FORMAT, values, shapes, digests))
+                (partial / MANIFEST).write_text(json.dumps(manifest, indent=1))
 
 
 def load(like: Tree, folder: str | Path) -> Tree:
@@ -91,7 +105,7 @@ def of_run(out: Path) -> dict[int, Path]:
 
 @contextmanager
 def creating(folder: Path, mesh: Mesh) -> Iterator[Path]:
-    """A place to write, which takes the folder's name once all ranks are done and it is durable."""
+    """A place to write, which takes the folder's name once it is durable. Use `writing` in it."""
     folder = folder.resolve()
     partial = folder.with_name(f".{folder.name}.partial")
     with mesh.agree(), blame(folder):
@@ -100,27 +114,42 @@ def creating(folder: Path, mesh: Mesh) -> Iterator[Path]:
         if mesh.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-    yield partial
-    mesh.exchange(None)
-    if mesh.rank == 0:
-        for path in [*partial.rglob("*"), partial]:
-            _sync(path)
-        partial.rename(folder)
-        _sync(folder.parent)
-    mesh.exchange(None)
+    try:
+        yield partial
+        with writing(folder, mesh):
+            if mesh.rank == 0:
+                for path in [*partial.rglob("*"), partial]:
+                    _sync(path)
+                partial.rename(folder)
+                _sync(folder.parent)
+    finally:
+        if mesh.rank == 0:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def writing(folder: str | Path, mesh: Mesh) -> Iterator[None]:
+    """All ranks leave together, with one message if any could not write."""
+    with mesh.agree():
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise Failure(f"{folder} was not written: {error}") from None
 
 
 class Reader:
     """An open checkpoint. The ranks of the mesh share the work of checking its files."""
 
     def __init__(self, folder: Path, mesh: Mesh) -> None:
-        self.folder, self.manifest = folder, read_json(folder / MANIFEST)
-        if self.manifest.get("format") != FORMAT:
+        self.folder, manifest = folder, read_json(folder / MANIFEST)
+        if manifest.get("format") != FORMAT:
             raise InputError(
-                f"{folder} has checkpoint format {self.manifest.get('format')}, and this release "
+                f"{folder} has checkpoint format {manifest.get('format')}, and this release "
                 f"reads format {FORMAT}. Upgrade fn-parallel."
             )
-        for i, (name, digest) in enumerate(self.manifest["sha256"].items()):
+        with blame(folder / MANIFEST):
+            self.manifest = convert(manifest, Manifest)
+        for i, (name, digest) in enumerate(self.manifest.sha256.items()):
             with blame(folder / name):
                 (folder / name).stat()
                 if i % mesh.size == mesh.rank and _digest(folder / name) != digest:
@@ -138,12 +167,12 @@ class Reader:
         return self.chunks[path].properties.dtype
 
     def value(self, path: str) -> Any:
-        if path not in self.manifest["values"]:
+        if path not in self.manifest.values:
             raise InputError(f'{self.folder} has no value "{path}".')
-        return self.manifest["values"][path]
+        return self.manifest.values[path]
 
     def fill(self, path: str, leaf: Sharded) -> None:
-        saved = self.manifest["shapes"].get(path)
+        saved = self.manifest.shapes.get(path)
         if saved != list(leaf.layout.shape):
             found = "no such tensor" if saved is None else f"shape {saved}"
             raise InputError(f'{self.folder}: "{path}" needs {leaf.layout.shape}, found {found}.')
@@ -187,11 +216,9 @@ def _write(parts: Mapping[str, Sharded], folder: Path, rank: int) -> dict[str, s
 
 
 def _tensors(named: Mapping[str, Any]) -> tuple[Mesh, dict[str, Sharded]]:
-    mesh = next((x.layout.mesh for x in named.values() if isinstance(x, Sharded)), Mesh())
+    mesh = mesh_of(named)
     return mesh, {
-        path: x if isinstance(x, Sharded) else Sharded(x, Layout.whole(x, mesh))
-        for path, x in named.items()
-        if isinstance(x, Sharded | Tensor)
+        p: as_sharded(x, mesh) for p, x in named.items() if isinstance(x, Sharded | Tensor)
     }
 
 

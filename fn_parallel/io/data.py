@@ -54,13 +54,17 @@ def batch(
     A position of 0 starts a document. `real` is False at padding, which must end its row.
     The batch has the arrays "tokens", "targets", "positions" and "real".
     """
-    ids = input_ids.cpu().long()
+    if (ids := torch.as_tensor(input_ids)).is_floating_point():
+        raise InputError(f"input_ids must be integers, not {ids.dtype}.")
+    ids = ids.cpu().long()
     if ids.ndim != 2 or any(
         x is not None and x.shape != ids.shape for x in (labels, positions, real)
     ):
         raise InputError("input_ids must be [rows, positions], and the other arrays of its shape.")
     labels = ids if labels is None else labels.cpu().long()
     real = torch.ones_like(ids, dtype=torch.bool) if real is None else real.cpu().bool()
+    if (real[:, 1:] & ~real[:, :-1]).any():
+        raise InputError("padding must come at the end of its row: pad on the right.")
     if positions is None:
         positions = torch.arange(ids.shape[1]).expand_as(ids)
     positions = positions.cpu().long().contiguous()
@@ -86,7 +90,7 @@ def batches(
     if rows < 1 or not len(data):
         raise InputError("a step needs at least one row.")
     for chosen in schedule(len(data), rows, seed, start):
-        ids, *rest = (data[chosen],) if isinstance(data, Tensor) else data.take(chosen)
+        ids, *rest = data.take(chosen) if isinstance(data, Dataset) else (data[chosen],)
         yield batch(ids, spec, mesh, *rest)
 
 

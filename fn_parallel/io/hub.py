@@ -1,8 +1,8 @@
 """Hugging Face folders: finding one, and reading slices of its tensors."""
 
 import json
+import os
 import re
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ FLOATS = ("F16", "BF16", "F32", "F64")
 
 def locate(name: str | Path, files: Sequence[str]) -> Path:
     """A local folder as it is, or a hub repository with these files downloaded."""
+    name = os.path.expanduser(name)
     if Path(name).is_dir():
         return Path(name)
     if Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)):
@@ -69,12 +70,10 @@ def parse_json(text: str) -> Any:
         raise InputError(f"not valid JSON: {error}.") from None
 
 
-def copy_files(source: Path, target: Path, names: Sequence[str]) -> None:
-    """Copy those of the named files that exist."""
-    target.mkdir(parents=True, exist_ok=True)
-    for name in names:
-        if (source / name).is_file():
-            shutil.copyfile(source / name, target / name)
+def read_files(folder: Path, names: Sequence[str]) -> dict[str, bytes]:
+    """Those of the named files that exist."""
+    with blame(folder):
+        return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
 
 
 def has_weights(folder: Path) -> bool:

@@ -1,6 +1,7 @@
 """Data files read as records of token ids."""
 
 import glob
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from fn_parallel.core.settings import blame
 from fn_parallel.io.hub import parse_json
 from fn_parallel.io.tokenizer import Tokenizer
 
-MAX_TEXT_BYTES = 2**28  # a document is tokenised in one piece, at some 100 bytes for each byte
+MAX_TEXT_BYTES = 2**28  # a document is tokenised in one piece, at some 130 bytes of memory a byte
 SCAN = 2**24  # ids of a .npy that are looked at at a time
 
 
@@ -37,6 +38,8 @@ class Reader:
         readers = {".txt": self._txt, ".npy": self._npy, ".jsonl": self._jsonl}
         for file in [file for pattern in patterns for file in _expand(pattern)]:
             with blame(file):
+                if file.suffix.lower() == ".parquet":
+                    raise InputError("Parquet is not supported yet. Convert it to .jsonl.")
                 if file.suffix.lower() not in readers:
                     raise InputError(f"data files must end in one of {', '.join(readers)}.")
                 yield from readers[file.suffix.lower()](file)
@@ -51,6 +54,8 @@ class Reader:
             raise InputError("expected UTF-8 text.")
         if self.tokenizer is None:
             raise InputError("text needs a tokenizer. Give one, or token ids.")
+        if re.search("[\ud800-\udfff]", text):
+            raise InputError("the text holds half of a surrogate pair. Remove it.")
         if text:
             ids = self._checked(np.array(self.tokenizer.document(text)), "token id")
             yield Record(ids, ids, runs_on=True)
@@ -63,6 +68,8 @@ class Reader:
         if ids.ndim != 1 or ids.dtype.kind not in "iu":
             raise InputError(f"expected a flat array of integers, not {ids.dtype} {ids.shape}.")
         ends = [0]
+        if self.eos is not None:
+            self._checked(np.array([self.eos]), "data.eos")
         for start in range(0, len(ids), SCAN):
             piece = self._checked(ids[start : start + SCAN], "token id")
             if self.eos is not None:
@@ -80,8 +87,14 @@ class Reader:
                         yield from self._record(parse_json(line))
 
     def _record(self, record: Any) -> Iterator[Record]:
+        if isinstance(record, dict) and "messages" in record and "input_ids" not in record:
+            raise InputError('"messages" is not supported yet. Give "input_ids" and "labels".')
         if not isinstance(record, dict) or not {"input_ids", "text"} & set(record):
             raise InputError('expected an object with "input_ids" (and "labels"), or with "text".')
+        # Other keys are metadata, but for those that look meant to change the loss.
+        for name in ("label", "position_ids", *["labels"] * ("input_ids" not in record)):
+            if isinstance(record.get(name), list):
+                raise InputError(f'"{name}" would be ignored: use "input_ids" and "labels".')
         if "input_ids" not in record:
             yield from self._text(record["text"])
             return

@@ -42,17 +42,21 @@ def plain(
     sizes = chosen_TK.flatten().bincount(minlength=len(gate_EFD) + 1)[:-1].tolist()
     order_P = chosen_TK.flatten().argsort(stable=True)[: sum(sizes)]
     tokens_P = order_P // chosen_TK.shape[1]
-    x_PD = x_TD.index_select(0, tokens_P)
-    hidden_PF = F.silu(_grouped(x_PD, gate_EFD, sizes)) * _grouped(x_PD, up_EFD, sizes)
-    hidden_PF = (hidden_PF * weights_TK.flatten()[order_P, None]).to(x_TD.dtype)
-    y_PD = _grouped(hidden_PF, down_EDF, sizes).to(weights_TK.dtype)
-    return y_PD.new_zeros(x_TD.shape).index_add(0, tokens_P, y_PD).to(x_TD.dtype)
+    x_PD, weights_P1 = x_TD.index_select(0, tokens_P), weights_TK.flatten()[order_P, None]
+    if sizes:
+        shares = x_PD.split(sizes), weights_P1.split(sizes), gate_EFD, up_EFD, down_EDF
+        y_PD = torch.cat([_expert(*share) for share in zip(*shares, strict=True)])
+    else:  # no experts here, but autograd must take the same path as on other ranks
+        y_PD = _expert(x_PD, weights_P1, gate_EFD.sum(0), up_EFD.sum(0), down_EDF.sum(0))
+    y_TD = weights_TK.new_zeros(x_TD.shape).index_add(0, tokens_P, y_PD.to(weights_TK.dtype))
+    return y_TD.to(x_TD.dtype)
 
 
-def _grouped(x_PI: Tensor, w_EOI: Tensor, sizes: list[int]) -> Tensor:
-    if not sizes:  # no experts here, but autograd must take the same path as on other ranks
-        return x_PI @ w_EOI.sum(0).mT
-    return torch.cat([x @ w.mT for x, w in zip(x_PI.split(sizes), w_EOI.unbind(), strict=True)])
+def _expert(
+    x_PD: Tensor, weights_P1: Tensor, gate_FD: Tensor, up_FD: Tensor, down_DF: Tensor
+) -> Tensor:
+    hidden_PF = F.silu(F.linear(x_PD, gate_FD)) * F.linear(x_PD, up_FD) * weights_P1
+    return F.linear(hidden_PF.to(x_PD.dtype), down_DF)
 
 
 @torch.library.custom_op("fn_parallel::experts", mutates_args=())

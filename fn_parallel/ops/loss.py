@@ -14,7 +14,7 @@ from fn_parallel.core.sums import GradientSum, token
 from fn_parallel.ops.weights import linear, write_product
 
 CHUNK = 2**29  # logits held at a time: 1 GiB in 16 bits
-CPU_CHUNK = 2**24
+CPU_ROWS = 256  # enough for a matmul to run at speed
 
 
 def cross_entropy(x_TD: Tensor, head_VD: Sharded, targets_T: Tensor) -> Tensor:
@@ -46,8 +46,9 @@ def statistics(logits_TV: Tensor, columns_T: Tensor) -> Tensor:
 
 
 def gradient(logits_TV: Tensor, columns_T: Tensor, counted_T: Tensor, lse_T: Tensor) -> Tensor:
-    """The softmax less the target's one-hot, in the rows that are counted."""
-    softmax_TV = (logits_TV - torch.where(counted_T, lse_T, torch.inf)[:, None]).exp_()
+    """The softmax less the target's one-hot, in the rows that count. It may reuse the logits."""
+    softmax_TV = logits_TV.to(lse_T.dtype)
+    softmax_TV.sub_(torch.where(counted_T, lse_T, torch.inf)[:, None]).exp_()
     if width := logits_TV.shape[1]:
         inside_T = columns_T.clamp(0, width - 1)
         hit_T = (counted_T & (inside_T == columns_T)).to(softmax_TV.dtype)
@@ -98,8 +99,7 @@ class _Chunked(torch.autograd.Function):
         dw = w.new_empty(w.shape, dtype=wide) if wanted and ctx.needs_input_grad[1] else None
         # From the widest slice, so that all ranks take as many chunks.
         widest = -(-head.layout.shape[0] // ctx.axes.size)
-        rows = max(1, (CHUNK if fast.on_gpu(x) else CPU_CHUNK) // widest)
-        rows = 1 << rows.bit_length() - 1
+        rows = 1 << max(1, CHUNK // widest).bit_length() - 1 if fast.on_gpu(x) else CPU_ROWS
         losses = []
         for start in range(0, max(1, len(x)), rows):
             cut = slice(start, start + rows)

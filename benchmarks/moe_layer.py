@@ -69,7 +69,7 @@ def ours(inputs: Inputs) -> Pass:
     dy_TD, x_TD, experts_TK, weights_TK, *matrices = inputs
     (E, F, D), mesh = inputs.gate_EFD.shape, fp.Mesh({"dp": 1}, device=x_TD.device)
     e, f = fp.Dim("experts", E), fp.Dim("expert_mlp", F)
-    described = [fp.Param(shape, 0.0) for shape in [(e, f, D), (e, f, D), (e, D, f)]]
+    described = [fp.Param((e, f, D), 0.0), fp.Param((e, f, D), 0.0), fp.Param((e, D, f), 0.0)]
     layouts = fp.Spec(mesh={"dp": 1}).resolve(described, mesh, x_TD.dtype)
     sums = [GradientSum(tuple(w.shape), w.dtype, w.device) for w in matrices]
     gate, up, down = (

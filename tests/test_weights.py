@@ -9,6 +9,7 @@ import jobs
 import oracle
 import pytest
 import torch
+from commands import ROOT
 from pool import wholes
 from safetensors.torch import load_file, save_file
 
@@ -146,3 +147,17 @@ def test_a_save_that_fails_on_one_rank_fails_on_all_and_leaves_nothing(ranks, re
     messages = ranks(SPLIT, saving_to_a_full_disk, reference("mixtral").folder, tmp_path / "step")
     assert all("No space left" in message for message in messages)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_stored_checkpoint_of_format_1_loads():
+    """Two ZeRO ranks saved it after one step at a rate of 0, so it holds the weights of seed 0."""
+    folder, spec, mesh = ROOT / "tests/format-1", fp.Spec.from_dict(SINGLE), fp.Mesh({"a": 1})
+    model = models.from_pretrained(folder)
+    fresh = models.from_config(model.hf_config).load(spec, mesh)
+    oracle.assert_same(wholes(model.load(spec, mesh)), wholes(fresh), 1e-8)
+    tx = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(0.0))
+    state = fp.load(jobs.start(fresh, tx), folder)
+    assert state.step == state.opt_state[1].step == 1 and state.key == fp.key(0)
+    # After one unclipped step, the first moment is a tenth of the gradient.
+    norm = 10 * fp.global_norm(state.opt_state[1].mu)
+    assert norm > 0 and norm == pytest.approx(state.opt_state[0].norm, rel=1e-5)

@@ -23,6 +23,8 @@ from fn_parallel.io import hub
 from fn_parallel.io.data import schedule
 from fn_parallel.models.model import default_precision
 
+CHECKED_ROWS = 2**24  # how far ahead a step with no targets is looked for: some seconds' work
+
 Step = Callable[[fp.State, fp.Batch], tuple[fp.State, torch.Tensor]]
 
 
@@ -120,14 +122,13 @@ def _resolved(run: Run, rows: int, mesh: fp.Mesh) -> Run:
 def _check_targets(data: fp.data.Dataset, run: Run, seed: int | None) -> None:
     """Refuse now a run that would stop at a step with no targets, and lose the steps before it."""
     idle = data.without_targets()
-    for step, rows in enumerate(islice(schedule(len(data), run.batch, seed), run.steps), 1):
+    steps = min(run.steps or 0, CHECKED_ROWS // run.batch + 1) if idle else 0
+    for step, rows in enumerate(islice(schedule(len(data), run.batch, seed), steps), 1):
         if idle.issuperset(rows):
             raise InputError(
                 f"step {step} has no targets: every label in its rows is -100 or starts a "
                 "document. Remove such records, or raise batch or data.seq_len."
             )
-        if not idle:
-            return
 
 
 def _model_files(model: models.Model, tokenizer: str | None) -> dict[str, bytes]:

@@ -121,3 +121,17 @@ def test_a_weight_used_many_times_in_one_micro_batch_is_summed_in_float32():
 def test_the_norm_of_a_large_leaf_keeps_its_digits():
     x = torch.full((4096, 8192), 0.1)
     assert fp.global_norm(x).item() == pytest.approx(0.1 * x.numel() ** 0.5, rel=1e-5)
+
+
+def terms_of_256_and_1(spec, mesh):
+    described = fp.Param((2, 1), 1.0)
+    w = fp.initialize(described, spec.resolve(described, mesh, torch.bfloat16), fp.key(0))
+    batch = fp.Batch({"x": torch.tensor([[256.0], [1.0]]).bfloat16()}, spec.row_axes(mesh))
+    gradient = fp.value_and_grad(lambda w, b: (fp.ops.linear(b["x"], fp.gather(w)).sum(), 1, None))
+    return gradient(w, batch)[1].whole().flatten().tolist()
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_replicas_sum_their_gradients_in_float32(ranks, stage):
+    layout = {"mesh": {"a": 2}, "batch": "a", "zero": {"stage": stage}}
+    assert ranks(layout, terms_of_256_and_1) == [[257 / 2] * 2] * 2  # bf16 has no 257

@@ -160,4 +160,4 @@ def test_a_stored_checkpoint_of_format_1_loads():
     assert state.step == state.opt_state[1].step == 1 and state.key == fp.key(0)
     # After one unclipped step, the first moment is a tenth of the gradient.
     norm = 10 * fp.global_norm(state.opt_state[1].mu)
-    assert norm > 0 and norm == pytest.approx(state.opt_state[0].norm, rel=1e-5)
+    assert oracle.relative_error(norm, state.opt_state[0].norm) < 1e-5

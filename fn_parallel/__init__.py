@@ -16,7 +16,7 @@ from fn_parallel.core.state import State
 from fn_parallel.core.trees import leaves, node, tree_map
 from fn_parallel.engine.blocks import gather, scan
 from fn_parallel.engine.donation import donate
-from fn_parallel.engine.grad import value_and_grad
+from fn_parallel.engine.grad import evaluate, value_and_grad
 from fn_parallel.engine.norm import global_norm
 from fn_parallel.io import data
 from fn_parallel.io.checkpoint import load, save
@@ -36,6 +36,7 @@ __all__ = [
     "all_to_all",
     "data",
     "donate",
+    "evaluate",
     "fold_in",
     "gather",
     "global_norm",

@@ -60,13 +60,10 @@ class Model:
 
         `precision` is "fp64", "fp32" or "bf16"; by default bf16 on a GPU and fp32 on a CPU.
         """
-        precision = precision or default_precision(mesh)
-        if precision not in PRECISIONS:
-            raise InputError(f'precision "{precision}" is not one of {", ".join(PRECISIONS)}.')
-        layouts = spec.resolve(self.params, mesh, PRECISIONS[precision])
         if self._weights is None:
+            layouts = self._layouts(spec, mesh, precision)
             return fp.initialize(self.params, layouts, fp.fold_in(fp.key(seed), "weights"))
-        params = map_leaves(empty, layouts)
+        params = self._blank(spec, mesh, precision)
         with mesh.agree():
             folder = self._weights()
         if checkpoint.is_one(folder):
@@ -75,6 +72,15 @@ class Model:
             with mesh.agree():
                 weights.read(folder, self._family, fp.leaves(params))
         return params
+
+    def _blank(self, spec: Spec, mesh: Mesh, precision: str | None) -> Decoder:
+        return map_leaves(empty, self._layouts(spec, mesh, precision))
+
+    def _layouts(self, spec: Spec, mesh: Mesh, precision: str | None) -> Decoder:
+        precision = precision or default_precision(mesh)
+        if precision not in PRECISIONS:
+            raise InputError(f'precision "{precision}" is not one of {", ".join(PRECISIONS)}.')
+        return spec.resolve(self.params, mesh, PRECISIONS[precision])
 
     def loss(
         self, params: Decoder, batch: Batch, key: Tensor | None = None

@@ -150,12 +150,12 @@ def test_a_second_run_on_an_out_in_use_is_refused(job, capsys):
 
 
 def test_a_checkpoint_has_the_config_that_the_run_began_with(job):
-    def step_that_removes_the_model(*args, make=train.make_step):
+    def step_that_removes_the_model(*args, make=train._loop):
         shutil.rmtree(job / "model")
         return make(*args)
 
     config = (job / "model/config.json").read_bytes()
-    with mock.patch.object(train, "make_step", step_that_removes_the_model):
+    with mock.patch.object(train, "_loop", step_that_removes_the_model):
         assert in_process("train", "run.yaml") == 0
     assert (job / "out/checkpoints/step-3/model/config.json").read_bytes() == config
 

@@ -1,7 +1,6 @@
 """The run file: what to compute. See docs/run.md."""
 
 import copy
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -10,27 +9,13 @@ import msgspec
 from msgspec import Meta
 
 from fn_parallel import InputError, optim
+from fn_parallel.cli.data import Data
 from fn_parallel.core import settings
-from fn_parallel.core.settings import Settings
+from fn_parallel.core.settings import Amount, Count, Fraction, Positive, Settings, Text, Whole
 from fn_parallel.optim.schedules import Kind, Schedule
 
-PLANNED: dict[str, Any] = {"eval": None, "time_limit": None, "moe": {}, "checkpoint": {}}
+PLANNED: dict[str, Any] = {"eval": None, "time_limit": None, "checkpoint": {}}
 MAX_TOKENS = 2**28  # in a step; every rank holds a step's token ids
-
-Count = Annotated[int, Meta(ge=1, le=2**40)]
-Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Amount = Annotated[float, Meta(ge=0, le=1e30)]
-Positive = Annotated[float, Meta(gt=0, le=1e30)]
-Fraction = Annotated[float, Meta(ge=0, lt=1)]
-Text = Annotated[str, Meta(min_length=1)]
-
-
-class Data(Settings, frozen=True):
-    path: Text | Annotated[list[Text], Meta(min_length=1)]
-    seq_len: Annotated[int, Meta(ge=2)] = 1024
-    pack: bool = True
-    shuffle: bool = True
-    eos: Whole | None = None
 
 
 class Optimizer(Settings, frozen=True):
@@ -58,12 +43,12 @@ class Optimizer(Settings, frozen=True):
             decay_steps=self.decay_steps,
         )
 
-    def build(self) -> optim.Transformation:
-        """Clipping comes first even with no limit, since its state reports the norm."""
-        clip = optim.clip_by_global_norm(self.clip or math.inf, float(self.norm))
-        if self.name == "sgd":
-            return optim.chain(clip, optim.sgd(self.rate(), self.momentum, self.weight_decay))
-        return optim.chain(clip, optim.adamw(self.rate(), self.betas, self.eps, self.weight_decay))
+
+class Moe(Settings, frozen=True):
+    balance: Amount = 0.0
+    balance_over: Literal["micro_batch", "sequence"] = "micro_batch"
+    z_loss: Amount = 0.0
+    bias_rate: Amount = 0.0
 
 
 class Run(Settings, frozen=True, kw_only=True):
@@ -74,10 +59,11 @@ class Run(Settings, frozen=True, kw_only=True):
     epochs: Annotated[float, Meta(gt=0, le=2**20)] | None = None
     batch: Count = 16
     micro_batches: Count = 1
-    precision: Literal["fp64", "fp32", "bf16"] | None = None
+    precision: Literal["fp64", "fp32", "bf16", "fp16"] | None = None
     seed: Whole = 0
     trainable: str | list[str] = msgspec.field(default_factory=lambda: ["*"])
     optimizer: Optimizer = Optimizer()
+    moe: Moe = Moe()
     out: Text = "runs/my-run"
 
     def __post_init__(self) -> None:
@@ -118,8 +104,6 @@ def read(file: Path | None, overrides: Sequence[str], base: Mapping[str, Any] | 
 
 def _refuse_planned_values(run: Mapping[str, Any]) -> None:
     match run:
-        case {"precision": "fp16"}:
-            raise InputError('precision "fp16" is not supported yet: use fp64, fp32 or bf16.')
         case {"optimizer": {"name": "muon"}}:
             raise InputError('optimizer.name "muon" is not supported yet: use adamw or sgd.')
         case {"data": {"path": list(paths)}} if any(isinstance(path, dict) for path in paths):

@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,13 @@ import torch
 from msgspec.structs import replace
 
 import fn_parallel as fp
-from fn_parallel import InputError, models, optim
+from fn_parallel import InputError, models
 from fn_parallel.cli import demo
+from fn_parallel.cli.data import load
 from fn_parallel.cli.out import claim, describe
 from fn_parallel.cli.progress import Reading, progress
 from fn_parallel.cli.run import Run
+from fn_parallel.cli.step import Trainer
 from fn_parallel.core import settings
 from fn_parallel.core.errors import Failure
 from fn_parallel.io import hub
@@ -24,20 +26,6 @@ from fn_parallel.io.data import schedule
 from fn_parallel.models.model import default_precision
 
 CHECKED_ROWS = 2**24  # how far ahead a step with no targets is looked for: some seconds' work
-
-Step = Callable[[fp.State, fp.Batch], tuple[fp.State, torch.Tensor]]
-
-
-def make_step(model: models.Model, tx: optim.Transformation, micro_batches: int) -> Step:
-    gradient = fp.value_and_grad(model.loss, micro_batches)
-
-    def step(state: fp.State, batch: fp.Batch) -> tuple[fp.State, torch.Tensor]:
-        (loss, _), grads = gradient(state.params, batch, fp.fold_in(state.key, state.step))
-        updates, opt_state = tx.update(grads, state.opt_state, state.params)
-        params = optim.apply_updates(state.params, updates)
-        return fp.State(params, opt_state, state.step + 1, state.key), loss
-
-    return fp.donate(step)
 
 
 def train(run: Run, spec: fp.Spec, is_demo: bool, mesh: fp.Mesh) -> None:
@@ -55,21 +43,12 @@ def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh) -> None:
         model = models.from_pretrained(run.model)
         files = _model_files(model, run.tokenizer)
         spec.resolve(model.params, mesh)  # refuse a bad spec before the slow parts
-        data = fp.data.read(
-            run.data.path,
-            run.data.seq_len,
-            tokenizer=run.tokenizer or model._folder,
-            vocab=model.hf_config["vocab_size"],
-            pack=run.data.pack,
-            eos=run.data.eos,
-        )
+    data = load(run.data, model, run.tokenizer, mesh)
     run = _resolved(run, len(data), mesh)
     seed = run.seed if run.data.shuffle else None
     _check_targets(data, run, seed)
-    params = optim.train_only(model.load(spec, mesh, run.precision, run.seed), run.trainable)
-    tx = run.optimizer.build()
-    state = fp.State(params, tx.init(params), step=0, key=fp.key(run.seed))
-    del params
+    trainer = Trainer(run, model)
+    state = trainer.start(spec, mesh)
     batches = fp.data.batches(data, spec, mesh, run.batch, seed=seed)
     with mesh.agree(), settings.blame(out):
         if mesh.rank == 0:
@@ -77,7 +56,7 @@ def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh) -> None:
             files |= describe(out, resolved)
             _announce(run, model, state, data, mesh)
 
-    state = _loop(make_step(model, tx, run.micro_batches), state, batches, run, mesh)
+    state = _loop(trainer, state, batches, run, mesh)
 
     folder = out / "checkpoints" / f"step-{state.step}"
     fp.save(state, folder, files)
@@ -87,18 +66,18 @@ def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh) -> None:
 
 
 def _loop(
-    step: Step, state: fp.State, batches: Iterator[fp.Batch], run: Run, mesh: fp.Mesh
+    trainer: Trainer, state: fp.State, batches: Iterator[fp.Batch], run: Run, mesh: fp.Mesh
 ) -> fp.State:
     """On a GPU a step is reported once the next is queued, so that the card never waits."""
     assert run.steps is not None
-    rate, lag = run.optimizer.rate(), int(mesh.device.type == "cuda")
+    lag = int(mesh.device.type == "cuda")
     queued: list[tuple[dict[str, Any], Reading]] = []
     previous = Reading(torch.zeros(0, device=mesh.device))
     with progress(run.steps, Path(run.out) / "metrics.jsonl", mesh.rank == 0) as record:
         for batch in islice(batches, run.steps):
-            state, loss = step(state, batch)
-            known = {"lr": rate(state.step), "tokens": batch.targets}
-            queued.append((known, Reading(torch.stack([loss, state.opt_state[0].norm]))))
+            state, metrics = trainer.step(state, batch)
+            known = {"lr": metrics["lr"], "tokens": batch.targets}
+            queued.append((known, Reading(torch.stack([metrics["loss"], metrics["grad_norm"]]))))
             while len(queued) > (lag if state.step < run.steps else 0):
                 known, reading = queued.pop(0)
                 (mean, norm), seconds = reading.after(previous)

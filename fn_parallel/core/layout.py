@@ -65,6 +65,11 @@ class Layout:
     def copies(self) -> Axes:
         return self.replicas - self.stored
 
+    @property
+    def first(self) -> bool:
+        """Whether this rank has the first copy of its part."""
+        return self.copies.index == 0
+
     @cached_property
     def gathered(self) -> Layout:
         """The layout of the slice once its parts are joined."""

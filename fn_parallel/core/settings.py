@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
 import msgspec
+from msgspec import Meta
 from ruamel.yaml import YAML, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError
 
@@ -15,6 +16,13 @@ from fn_parallel.core.errors import InputError, suggest
 
 MAX_BYTES = 2**20
 T = TypeVar("T")
+
+Count = Annotated[int, Meta(ge=1, le=2**40)]
+Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Amount = Annotated[float, Meta(ge=0, le=1e30)]
+Positive = Annotated[float, Meta(gt=0, le=1e30)]
+Fraction = Annotated[float, Meta(ge=0, lt=1)]
+Text = Annotated[str, Meta(min_length=1)]
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -114,6 +122,6 @@ def _field(kind: Any, where: str) -> Any:
 
 
 def _choices(kind: Any) -> str:
-    options = [x for x in get_args(kind) if not isinstance(x, msgspec.Meta) and x is not type(None)]
+    options = [x for x in get_args(kind) if not isinstance(x, Meta) and x is not type(None)]
     named = {int: "a whole number", float: "a number"}
     return ", ".join(map(_choices, options)) or named.get(kind, str(kind))

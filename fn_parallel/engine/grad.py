@@ -73,6 +73,21 @@ def value_and_grad(
     return run
 
 
+def evaluate(
+    loss: Callable[..., Result], micro_batches: int = 1
+) -> Callable[..., tuple[Tensor, Tree]]:
+    """The `(mean, aux)` of `value_and_grad`, with no gradient and no activations kept."""
+
+    @torch.no_grad()
+    def run(params: Tree, batch: Any, *args: Any) -> tuple[Tensor, Tree]:
+        rows = batch.axes if isinstance(batch, Batch) else mesh_of(leaves(params)).axes()
+        results = [loss(params, part, *args) for part in _cut(batch, micro_batches)]
+        total, count, aux = _totals(results, rows)
+        return (total / count).to(total.dtype), aux
+
+    return run
+
+
 def _by_vjp(
     forward: Forward, masters: Masters, micro_batches: list[Any]
 ) -> tuple[list[Result], dict[str, Tensor]]:

@@ -56,7 +56,7 @@ def save(tree: Tree, folder: str | Path, files: Mapping[str, bytes] | None = Non
         for path, value in values.items():
             if not isinstance(value, bool | int | float | str | None):
                 raise InputError(f'"{path}" is a {type(value)}: save a tensor, number or string.')
-    mine = {p: x for p, x in tensors.items() if x.layout.copies.index == 0 and x.local.numel()}
+    mine = {p: x for p, x in tensors.items() if x.layout.first and x.local.numel()}
     with creating(Path(folder), mesh) as partial:
         with writing(folder, mesh):
             digests = _write(mine, partial, mesh.rank)

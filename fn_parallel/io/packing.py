@@ -1,5 +1,6 @@
 """Records laid out in rows."""
 
+import hashlib
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 
@@ -35,6 +36,15 @@ class Dataset:
 
     def __len__(self) -> int:
         return self._rows
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes when the rows do."""
+        digest = hashlib.sha256()
+        for row in range(len(self)):
+            for array in self.take([row]):
+                digest.update(array.numpy().tobytes())
+        return digest.hexdigest()
 
     def without_targets(self) -> set[int]:
         """The rows that teach nothing."""

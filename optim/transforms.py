@@ -11,7 +11,7 @@ from fn_parallel.core import fast
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.trees import Tree, leaves, match, tree_map, with_leaves
-from fn_parallel.engine.fusion import elementwise, pending, scaled
+from fn_parallel.engine.fusion import added, elementwise, pending, scaled
 from fn_parallel.engine.norm import global_norm
 from fn_parallel.optim.schedules import Schedule
 
@@ -102,6 +102,24 @@ def _adamw(
     return torch.addcdiv(weight * decay, mu * size, nu.sqrt() + eps), mu, nu
 
 
+def _adamw_in_place(grad: Tensor, mu: Tensor, nu: Tensor, weight: Tensor, *numbers: Any) -> None:
+    mu_rate, nu_rate, eps, size, decay = numbers
+    late = [torch.tensor(1e30)]  # a step with no bias left to correct: the numbers have done that
+    torch._fused_adamw_(
+        *([weight], [grad], [mu], [nu], [], late),
+        lr=-size,
+        beta1=1 - mu_rate,
+        beta2=1 - nu_rate,
+        weight_decay=size and decay / size,
+        eps=eps,
+        amsgrad=False,
+        maximize=False,
+    )
+
+
+vars(_adamw)["in_place"] = _adamw_in_place
+
+
 def sgd(lr: float | Schedule, momentum: float = 0.0, weight_decay: float = 0.0) -> Transformation:
     """Gradient descent. As in `torch.optim.SGD`, the decay is added to the gradient."""
 
@@ -136,16 +154,12 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
     """`params + updates`. The whole chain runs here as one pass, or as a donating step returns."""
     named, new = leaves(updates), {}
     for path, weight in _trainable(params).items():
-        (new[path],) = elementwise(_add, (weight, named[path]))
+        new[path] = added(weight, named[path])
         if pending(new[path]) and weight.donated:
             new[path].value.working_dtype = weight.layout.dtype
         elif pending(new[path]):
             new[path].value = new[path].local
     return with_leaves(params, new)
-
-
-def _add(weight: Tensor, update: Tensor) -> tuple[Tensor]:
-    return (weight + update,)
 
 
 def train_only(params: Tree, patterns: str | Sequence[str]) -> Tree:

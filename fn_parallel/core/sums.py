@@ -5,6 +5,7 @@ scalar that holds the sum's id. An op that adds to the sum returns a token as th
 which keeps the compiler from dropping it, and returns no gradient for the weight itself.
 """
 
+from collections.abc import Callable
 from weakref import WeakValueDictionary
 
 import torch
@@ -25,6 +26,7 @@ class GradientSum:
         self.shape, self.first, self.device = shape, first, device
         self.total: Tensor | None = None
         self.sink = torch.tensor(id(self), dtype=torch.float64, requires_grad=True)
+        self.deferred: list[Callable[[], None]] | None = None  # where `write` puts off its work
         _BY_ID[id(self)] = self
 
     @staticmethod
@@ -37,6 +39,19 @@ class GradientSum:
             return self.so_far(), True
         self.total = torch.empty(self.shape, dtype=self.first, device=self.device)
         return self.total, False
+
+    def write(self, product: Callable[..., None], *factors: Tensor) -> None:
+        """Call `product(buffer, *factors, add)`: now, or in the weights' half of a split pass."""
+
+        def run() -> None:
+            total, started = self.target()
+            product(total, *factors, started)
+
+        if self.deferred is None:
+            return run()
+        # A compiled graph reuses a tensor's memory once the op that reads it has returned.
+        factors = tuple(x.clone() if fast.applies(x) else x.detach() for x in factors)
+        self.deferred.append(run)
 
     def so_far(self) -> Tensor:
         """The sum, in float32 or wider, to be added to in place."""

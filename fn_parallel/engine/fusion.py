@@ -6,6 +6,7 @@ Here a rule only records its call, and reading a result runs all the calls behin
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -76,6 +77,11 @@ def scaled(leaf: Any, factor: Scalar) -> Any:
     return elementwise(_multiply, [leaf], factor)[0]
 
 
+def added(weight: Any, update: Any) -> Any:
+    """`weight + update`, in the pass that makes the update."""
+    return elementwise(_add, [weight, update])[0]
+
+
 def widened(leaf: Sharded) -> Sharded:
     """A 16-bit leaf in float32, which costs no pass of its own."""
     return elementwise(_widen, [leaf])[0]
@@ -129,6 +135,8 @@ def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None
     numbers = tuple(x for x in scalars if not isinstance(x, Tensor))
     program, registers = _assemble(calls, [*leaves, *tensors], len(numbers))
     wanted = [x for x in registers if x.index or x in sources]
+    if _on_host(calls, wanted, spare):
+        return
     outputs = [(registers[x], None) for x in wanted]
     values = [leaf.local for leaf in leaves]
     first = values[0]
@@ -156,6 +164,33 @@ def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None
             results += _run(program, outputs, [*values, *tensors], numbers, reused)
     for source, result in zip(wanted, results[: len(wanted)], strict=True):
         source.state = result
+
+
+def _on_host(calls: list[Call], wanted: list[Pending], spare: Collection[Sharded]) -> bool:
+    """Nothing is compiled for the host, so there a rule may bring a kernel of its own.
+
+    `rule.in_place(grad, *state, weight, *scalars)` overwrites the state, and adds the update to
+    the weight. Returns whether that was all the work, and so is done.
+    """
+    call, last = calls[-2:] if calls[1:] else calls * 2
+    kernel = getattr(call.rule, "in_place", None)
+    if kernel is None or last.rule is not _add or pending(last.operands[1]) is not call:
+        return False
+    grad, *own = [x for x in call.operands if isinstance(x, Sharded)]
+    results = [weak() for weak in (*call.results[1:], *last.results)]
+    if results != wanted or last.operands[0] is not own[-1]:
+        return False
+    dtype = fast.wide(own[-1].local.dtype)
+    if any(fast.on_gpu(x.local) or x.local.dtype != dtype for x in own):
+        return False
+    tensors = [(x.local if x in spare else x.local.clone()).contiguous() for x in own]
+    x, factors = factored(grad)
+    factor = math.prod(float(factor) for factor in factors)
+    for piece, *rest in zip(*[x.flatten().split(CPU_PIECE) for x in (x, *tensors)], strict=True):
+        kernel(piece.to(dtype) * factor, *rest, *call.operands[len(own) + 1 :])
+    for result, tensor in zip(wanted, tensors, strict=True):
+        result.state = tensor
+    return True
 
 
 def _assemble(
@@ -213,6 +248,10 @@ def _value(operand: Operand) -> Scalar:
 
 def _multiply(x: Tensor, factor: Scalar) -> tuple[Tensor]:
     return (x * factor,)
+
+
+def _add(weight: Tensor, update: Tensor) -> tuple[Tensor]:
+    return (weight + update,)
 
 
 def _widen(x: Tensor) -> tuple[Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from fn_parallel.core import fast
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.sums import GradientSum, token
+from fn_parallel.ops.weights import grouped_linear
 
 
 def local_experts(
@@ -26,37 +27,22 @@ def local_experts(
     if fast.applies(x_TD) and suits:
         sinks = [matrix.sink for matrix in matrices]
         return _Fused.apply(x_TD, chosen_TK, weights_TK, pairs, gate, up, down, *sinks)
-    return plain(x_TD, chosen_TK, weights_TK, gate, up, down)
+    return plain(x_TD, chosen_TK, weights_TK, *matrices)
 
 
 @torch.compiler.disable
 def plain(
-    x_TD: Tensor,
-    chosen_TK: Tensor,
-    weights_TK: Tensor,
-    gate_EFD: Tensor,
-    up_EFD: Tensor,
-    down_EDF: Tensor,
+    x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor, gate: Sharded, up: Sharded, down: Sharded
 ) -> Tensor:
     """Any dtype and any derivative. On a GPU it waits once for the experts' sizes."""
-    sizes = chosen_TK.flatten().bincount(minlength=len(gate_EFD) + 1)[:-1].tolist()
+    sizes = chosen_TK.flatten().bincount(minlength=len(gate.local) + 1)[:-1].tolist()
     order_P = chosen_TK.flatten().argsort(stable=True)[: sum(sizes)]
     tokens_P = order_P // chosen_TK.shape[1]
     x_PD, weights_P1 = x_TD.index_select(0, tokens_P), weights_TK.flatten()[order_P, None]
-    if sizes:
-        shares = x_PD.split(sizes), weights_P1.split(sizes), gate_EFD, up_EFD, down_EDF
-        y_PD = torch.cat([_expert(*share) for share in zip(*shares, strict=True)])
-    else:  # no experts here, but autograd must take the same path as on other ranks
-        y_PD = _expert(x_PD, weights_P1, gate_EFD.sum(0), up_EFD.sum(0), down_EDF.sum(0))
+    hidden_PF = F.silu(grouped_linear(x_PD, gate, sizes)) * grouped_linear(x_PD, up, sizes)
+    y_PD = grouped_linear((hidden_PF * weights_P1).to(x_TD.dtype), down, sizes)
     y_TD = weights_TK.new_zeros(x_TD.shape).index_add(0, tokens_P, y_PD.to(weights_TK.dtype))
     return y_TD.to(x_TD.dtype)
-
-
-def _expert(
-    x_PD: Tensor, weights_P1: Tensor, gate_FD: Tensor, up_FD: Tensor, down_DF: Tensor
-) -> Tensor:
-    hidden_PF = F.silu(F.linear(x_PD, gate_FD)) * F.linear(x_PD, up_FD) * weights_P1
-    return F.linear(hidden_PF.to(x_PD.dtype), down_DF)
 
 
 @torch.library.custom_op("fn_parallel::experts", mutates_args=())

@@ -24,6 +24,16 @@ def linear(x_TI: Tensor, weight_OI: Sharded, wide: bool = False) -> Tensor:
     return _Linear.apply(x_TI, w, weight_OI.sink, wide)
 
 
+def grouped_linear(x_PI: Tensor, weight_EOI: Sharded, sizes: list[int]) -> Tensor:
+    """`linear` of each run of `sizes[e]` rows with matrix e."""
+    w = weight_EOI.local
+    if not sizes:  # no matrices here, but autograd must take the same path as on other ranks
+        return x_PI @ w.sum(0).mT
+    if weight_EOI.sink is None or fast.transformed():
+        return torch.cat([x @ matrix.mT for x, matrix in zip(x_PI.split(sizes), w, strict=True)])
+    return _Grouped.apply(x_PI, w, weight_EOI.sink, sizes)
+
+
 def embedding(tokens: Tensor, table_VD: Sharded, padding: int | None = None) -> Tensor:
     """Look up tokens in a table whose `vocab` may be split. Row `padding` gets no gradient."""
     w, span = table_VD.local, table_VD.span("vocab")
@@ -52,8 +62,7 @@ def write_product(out: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
 
 @torch.library.custom_op("fn_parallel::add_weight_gradient", mutates_args=())
 def _add_weight_gradient(sink: Tensor, dy_TO: Tensor, x_TI: Tensor) -> Tensor:
-    total, started = GradientSum.of(sink).target()
-    write_product(total, dy_TO.mT, x_TI, add=started)
+    GradientSum.of(sink).write(write_product, dy_TO.mT, x_TI)
     return token()
 
 
@@ -83,6 +92,33 @@ class _Linear(torch.autograd.Function):
         dy = dy.to(w.dtype)
         done = _add_weight_gradient(sink, dy, x) if ctx.needs_input_grad[2] else None
         return dy @ w if ctx.needs_input_grad[0] else None, None, done, None
+
+
+class _Grouped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w: Tensor, sink: Tensor, sizes: list[int]) -> Tensor:
+        ctx.save_for_backward(x, w, sink)
+        ctx.sizes = sizes
+        return _products(x, w.mT, sizes)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        fast.refuse_second_order()
+        (x, w, sink), sizes = ctx.saved_tensors, ctx.sizes
+
+        def product(total: Tensor, dy: Tensor, x: Tensor, add: bool) -> None:
+            for out, a, b in zip(total, dy.mT.split(sizes, 1), x.split(sizes), strict=True):
+                write_product(out, a, b, add)
+
+        GradientSum.of(sink).write(product, dy, x)
+        return _products(dy, w, sizes) if ctx.needs_input_grad[0] else None, None, token(), None
+
+
+def _products(x_PI: Tensor, w_EIO: Tensor, sizes: list[int]) -> Tensor:
+    y_PO = x_PI.new_empty(len(x_PI), w_EIO.shape[2])
+    for x, w, y in zip(x_PI.split(sizes), w_EIO, y_PO.split(sizes), strict=True):
+        torch.mm(x, w, out=y)
+    return y_PO
 
 
 class _Lookup(torch.autograd.Function):

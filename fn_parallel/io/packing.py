@@ -1,77 +1,147 @@
-"""Records laid out in rows."""
+"""Documents laid out in rows."""
 
 import hashlib
+import struct
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fn_parallel.core.batch import IGNORE
-from fn_parallel.io.records import Record
+from fn_parallel.io import cache, sources
+from fn_parallel.io.corpus import BLOCK, DOCUMENT, OWN, RUNS_ON, Corpus, Progress
+
+OPEN_ARRAYS = 128  # each holds a file descriptor
+
+
+class Rows:
+    """A corpus and where its documents start, counting along the rows end to end."""
+
+    def __init__(self, corpus: Corpus, folder: Path, seq_len: int) -> None:
+        self.paths, self.seq_len = corpus.paths, seq_len
+        self.tokens = cache.mapped(corpus.folder / "tokens", "<i4")
+        self.documents = cache.mapped(corpus.folder / "documents", "<i8").reshape(-1, 4)
+        self.starts = cache.mapped(folder / "starts", "<i8")
+        self.arrays: dict[int, np.ndarray] = {}
+
+    def pieces(self, row: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The ids and labels of each document in a row, as far as the row holds it."""
+        edge = row * self.seq_len
+        first, last = self.starts.searchsorted([edge, edge + self.seq_len - 1], "right").tolist()
+        inside = slice(first - 1, last)
+        found = zip(self.starts[inside].tolist(), self.documents[inside].tolist(), strict=True)
+        for start, (number, at, length, labels) in found:
+            array = self.tokens if number == OWN else self._array(number)
+            begin, end = max(0, edge - start), min(length, edge + self.seq_len - start)
+            ids = array[at + begin : at + end]
+            yield ids, ids if labels in (RUNS_ON, at) else array[labels + begin : labels + end]
+
+    def _array(self, number: int) -> np.ndarray:
+        if number not in self.arrays:
+            if len(self.arrays) == OPEN_ARRAYS:
+                self.arrays.popitem()
+            self.arrays[number] = sources.array(self.paths[number])
+        return self.arrays[number]
 
 
 class Dataset:
     """Rows of `seq_len` tokens, packed in file order and built when they are asked for.
 
-    `cut` counts the records that lost their end because they were longer than a row.
+    The rows of a weighted mix are numbered source after source, each once; `batches` draws them
+    by weight. `cut` counts the records that lost their end because they were longer than a row,
+    and `skipped` those with nothing in them to learn from. `fingerprint` is a digest of the rows
+    and their weights.
     """
 
-    def __init__(self, records: Iterable[Record], seq_len: int, pack: bool) -> None:
-        self.seq_len, self.cut = seq_len, 0
-        self._records: list[Record] = []
-        self._starts: list[int] = []  # of each record, counting along the rows end to end
-        end = 0
-        for record in records:
-            if not (pack and record.runs_on):
-                self.cut += len(record.ids) > seq_len
-                record = Record(record.ids[:seq_len], record.labels[:seq_len], runs_on=False)
-                if not pack or len(record.ids) > -end % seq_len:
-                    end += -end % seq_len
-            self._records.append(record)
-            self._starts.append(end)
-            end += len(record.ids)
-        self._rows = -(-end // seq_len)
+    def __init__(
+        self, mix: Sequence[tuple[Corpus, float]], seq_len: int, pack: bool, progress: Progress
+    ) -> None:
+        self.seq_len = seq_len
+        self._rows, self._idle, facts = [], [], []
+        for corpus, _ in mix:
+            build = partial(_pack, corpus, seq_len, pack, progress)
+            folder, found = cache.entry("rows", [corpus.folder.name, seq_len, pack], build)
+            self._rows.append(Rows(corpus, folder, seq_len))
+            self._idle.append(cache.mapped(folder / "idle", "<i8"))
+            facts.append(found)
+        sizes: list[int] = [found["rows"] for found in facts]
+        self._firsts = [0, *accumulate(sizes)]
+        weights = [Fraction(str(weight)) for _, weight in mix]  # so that 0.1 to 0.3 is 1 to 3
+        shares = [weight / sum(weights) for weight in weights]
+        self._mix = sizes, shares
+        self.tokens: int = sum(found["tokens"] for found in facts)
+        self.cut: int = sum(found["cut"] for found in facts)
+        self.skipped = sum(corpus.skipped for corpus, _ in mix)
+        digests = [found["digest"] for found in facts]
+        self.fingerprint = cache.digest([seq_len, digests, list(map(str, shares))])
 
     def __len__(self) -> int:
-        return self._rows
-
-    @property
-    def fingerprint(self) -> str:
-        """Changes when the rows do."""
-        digest = hashlib.sha256()
-        for row in range(len(self)):
-            for array in self.take([row]):
-                digest.update(array.numpy().tobytes())
-        return digest.hexdigest()
+        return self._firsts[-1]
 
     def without_targets(self) -> set[int]:
         """The rows that teach nothing."""
-        taught = np.zeros(self._rows, bool)
-        for record, start in zip(self._records, self._starts, strict=True):
-            if record.runs_on:  # a row learns from it if it holds two of its tokens
-                first, last = start + 1, start + len(record.ids) - 2
-                if start <= last:
-                    taught[first // self.seq_len : last // self.seq_len + 1] = True
-            else:
-                taught[start // self.seq_len] |= (record.labels[1:] != IGNORE).any()
-        return set(np.flatnonzero(~taught).tolist())
+        found = zip(self._firsts, self._idle, strict=False)
+        return {row for first, idle in found for row in (first + idle).tolist()}
 
     def take(self, rows: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The ids, labels and positions of some rows, and which of their tokens are real."""
-        shape = len(rows), self.seq_len
+        shape, count = (len(rows), self.seq_len), np.arange(self.seq_len)
         ids, labels = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
         positions, real = np.zeros(shape, np.int64), np.zeros(shape, bool)
         for i, row in enumerate(rows):
-            first, last = row * self.seq_len, (row + 1) * self.seq_len - 1
-            inside = range(bisect_right(self._starts, first) - 1, bisect_right(self._starts, last))
-            for j in inside:
-                record, start = self._records[j], self._starts[j] - first
-                source, at = slice(max(0, -start), self.seq_len - start), max(0, start)
-                place = i, slice(at, at + len(record.ids[source]))
-                ids[place], labels[place] = record.ids[source], record.labels[source]
-                # Padding counts on from the last document: causal attention never looks at it.
-                positions[i, at:], real[place] = np.arange(self.seq_len - at), True
+            if not 0 <= row < len(self):
+                raise IndexError(f"row {row} of {len(self)}")
+            source, at, end = bisect_right(self._firsts, row) - 1, 0, 0
+            for piece in self._rows[source].pieces(row - self._firsts[source]):
+                at, end = end, end + len(piece[0])
+                ids[i, at:end], labels[i, at:end] = piece
+                positions[i, at:end] = count[: end - at]
+            # Padding counts on from the last document: causal attention never looks at it.
+            positions[i, at:], real[i, :end] = count[: self.seq_len - at], True
         tensor = torch.from_numpy
         return tensor(ids), tensor(labels), tensor(positions), tensor(real)
+
+
+def _pack(
+    corpus: Corpus, seq_len: int, pack: bool, progress: Progress, folder: Path
+) -> cache.Facts:
+    end = cut = tokens = 0
+    with (corpus.folder / "documents").open("rb") as lines, (folder / "starts").open("wb") as file:
+        while block := lines.read(DOCUMENT.size * 2**14):
+            for _, _, length, labels in DOCUMENT.iter_unpack(block):
+                if not (pack and labels == RUNS_ON):
+                    cut, length = cut + (length > seq_len), min(length, seq_len)
+                    if not pack or length > -end % seq_len:
+                        end += -end % seq_len
+                file.write(end.to_bytes(8, "little"))
+                end, tokens = end + length, tokens + length
+            progress("packing", 0)
+    size = -(-end // seq_len)
+    digest = _survey(corpus, seq_len, size, progress, folder)
+    return {"rows": size, "tokens": tokens, "cut": cut, "digest": digest}
+
+
+def _survey(corpus: Corpus, seq_len: int, size: int, progress: Progress, folder: Path) -> str:
+    """List the rows with no targets, and give a digest of just what a model would see."""
+    digest, stride = hashlib.sha256(), -(-BLOCK // 4 // seq_len)
+    with (folder / "idle").open("wb") as idle:
+        for row in range(size):
+            if row % stride == 0:
+                rows = Rows(corpus, folder, seq_len)  # new maps let go of the old ones' pages
+                progress("packing", row / size)
+            taught = False
+            for ids, labels in rows.pieces(row):
+                seen = ids.astype("<i4").tobytes()
+                targets = b"" if labels is ids else labels[1:].tobytes()
+                targets = b"" if targets == seen[4:] else targets
+                digest.update(struct.pack("<3q", row, len(seen), len(targets)) + seen + targets)
+                taught = taught or (bool((labels[1:] != IGNORE).any()) if targets else len(ids) > 1)
+            if not taught:
+                idle.write(row.to_bytes(8, "little"))
+    return digest.hexdigest()

@@ -1,0 +1,85 @@
+"""Folders that are made once, named after all that they depend on, and whole or absent."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fn_parallel.core.errors import Failure
+
+FORMAT = 1  # raise it when the same input would give other files
+MANIFEST = "manifest.json"
+
+Facts = dict[str, Any]
+
+
+def root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "fn-parallel"
+    return Path(os.environ.get("FN_PARALLEL_CACHE") or default).expanduser()
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def entry(kind: str, key: Any, build: Callable[[Path], Facts]) -> tuple[Path, Facts]:
+    """The folder for a key and the facts that `build` returned. It is called only if need be."""
+    folder = root() / f"{kind}-v{FORMAT}-{digest(key)[:32]}"
+    try:
+        while (facts := _facts(folder)) is None:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            # The lock only saves work, and goes with its process. The rename gives the safety.
+            with folder.with_suffix(".lock").open("a") as lock:
+                with suppress(OSError):  # some cluster file systems have no locks
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                if folder.exists() and _facts(folder) is None:
+                    shutil.rmtree(folder)  # damaged since it was made
+                if not folder.exists():
+                    _make(folder, build)
+    except OSError as error:
+        raise Failure(
+            f"cannot write the data cache in {folder.parent}: {error.strerror}. "
+            "Set FN_PARALLEL_CACHE to a writable folder with room."
+        ) from None
+    return folder, facts
+
+
+def mapped(file: Path, dtype: str) -> np.ndarray:
+    """The numbers in an entry's file."""
+    return np.asarray(np.memmap(file, dtype, "r")) if file.stat().st_size else np.zeros(0, dtype)
+
+
+def _make(folder: Path, build: Callable[[Path], Facts]) -> None:
+    draft = folder.with_suffix(f".draft-{uuid.uuid4().hex}")
+    try:
+        draft.mkdir()
+        facts = build(draft)
+        sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
+        (draft / MANIFEST).write_text(json.dumps({"sizes": sizes, "facts": facts}))
+        for name in [*sizes, MANIFEST]:
+            with (draft / name).open("rb") as file:
+                os.fsync(file)
+        draft.rename(folder)
+    except OSError:
+        if not folder.exists():  # else another writer was faster
+            raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    for abandoned in folder.parent.glob(f"{folder.name}.draft-*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+
+
+def _facts(folder: Path) -> Facts | None:
+    with suppress(FileNotFoundError, ValueError, KeyError):
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if all((folder / name).stat().st_size == n for name, n in manifest["sizes"].items()):
+            return manifest["facts"]
+    return None

@@ -5,6 +5,11 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from fn_parallel.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 ON_CPU = {"CUDA_VISIBLE_DEVICES": ""}  # a machine may have fewer GPUs than a test has ranks
@@ -23,10 +28,21 @@ def cli(*args, **options):
     return python("-m", "fn_parallel", *args, **options)
 
 
+def in_process(*args):
+    """The exit status of a command that needs no other ranks."""
+    with (
+        mock.patch.object(sys, "argv", ["fn-parallel", *map(str, args)]),
+        pytest.raises(SystemExit) as done,
+    ):
+        main()
+    return done.value.code
+
+
 def torchrun(ranks, *args, **options):
     launcher = "-m", "torch.distributed.run", "--nproc-per-node", ranks
     return python(*launcher, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", *args, **options)
 
 
 def metrics(out):
-    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    lines = (out / "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line, parse_constant=pytest.fail) for line in lines]  # NaN is not JSON

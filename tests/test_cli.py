@@ -2,19 +2,17 @@
 
 import json
 import shutil
-import sys
 from unittest import mock
 
 import numpy as np
 import oracle
 import pytest
 import torch
-from commands import ROOT, cli, metrics, torchrun
+from commands import ROOT, cli, in_process, metrics, torchrun
 from safetensors.torch import load_file, save_file
 
 import fn_parallel as fp
 from fn_parallel.cli import train
-from fn_parallel.cli.main import main
 from fn_parallel.cli.out import claim
 
 SPECS = ROOT / "examples" / "specs"
@@ -42,16 +40,6 @@ def job(tmp_path, reference, monkeypatch):
     (tmp_path / "run.yaml").write_text(RUN)
     monkeypatch.chdir(tmp_path)
     return tmp_path
-
-
-def in_process(*args):
-    """The exit status of a command that needs no other ranks."""
-    with (
-        mock.patch.object(sys, "argv", ["fn-parallel", *map(str, args)]),
-        pytest.raises(SystemExit) as done,
-    ):
-        main()
-    return done.value.code
 
 
 def expected_run(reference):
@@ -115,7 +103,7 @@ def test_a_run_starts_from_anothers_checkpoint_and_never_overwrites_one(job, cap
     assert in_process("train", "run.yaml", "epochs=2") == 0
     before = metrics(job / "out")
     assert len(before) == 3
-    assert in_process("train", "run.yaml") == 2 and "already holds" in capsys.readouterr().err
+    assert in_process("train", "run.yaml") == 0 and "has all 3 steps" in capsys.readouterr().out
     assert metrics(job / "out") == before
     assert in_process("train", "run.yaml", "model=out", "out=next") == 0
     assert metrics(job / "next")[0]["loss"] < before[0]["loss"] - 0.1
@@ -128,6 +116,9 @@ def test_the_demo_learns_with_nothing_to_download(tmp_path):
     assert in_process("train", "steps=60", f"out={tmp_path}") == 0
     losses = [line["loss"] for line in metrics(tmp_path)]
     assert losses[0] == pytest.approx(np.log(257), abs=0.1) and losses[-1] < 3.3
+    assert in_process("prepare", f"out={tmp_path}") == 0
+    assert in_process("train", "steps=61", f"out={tmp_path}") == 0
+    assert [line["loss"] for line in metrics(tmp_path)][:-1] == losses
 
 
 def test_the_hand_written_step_learns():
@@ -150,12 +141,12 @@ def test_a_second_run_on_an_out_in_use_is_refused(job, capsys):
 
 
 def test_a_checkpoint_has_the_config_that_the_run_began_with(job):
-    def step_that_removes_the_model(*args, make=train._loop):
+    def step_that_removes_the_model(*args, make=train.loop):
         shutil.rmtree(job / "model")
         return make(*args)
 
     config = (job / "model/config.json").read_bytes()
-    with mock.patch.object(train, "_loop", step_that_removes_the_model):
+    with mock.patch.object(train, "loop", step_that_removes_the_model):
         assert in_process("train", "run.yaml") == 0
     assert (job / "out/checkpoints/step-3/model/config.json").read_bytes() == config
 
@@ -186,11 +177,11 @@ BAD = {
     "repeated": (write("run.yaml", RUN + "steps: 4\n"), [], "run.yaml: line 9", '"steps"'),
     "repeated override": (None, ["steps=1", "steps=2"], "given twice"),
     "wrong type": (None, ["batch=many"], "batch: expected"),
-    "no such choice": (None, ["precision=int8"], "precision", "from fp64, fp32, bf16."),
-    "value not built": (None, ["precision=fp16"], '"fp16" is not supported yet'),
+    "no such choice": (None, ["precision=int8"], "precision", "from fp64, fp32, bf16, fp16."),
+    "no such time": (None, ["time_limit=3 hours"], "time_limit", "3h50m"),
+    "no eval data": (None, ["eval.path=held.jsonl"], "held.jsonl: no such file"),
     "own files": (None, ["out=."], "overwrite your run.yaml"),
     "rope without a type": (config(rope_scaling={"factor": 4}), [], 'no "rope_type"'),
-    "not built": (None, ["moe.balance=0.01"], '"moe" is not supported yet'),
     "huge": (None, ["batch=99999999"], "the limit"),
     "no run file": (lambda job: (job / "run.yaml").unlink(), [], "run.yaml: No such file"),
     "no data": (None, ["data.path=*.txt"], "*.txt: no such file"),

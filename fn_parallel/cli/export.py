@@ -19,9 +19,9 @@ def export(out: Path, target: Path, step: int | None, dtype: str | None) -> None
     """Write a checkpoint as a Hugging Face folder, holding one leaf and one file at a time."""
     if dtype is not None and dtype not in (*DTYPES, "master"):
         raise InputError(f'--dtype "{dtype}" is not one of {", ".join(DTYPES)}, master.')
-    folder = _find(out, step)
-    model, mesh = models.from_pretrained(folder), fp.Mesh({"dp": 1})
-    reader = checkpoint.Reader(folder, mesh)
+    mesh = fp.Mesh({"dp": 1})
+    reader = checkpoint.first_sound(_find(out, step), mesh)
+    model = models.from_pretrained(reader.folder)
     master = reader.dtype("params.embed")
     layouts = fp.Spec(mesh={"dp": 1}).resolve(model.params, mesh, master)
 
@@ -31,17 +31,18 @@ def export(out: Path, target: Path, step: int | None, dtype: str | None) -> None
             yield path, leaf.local
 
     model._export(wholes(), target, (DTYPES | {"master": master}).get(dtype or ""), mesh)
-    print(f"Exported {folder} to {target}.")
+    print(f"Exported {reader.folder} to {target}.")
 
 
-def _find(out: Path, step: int | None) -> Path:
+def _find(out: Path, step: int | None) -> list[Path]:
+    """The checkpoints that would do, best first."""
     if checkpoint.is_one(out):
         if step is not None and out.name != f"step-{step}":
             raise InputError(f"{out} is a single checkpoint: leave out --step.")
-        return out
+        return [out]
     saved = checkpoint.of_run(out)
     if not saved:
         raise InputError(f'{out} holds no checkpoint. Give the "out" folder of a run.')
     if step is not None and step not in saved:
         raise InputError(f"{out} has no step {step}, only {', '.join(map(str, saved))}.")
-    return saved[max(saved) if step is None else step]
+    return list(saved.values())[::-1] if step is None else [saved[step]]

@@ -4,17 +4,17 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 from collections.abc import Callable
-from multiprocessing.connection import wait
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 
 import huggingface_hub.utils
 import torch
 import torch.distributed as dist
-from rich.console import Console
 
 from fn_parallel import InputError, Mesh, Spec
-from fn_parallel.core.errors import Failure
+from fn_parallel.cli import failure, stop
 from fn_parallel.core.mesh import fit
 from fn_parallel.core.settings import blame
 
@@ -43,52 +43,63 @@ def launch(job: Job, spec: Spec) -> int:
     return _rank(job, spec) if ranks == 1 else _start(job, spec, ranks)
 
 
-def report(error: InputError | Failure, speak: bool) -> int:
-    """Print an error's one message, and return its exit status."""
-    if speak:
-        print(f"fn-parallel: {error}", file=sys.stderr, flush=True)
-    return 2 if isinstance(error, InputError) else 1
-
-
-def _rank(job: Job, spec: Spec) -> int:
-    with Mesh.open(spec.mesh) as mesh:
+def _rank(job: Job, spec: Spec, line: failure.Line | None = None) -> int:
+    report = line.report if line else failure.tell
+    try:
+        # After an error the mesh stays open, so that peers wait and do not fail in their turn.
+        mesh = Mesh.open(spec.mesh)
+        if line is None and "WORLD_SIZE" in os.environ:
+            report = failure.connect(mesh).report
         if mesh.rank or not sys.stderr.isatty():
             huggingface_hub.utils.disable_progress_bars()
-        try:
-            job(mesh)
-        except (InputError, Failure) as error:
-            # Every rank has it. They leave the mesh together, so after the message is out.
-            return report(error, speak=mesh.rank == 0)
-    return 0
+        job(mesh)
+        mesh.__exit__(None)
+    except Exception as error:
+        # From in here: letting go of the traceback would first wait for any save under way.
+        return report(*failure.explain(error, int(os.environ.get("RANK", 0))))
+    return report(0, "")
 
 
 def _start(job: Job, spec: Spec, ranks: int) -> int:
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["fn_parallel.cli.main"])  # import torch once for all ranks
-    running, status = {}, 0
+    processes: list[BaseProcess] = []
+    lines = []
+
+    def pass_on() -> None:
+        for process in processes:
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGTERM)  # type: ignore[arg-type]
+
+    def death(rank: int) -> str:
+        if caught:
+            return f"ended on {caught[0]}, without saving"
+        processes[rank].join(5)
+        code = processes[rank].exitcode or 0
+        return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
+
     try:
         for rank in range(ranks):
-            process = context.Process(target=_child, args=(job, spec, rank, ranks, store.port))
-            process.start()
-            running[process.sentinel] = rank, process
-        while running and not status:
-            rank, process = running.pop(wait(list(running))[0])  # type: ignore[arg-type]
-            process.join()
-            status = process.exitcode or 0
+            ours, theirs = context.Pipe()
+            args = job, spec, rank, ranks, store.port, theirs
+            (process := context.Process(target=_child, args=args)).start()
+            theirs.close()
+            processes.append(process)
+            lines.append(ours)
+        with stop.catching(pass_on) as caught:
+            status = failure.judge(lines, death)
+            for each in [] if status else processes:
+                each.join()
+        return status
     finally:
-        for _, process in running.values():
-            process.kill()
-            process.join()
-        Console().show_cursor()  # a rank that was killed with its bar up leaves it hidden
-    if status < 0:
-        fresh_line = "\n" * sys.stderr.isatty()
-        cause = signal.Signals(-status).name
-        print(f"{fresh_line}fn-parallel: rank {rank} was killed by {cause}.", file=sys.stderr)
-    return status if status in (0, 2) else 1
+        for each in processes:
+            each.kill()
+        for each in processes:
+            each.join()
 
 
-def _child(job: Job, spec: Spec, rank: int, ranks: int, port: int) -> None:
+def _child(job: Job, spec: Spec, rank: int, ranks: int, port: int, line: Connection) -> None:
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank),
@@ -99,13 +110,5 @@ def _child(job: Job, spec: Spec, rank: int, ranks: int, port: int) -> None:
     )
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // ranks))
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which ends all ranks
-    threading.Thread(target=_follow_parent, daemon=True).start()
-    sys.exit(_rank(job, spec))
-
-
-def _follow_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # with no traceback from each rank
+    _rank(job, spec, failure.Line(line))

@@ -1,5 +1,6 @@
 """The command line."""
 
+import importlib.util
 import os
 import sys
 import time
@@ -9,12 +10,15 @@ from typing import Annotated
 
 import typer
 
-from fn_parallel import InputError, Spec
-from fn_parallel.cli import demo, run
+from fn_parallel import InputError, Spec, models
+from fn_parallel.cli import data, demo, failure, run
 from fn_parallel.cli.export import export as export_run
-from fn_parallel.cli.launch import launch, report
+from fn_parallel.cli.launch import launch
 from fn_parallel.cli.train import train as train_run
 from fn_parallel.core.errors import Failure
+from fn_parallel.core.settings import blame
+
+Words = Annotated[list[str] | None, typer.Argument(metavar="[RUN.yaml] [key=value]...")]
 
 app = typer.Typer(
     help="Train dense and mixture-of-experts language models on any mesh.",
@@ -27,23 +31,33 @@ app = typer.Typer(
 
 @app.command()
 def train(
-    words: Annotated[list[str] | None, typer.Argument(metavar="[RUN.yaml] [key=value]...")] = None,
+    words: Words = None,
     spec: Annotated[
         Path | None, typer.Option(metavar="SPEC.yaml", help="Default: data parallel on all ranks.")
     ] = None,
 ) -> None:
-    """Train as the run file and its overrides say, or with no model the built-in demo."""
-    overrides = [word for word in words or [] if "=" in word and not os.path.isfile(word)]
-    files = [Path(word) for word in words or [] if word not in overrides]
-    if files[1:]:
-        raise InputError(f'"{files[1]}" is not key=value, and the run file is already {files[0]}.')
-    is_demo = not files and not any(word.startswith("model=") for word in overrides)
-    if is_demo:
-        job = run.read(None, overrides, demo.run(run.read(None, overrides, demo.run()).out))
-    else:
-        job = run.read(files[0] if files else None, overrides)
+    """Train as the run file and its overrides say, or with no model the built-in demo.
+
+    If the run's out holds a checkpoint, continue from it.
+    """
+    job, is_demo = _read_run(words)
+    if job.tensorboard:
+        _require("tensorboard", extra="tensorboard")
     layout = Spec.load(spec) if spec else Spec(mesh={"dp": "auto"}, batch=["dp"])
-    raise typer.Exit(launch(partial(train_run, job, layout, is_demo), layout))
+    work = partial(train_run, job, layout, is_demo=is_demo, began=time.monotonic())
+    raise typer.Exit(launch(work, layout))
+
+
+@app.command()
+def prepare(words: Words = None) -> None:
+    """Tokenise a run's data ahead of time, on all cores and no GPU."""
+    job, is_demo = _read_run(words)
+    if is_demo:
+        with blame(job.model):
+            demo.write(Path(job.model).expanduser())
+    model = models.from_pretrained(job.model)
+    for keys in [job.data, job.eval.data(job.data)] if job.eval else [job.data]:
+        data.prepare(keys, model, job.tokenizer)
 
 
 @app.command()
@@ -61,6 +75,37 @@ def export(
         export_run(out, folder, step, dtype)
 
 
+@app.command()
+def report(
+    outs: Annotated[list[Path], typer.Argument(metavar="OUT...", help="Each run's out.")],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Default: report.png in the first."),
+    ] = None,
+) -> None:
+    """Draw the loss, norm, speed and expert load of some runs into a picture."""
+    _require("matplotlib", extra="report")
+    from fn_parallel.cli.report import report as report_runs
+
+    report_runs(outs, output or outs[0] / "report.png")
+
+
+def _read_run(words: list[str] | None) -> tuple[run.Run, bool]:
+    """The run that a command's words give, and whether it is the demo."""
+    overrides = [word for word in words or [] if "=" in word and not os.path.isfile(word)]
+    files = [Path(word) for word in words or [] if word not in overrides]
+    if files[1:]:
+        raise InputError(f'"{files[1]}" is not key=value, and the run file is already {files[0]}.')
+    if files or any(word.startswith("model=") for word in overrides):
+        return run.read(files[0] if files else None, overrides), False
+    return run.read(None, overrides, demo.run(run.read(None, overrides, demo.run()).out)), True
+
+
+def _require(package: str, extra: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise InputError(f"{package} is not installed: pip install 'fn-parallel[{extra}]'")
+
+
 def main() -> None:
     try:
         app(prog_name="fn-parallel")
@@ -68,4 +113,4 @@ def main() -> None:
         # torchrun ends all ranks when one exits, so where all refuse only the first speaks.
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(10)
-        sys.exit(report(error, speak=True))
+        sys.exit(failure.tell(*failure.explain(error, 0)))

@@ -1,6 +1,5 @@
-"""A run's metrics: written to a file, and shown as a bar on a terminal or else as plain lines."""
+"""A run's progress: a bar on a terminal, or else plain lines."""
 
-import json
 import statistics
 import sys
 import time
@@ -8,48 +7,25 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
-import torch
 from rich.progress import BarColumn, Progress, TextColumn
 
-LINE_SECONDS = 2.0  # the least time between plain lines, the last apart
-
-
-class Reading:
-    """Some numbers and the moment when they were ready, without waiting for later GPU work."""
-
-    def __init__(self, numbers: torch.Tensor) -> None:
-        self.numbers, self.time = numbers.to("cpu", non_blocking=True), time.perf_counter()
-        self.event = torch.cuda.Event(enable_timing=True) if numbers.is_cuda else None
-        if self.event is not None:
-            self.event.record()
-
-    def after(self, earlier: "Reading") -> tuple[list[float], float]:
-        """The numbers, and the seconds since an earlier reading."""
-        if self.event is None or earlier.event is None:
-            return self.numbers.tolist(), self.time - earlier.time
-        self.event.synchronize()
-        return self.numbers.tolist(), earlier.event.elapsed_time(self.event) / 1000
+LINE_SECONDS = 2.0  # the least time between plain lines, the last and evaluations apart
 
 
 @contextmanager
-def progress(steps: int, file: Path, speak: bool) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Yields the function to call with each step's metrics. One rank should `speak`."""
-    if not speak:
-        yield lambda _: None
-        return
+def progress(start: int, steps: int) -> Iterator[Callable[[Mapping[str, Any]], None]]:
+    """Yields the function to call with each step's metrics."""
     terminal = sys.stdout.isatty()
     count = TextColumn("step {task.completed}/{task.total}")
-    bar = Progress(count, BarColumn(None), TextColumn("{task.description}"))
-    task = bar.add_task("", total=steps)
+    bar = Progress(count, BarColumn(None), TextColumn("{task.description}"), redirect_stderr=False)
+    task = bar.add_task("", total=steps, completed=start)
     recent: deque[float] = deque(maxlen=21)
     printed = -LINE_SECONDS
 
-    def record(metrics: Mapping[str, Any]) -> None:
+    def show(metrics: Mapping[str, Any]) -> None:
         nonlocal printed
-        print(json.dumps(metrics), file=log, flush=True)
         step, now = metrics["step"], time.monotonic()
         recent.append(metrics["seconds"])
         # The median, so that a first step that compiles does not inflate the estimate.
@@ -63,6 +39,8 @@ def progress(steps: int, file: Path, speak: bool) -> Iterator[Callable[[Mapping[
         elif step == steps or now - printed >= LINE_SECONDS:
             print(f"step {step}/{steps}  {text}", flush=True)
             printed = now
+        if "eval_loss" in metrics:
+            print(f"step {step}/{steps}  eval loss {metrics['eval_loss']:.4f}", flush=True)
 
-    with file.open("w") as log, bar if terminal else nullcontext():
-        yield record
+    with bar if terminal else nullcontext():
+        yield show

@@ -9,12 +9,12 @@ import msgspec
 from msgspec import Meta
 
 from fn_parallel import InputError, optim
-from fn_parallel.cli.data import Data
+from fn_parallel.cli import stop
+from fn_parallel.cli.data import Data, Paths
 from fn_parallel.core import settings
 from fn_parallel.core.settings import Amount, Count, Fraction, Positive, Settings, Text, Whole
 from fn_parallel.optim.schedules import Kind, Schedule
 
-PLANNED: dict[str, Any] = {"eval": None, "time_limit": None, "checkpoint": {}}
 MAX_TOKENS = 2**28  # in a step; every rank holds a step's token ids
 
 
@@ -51,12 +51,29 @@ class Moe(Settings, frozen=True):
     bias_rate: Amount = 0.0
 
 
+class Eval(Settings, frozen=True):
+    path: Paths
+    every: Count = 500
+    rows: Count | None = None
+
+    def data(self, training: Data) -> Data:
+        """The held-out files, cut into rows as the training data is."""
+        return msgspec.structs.replace(training, path=self.path, shuffle=False)
+
+
+class Checkpoint(Settings, frozen=True):
+    every: Count = 500
+    keep: Count = 3
+
+
 class Run(Settings, frozen=True, kw_only=True):
     model: Text
     tokenizer: Text | None = None
     data: Data
+    eval: Eval | None = None
     steps: Count | None = None
     epochs: Annotated[float, Meta(gt=0, le=2**20)] | None = None
+    time_limit: Text | Positive | None = None
     batch: Count = 16
     micro_batches: Count = 1
     precision: Literal["fp64", "fp32", "bf16", "fp16"] | None = None
@@ -64,11 +81,16 @@ class Run(Settings, frozen=True, kw_only=True):
     trainable: str | list[str] = msgspec.field(default_factory=lambda: ["*"])
     optimizer: Optimizer = Optimizer()
     moe: Moe = Moe()
+    checkpoint: Checkpoint = Checkpoint()
+    deterministic: bool = False
+    tensorboard: bool = False
     out: Text = "runs/my-run"
 
     def __post_init__(self) -> None:
         if self.steps and self.epochs:
             raise InputError('give "steps" or "epochs", not both')
+        if self.time_limit is not None:
+            stop.seconds(self.time_limit)
         if self.batch * self.data.seq_len > MAX_TOKENS:
             raise InputError(f"batch times data.seq_len is over {MAX_TOKENS} tokens, the limit")
 
@@ -99,12 +121,10 @@ def read(file: Path | None, overrides: Sequence[str], base: Mapping[str, Any] | 
     sources = [str(file)] * bool(file) + ["the command line"] * bool(overrides)
     with settings.blame(" with ".join(sources)):
         _refuse_planned_values(data)
-        return settings.convert(settings.without_planned(data, PLANNED), Run)
+        return settings.convert(data, Run)
 
 
 def _refuse_planned_values(run: Mapping[str, Any]) -> None:
     match run:
         case {"optimizer": {"name": "muon"}}:
             raise InputError('optimizer.name "muon" is not supported yet: use adamw or sgd.')
-        case {"data": {"path": list(paths)}} if any(isinstance(path, dict) for path in paths):
-            raise InputError("weighted sources in data.path are not supported yet: list files.")

@@ -1,93 +1,108 @@
-"""The `train` command: a pure step through the public API, in a loop."""
+"""The `train` command: from a run's files, or its newest checkpoint, to the loop."""
 
 import math
 import os
 import sys
+import time
 from collections.abc import Iterator
-from itertools import islice
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 from msgspec.structs import replace
 
 import fn_parallel as fp
 from fn_parallel import InputError, models
-from fn_parallel.cli import demo
-from fn_parallel.cli.data import load
-from fn_parallel.cli.out import claim, describe
-from fn_parallel.cli.progress import Reading, progress
+from fn_parallel.cli import data, demo, resume, stop
+from fn_parallel.cli.held_out import evaluator
+from fn_parallel.cli.loop import loop
+from fn_parallel.cli.out import Saver, claim, describe, prune, rewind
 from fn_parallel.cli.run import Run
 from fn_parallel.cli.step import Trainer
 from fn_parallel.core import settings
-from fn_parallel.core.errors import Failure
-from fn_parallel.io import hub
-from fn_parallel.io.data import schedule
+from fn_parallel.io import checkpoint, hub
 from fn_parallel.models.model import default_precision
 
-CHECKED_ROWS = 2**24  # how far ahead a step with no targets is looked for: some seconds' work
 
-
-def train(run: Run, spec: fp.Spec, is_demo: bool, mesh: fp.Mesh) -> None:
+def train(run: Run, spec: fp.Spec, mesh: fp.Mesh, is_demo: bool = False, began: float = 0) -> None:
+    """`began` is the `time.monotonic()` from which the time limit counts, if not from now."""
+    limit = math.inf if run.time_limit is None else stop.seconds(run.time_limit)
+    deadline = (began or time.monotonic()) + limit
     run = replace(run, out=os.path.expanduser(run.out))
-    with claim(Path(run.out), mesh):
+    with claim(Path(run.out), mesh), _deterministic() if run.deterministic else nullcontext():
         with mesh.agree(), settings.blame(run.model):
             if is_demo and mesh.rank == 0:
                 demo.write(Path(run.model).expanduser())
-        _train(run, spec, mesh)
+        _train(run, spec, mesh, deadline)
 
 
-def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh) -> None:
+def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh, deadline: float) -> None:
     out = Path(run.out)
+    # One rank's listing, since a network file system may show each machine another.
+    names = mesh.exchange([folder.name for folder in checkpoint.of_run(out).values()])[0]
+    folders = [out / "checkpoints" / name for name in reversed(names)]
+    saved = checkpoint.first_sound(folders, mesh) if folders else None
+    start = saved.manifest.values.get("step", 0) if saved else 0
     with mesh.agree():
-        model = models.from_pretrained(run.model)
+        run = resume.continued(run, saved.folder) if saved else run
+        model = models.from_pretrained(saved.folder if saved else run.model)
         files = _model_files(model, run.tokenizer)
         spec.resolve(model.params, mesh)  # refuse a bad spec before the slow parts
-    data = load(run.data, model, run.tokenizer, mesh)
-    run = _resolved(run, len(data), mesh)
-    seed = run.seed if run.data.shuffle else None
-    _check_targets(data, run, seed)
-    trainer = Trainer(run, model)
-    state = trainer.start(spec, mesh)
-    batches = fp.data.batches(data, spec, mesh, run.batch, seed=seed)
-    with mesh.agree(), settings.blame(out):
-        if mesh.rank == 0:
-            resolved = {"run.yaml": run, "spec.yaml": replace(spec, mesh=dict(mesh.shape))}
-            files |= describe(out, resolved)
-            _announce(run, model, state, data, mesh)
-
-    state = _loop(trainer, state, batches, run, mesh)
-
-    folder = out / "checkpoints" / f"step-{state.step}"
-    fp.save(state, folder, files)
-    if mesh.rank == 0:
-        (out / "done").touch()
-        print(f"Saved {folder}. For a Hugging Face folder: fn-parallel export {out} DIR")
-
-
-def _loop(
-    trainer: Trainer, state: fp.State, batches: Iterator[fp.Batch], run: Run, mesh: fp.Mesh
-) -> fp.State:
-    """On a GPU a step is reported once the next is queued, so that the card never waits."""
+    dataset = data.load(run.data, model, run.tokenizer, mesh)
+    run = _resolved(run, len(dataset), mesh)
     assert run.steps is not None
-    lag = int(mesh.device.type == "cuda")
-    queued: list[tuple[dict[str, Any], Reading]] = []
-    previous = Reading(torch.zeros(0, device=mesh.device))
-    with progress(run.steps, Path(run.out) / "metrics.jsonl", mesh.rank == 0) as record:
-        for batch in islice(batches, run.steps):
-            state, metrics = trainer.step(state, batch)
-            known = {"lr": metrics["lr"], "tokens": batch.targets}
-            queued.append((known, Reading(torch.stack([metrics["loss"], metrics["grad_norm"]]))))
-            while len(queued) > (lag if state.step < run.steps else 0):
-                known, reading = queued.pop(0)
-                (mean, norm), seconds = reading.after(previous)
-                number, previous = state.step - len(queued), reading
-                if not math.isfinite(mean + norm):
-                    raise Failure(f"step {number} diverged: loss {mean}, gradient norm {norm}.")
-                speed = run.batch * run.data.seq_len / seconds
-                timing = {"seconds": seconds, "tokens_per_second": speed}
-                record({"step": number, "loss": mean, "grad_norm": norm} | known | timing)
-    return state
+    with mesh.agree():
+        if saved:
+            resume.check_data(run, dataset.fingerprint, saved.folder)
+        if start > run.steps:
+            raise InputError(f"steps is {run.steps}, but {out} is at step {start}. Raise it.")
+
+    if start == run.steps:
+        with mesh.agree(), settings.blame(out):
+            if mesh.rank == 0:
+                rewind(out, start)
+                prune(out, run.checkpoint.keep)
+                (out / "done").touch()
+                print(f'{out} has all {start} steps. Raise "steps", or choose another "out".')
+        return
+
+    seed = run.seed if run.data.shuffle else None
+    data.check_targets(dataset, run.batch, run.steps, seed)
+    trainer = Trainer(run, model)
+    evaluate = evaluator(trainer, spec, mesh)
+
+    def begin() -> fp.State:
+        """Called in place, so that the loop holds the only reference and a step can free it."""
+        state = trainer.start(spec, mesh, blank=bool(saved))
+        state = saved.restore(state) if saved else state
+        with mesh.agree(), settings.blame(out):
+            if mesh.rank == 0:
+                rewind(out, start)
+                resolved = {"run.yaml": run, "spec.yaml": replace(spec, mesh=dict(mesh.shape))}
+                files.update(describe(out, resolved) | {resume.DATA: dataset.fingerprint.encode()})
+                _announce(run, model, state, dataset, mesh)
+        return state
+
+    batches = fp.data.batches(dataset, spec, mesh, run.batch, seed=seed, start=start)
+    saver = Saver(out, run.checkpoint.keep, files, mesh)
+    step, cause = loop(trainer, begin(), batches, evaluate, saver, deadline)
+    if mesh.rank == 0:
+        print(f"Saved {out / 'checkpoints' / f'step-{step}'}.", end=" ")
+        if cause:
+            print(f"Stopped by {cause}; the same command continues.")
+        else:
+            (out / "done").touch()
+            print(f"For a Hugging Face folder: fn-parallel export {out} DIR")
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read at the first matmul
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def _resolved(run: Run, rows: int, mesh: fp.Mesh) -> Run:
@@ -96,18 +111,6 @@ def _resolved(run: Run, rows: int, mesh: fp.Mesh) -> Run:
     precision = run.precision or default_precision(mesh)
     optimizer = replace(run.optimizer, decay_until=run.optimizer.decay_until or steps)
     return replace(run, steps=steps, epochs=None, precision=precision, optimizer=optimizer)
-
-
-def _check_targets(data: fp.data.Dataset, run: Run, seed: int | None) -> None:
-    """Refuse now a run that would stop at a step with no targets, and lose the steps before it."""
-    idle = data.without_targets()
-    steps = min(run.steps or 0, CHECKED_ROWS // run.batch + 1) if idle else 0
-    for step, rows in enumerate(islice(schedule(len(data), run.batch, seed), steps), 1):
-        if idle.issuperset(rows):
-            raise InputError(
-                f"step {step} has no targets: every label in its rows is -100 or starts a "
-                "document. Remove such records, or raise batch or data.seq_len."
-            )
 
 
 def _model_files(model: models.Model, tokenizer: str | None) -> dict[str, bytes]:
@@ -120,16 +123,17 @@ def _model_files(model: models.Model, tokenizer: str | None) -> dict[str, bytes]
 
 
 def _announce(
-    run: Run, model: models.Model, state: fp.State, data: fp.data.Dataset, mesh: fp.Mesh
+    run: Run, model: models.Model, state: fp.State, dataset: fp.data.Dataset, mesh: fp.Mesh
 ) -> None:
     layouts = [leaf.layout for leaf in fp.leaves(state.params).values()]
     total = sum(math.prod(layout.shape) for layout in layouts)
     trainable = sum(math.prod(layout.shape) for layout in layouts if layout.trainable)
     shape = " x ".join(f"{name} {size}" for name, size in mesh.shape.items())
     origin = "read" if model._weights else f"fresh from seed {run.seed}"
+    origin = f"resumed after step {state.step}" if state.step else origin
     print(f"{run.model}: {total:,} parameters ({origin}), {trainable:,} trainable, {run.precision}")
-    print(f"{len(data):,} rows of {data.seq_len} tokens; mesh {shape} on {mesh.device.type}")
-    if data.cut:
-        print(f"Note: {data.cut:,} records were cut to data.seq_len.", file=sys.stderr)
+    print(f"{len(dataset):,} rows of {run.data.seq_len} tokens; mesh {shape} on {mesh.device.type}")
+    for note in data.notes(dataset):
+        print(f"Note: {note}", file=sys.stderr)
     if model.hf_config.get("router_aux_loss_coef"):
         print("Note: the config's router_aux_loss_coef is not used.", file=sys.stderr)

@@ -1,39 +1,41 @@
-"""Any tree, saved through torch.distributed.checkpoint and loaded on any mesh.
+"""Any tree, saved in torch.distributed.checkpoint's safetensors form and loaded on any mesh.
 
-Format 1 is a folder of safetensors shards and a manifest; see docs/checkpoints.md. Nothing in it
-is pickled. DCP's planners and coordinator would use the default process group and pickle, so the
-plans are made here, from the layouts, and handed straight to its writer and reader.
+Format 1 is a folder of shards and a manifest; see docs/checkpoints.md. Nothing in it is pickled.
+DCP's planners would use the default process group and pickle, so its reader gets plans made here,
+from the layouts. Its writer would stall training: it copies each file twice, holding the GIL.
 """
 
 import hashlib
 import json
-import os
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
 import msgspec
 import torch
-from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from fn_parallel.core.errors import Failure, InputError
-from fn_parallel.core.layout import Layout, Sharded, as_sharded, mesh_of
+from fn_parallel.core.errors import InputError
+from fn_parallel.core.layout import Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Mesh
 from fn_parallel.core.settings import blame, convert
-from fn_parallel.core.trees import Tree, leaves, with_leaves
+from fn_parallel.core.trees import Tree, leaves, map_leaves, with_leaves
+from fn_parallel.io.durable import creating as creating
+from fn_parallel.io.durable import drafting, publish, sync, writing
 from fn_parallel.io.hub import read_json
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
-FILE_BYTES = 2**30  # the writer holds a file's tensors in host memory
+FILE_BYTES = 2**30
+UPGRADE = "Upgrade fn-parallel."
+
+Parts = dict[str, Sharded]
 
 
 class Manifest(msgspec.Struct):
@@ -41,13 +43,45 @@ class Manifest(msgspec.Struct):
     values: dict[str, Any]
     shapes: dict[str, list[int]]
     sha256: dict[str, str]
+    checksum: str | None = None  # of the fields above
+
+    def digest(self) -> str:
+        text = json.dumps([self.format, self.values, self.shapes, self.sha256], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()
 
 
-def save(tree: Tree, folder: str | Path, files: Mapping[str, bytes] | None = None) -> None:
+class Saving:
+    """A save under way. All ranks must call its methods together, and `wait` in the end.
+
+    Its thread only writes files. Ranks talk within these methods, so never in the midst of a step.
+    """
+
+    def __init__(self, stages: Iterator[Future[Any]], mesh: Mesh) -> None:
+        self._stages, self._mesh, self._work = stages, mesh, next(stages, None)
+
+    def done(self) -> bool:
+        """Move the save along, without waiting for the disk. True once the folder is there."""
+        while self._work and all(self._mesh.exchange(self._work.done())):
+            self._work = next(self._stages, None)
+        return self._work is None
+
+    def wait(self) -> None:
+        while self._work:
+            self._work = next(self._stages, None)
+
+
+def save(
+    tree: Tree,
+    folder: str | Path,
+    files: Mapping[str, bytes] | None = None,
+    *,
+    background: bool = False,
+) -> Saving:
     """Write a tree of `Sharded` leaves, tensors and JSON values. All ranks must call it.
 
     The folder appears whole or not at all, and never replaces one. Each part is written once.
-    `files` are further contents, by relative name.
+    `files` are further contents, by relative name. With `background`, it returns as soon as this
+    rank's parts are copied to the host, and the result's `done` or `wait` finishes the save.
     """
     named = leaves(tree)
     mesh, tensors = _tensors(named)
@@ -56,41 +90,110 @@ def save(tree: Tree, folder: str | Path, files: Mapping[str, bytes] | None = Non
         for path, value in values.items():
             if not isinstance(value, bool | int | float | str | None):
                 raise InputError(f'"{path}" is a {type(value)}: save a tensor, number or string.')
-    mine = {p: x for p, x in tensors.items() if x.layout.first and x.local.numel()}
-    with creating(Path(folder), mesh) as partial:
+    shapes = {path: list(leaf.layout.shape) for path, leaf in tensors.items()}
+    shards = _on_host(tensors, mesh.device)
+    stages = _stages(
+        list(shards) if background else shards,
+        Manifest(FORMAT, values, shapes, {}),
+        dict(files or {}),
+        Path(folder),
+        mesh,
+    )
+    saving = Saving(stages, mesh)
+    if not background:
+        saving.wait()
+    return saving
+
+
+def _on_host(tensors: Parts, device: torch.device) -> Iterator[Parts]:
+    """Copies of the parts that this rank writes, a file's worth at a time."""
+    files: dict[int, Parts] = {}
+    size = 0
+    for path, leaf in tensors.items():
+        if leaf.layout.first and leaf.local.numel():
+            files.setdefault(size // FILE_BYTES, {})[path] = leaf
+            size += leaf.local.nbytes
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)  # the device may still be writing a leaf that lives on the host
+    for parts in files.values():
+        for path, leaf in parts.items():
+            copy = leaf.local.detach().to("cpu", non_blocking=True, copy=True)
+            parts[path] = Sharded(copy, leaf.layout)
+        synchronize(device)
+        yield parts
+
+
+def _stages(
+    shards: Iterable[Parts], manifest: Manifest, files: dict[str, bytes], folder: Path, mesh: Mesh
+) -> Iterator[Future[Any]]:
+    """A save, which pauses whenever its thread has work."""
+
+    def write_shards() -> dict[str, str]:
+        digests = {}
+        for number, parts in enumerate(shards, 1):
+            file = partial / f"shard-{mesh.rank + 1:05}-{number:05}.safetensors"
+            digests[file.name] = _write(parts, file)
+            parts.clear()
+        return digests
+
+    def commit() -> None:
+        if mesh.rank == 0:
+            for name, content in files.items():
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                (partial / name).write_bytes(content)
+                manifest.sha256[name] = _digest(partial / name)
+            manifest.checksum = manifest.digest()
+            (partial / MANIFEST).write_text(json.dumps(msgspec.structs.asdict(manifest), indent=1))
+            publish(folder)
+
+    with drafting(folder, mesh) as partial, ThreadPoolExecutor(1) as thread:
+        yield (written := thread.submit(write_shards))
         with writing(folder, mesh):
-            digests = _write(mine, partial, mesh.rank)
-        digests = {name: digest for some in mesh.exchange(digests) for name, digest in some.items()}
+            digests = written.result()
+        for some in mesh.exchange(digests):
+            manifest.sha256 |= some
+        yield (committed := thread.submit(commit))
         with writing(folder, mesh):
-            if mesh.rank == 0:
-                for name, content in (files or {}).items():
-                    (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                    (partial / name).write_bytes(content)
-                    digests[name] = _digest(partial / name)
-                shapes = {path: list(leaf.layout.shape) for path, leaf in tensors.items()}
-                manifest = msgspec.structs.asdict(Manifest(FORMAT, values, shapes, digests))
-                (partial / MANIFEST).write_text(json.dumps(manifest, indent=1))
+            committed.result()
+
+
+def _write(parts: Parts, file: Path) -> str:
+    """Write one shard as DCP would, and return its checksum."""
+    where = {p: {"saved_offsets": [cut.start for cut in x.layout.box]} for p, x in parts.items()}
+    about = {"DCP_SHARDING_INFO": json.dumps(where), "DCP_VERSION": "1.0", "format": "pt"}
+    save_file({path: leaf.local.contiguous() for path, leaf in parts.items()}, file, about)
+    file.chmod(file.parent.stat().st_mode & 0o666)  # it is made private
+    sync(file)
+    return _digest(file)
 
 
 def load(like: Tree, folder: str | Path) -> Tree:
     """The saved leaves at the paths of `like`, with its layouts, dtypes and devices."""
-    named = leaves(like)
-    mesh, tensors = _tensors(named)
-    tensors = {p: Sharded(x.local.new_empty(x.local.shape), x.layout) for p, x in tensors.items()}
-    reader = fill(tensors, Path(folder), mesh)
-    new = {path: reader.value(path) for path in named if path not in tensors}
-    new |= {p: x if isinstance(named[p], Sharded) else x.local for p, x in tensors.items()}
-    return with_leaves(like, new)
+
+    def blank(x: Any) -> Any:
+        return Sharded(x.local.new_empty(x.local.shape), x.layout) if isinstance(x, Sharded) else x
+
+    return first_sound([Path(folder)], mesh_of(leaves(like))).restore(map_leaves(blank, like))
 
 
-def fill(tensors: Mapping[str, Sharded], folder: Path, mesh: Mesh) -> "Reader":
+def fill(tensors: Mapping[str, Sharded], folder: Path, mesh: Mesh) -> None:
     """Overwrite leaves with the saved ones, once every rank has found its files sound."""
-    with mesh.agree():
-        reader = Reader(folder, mesh)
-    with mesh.agree():
-        for path, leaf in tensors.items():
-            reader.fill(path, leaf)
-    return reader
+    first_sound([folder], mesh).restore(dict(tensors))
+
+
+def first_sound(folders: list[Path], mesh: Mesh) -> "Reader":
+    """Open the first of some checkpoints that is not damaged, and name those before it."""
+    for folder in folders:
+        try:
+            with mesh.agree():
+                reader = Reader(folder, mesh)
+            return reader
+        except InputError as error:
+            if folder == folders[-1] or str(error).endswith(UPGRADE):
+                raise
+            if mesh.rank == 0:
+                print(f"Note: {error} Trying the checkpoint before it.", file=sys.stderr)
+    raise ValueError("no checkpoints were given.")
 
 
 def is_one(folder: Path) -> bool:
@@ -103,57 +206,26 @@ def of_run(out: Path) -> dict[int, Path]:
     return dict(sorted((int(step), folder) for step, folder in found.items() if step.isdecimal()))
 
 
-@contextmanager
-def creating(folder: Path, mesh: Mesh) -> Iterator[Path]:
-    """A place to write, which takes the folder's name once it is durable. Use `writing` in it."""
-    folder = folder.resolve()
-    partial = folder.with_name(f".{folder.name}.partial")
-    with mesh.agree(), blame(folder):
-        if folder.exists() and any(folder.iterdir()):
-            raise InputError("already holds files, which are never overwritten. Use a new folder.")
-        if mesh.rank == 0:
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-    try:
-        yield partial
-        with writing(folder, mesh):
-            if mesh.rank == 0:
-                for path in [*partial.rglob("*"), partial]:
-                    _sync(path)
-                partial.rename(folder)
-                _sync(folder.parent)
-    finally:
-        if mesh.rank == 0:
-            shutil.rmtree(partial, ignore_errors=True)
-
-
-@contextmanager
-def writing(folder: str | Path, mesh: Mesh) -> Iterator[None]:
-    """All ranks leave together, with one message if any could not write."""
-    with mesh.agree():
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise Failure(f"{folder} was not written: {error}") from None
-
-
 class Reader:
     """An open checkpoint. The ranks of the mesh share the work of checking its files."""
 
     def __init__(self, folder: Path, mesh: Mesh) -> None:
-        self.folder, manifest = folder, read_json(folder / MANIFEST)
-        if manifest.get("format") != FORMAT:
+        self.folder, self.mesh, manifest = folder, mesh, read_json(folder / MANIFEST)
+        if manifest.get("format", FORMAT) != FORMAT:
             raise InputError(
-                f"{folder} has checkpoint format {manifest.get('format')}, and this release "
-                f"reads format {FORMAT}. Upgrade fn-parallel."
+                f"{folder} has checkpoint format {manifest['format']}, and this release "
+                f"reads format {FORMAT}. {UPGRADE}"
             )
+        damaged = InputError("damaged: its checksum is not the one that was saved.")
         with blame(folder / MANIFEST):
             self.manifest = convert(manifest, Manifest)
+            if self.manifest.checksum not in (None, self.manifest.digest()):
+                raise damaged
         for i, (name, digest) in enumerate(self.manifest.sha256.items()):
             with blame(folder / name):
                 (folder / name).stat()
                 if i % mesh.size == mesh.rank and _digest(folder / name) != digest:
-                    raise InputError("damaged: its checksum is not the one that was saved.")
+                    raise damaged
         self.storage = dcp.HuggingFaceStorageReader(str(folder))
 
     @cached_property
@@ -166,10 +238,21 @@ class Reader:
     def dtype(self, path: str) -> torch.dtype:
         return self.chunks[path].properties.dtype
 
-    def value(self, path: str) -> Any:
-        if path not in self.manifest.values:
-            raise InputError(f'{self.folder} has no value "{path}".')
-        return self.manifest.values[path]
+    def restore(self, tree: Tree) -> Tree:
+        """The tree as it was saved, over its `Sharded` leaves' memory. All ranks must call it."""
+        new = {}
+        with self.mesh.agree():
+            for path, leaf in leaves(tree).items():
+                if isinstance(leaf, Sharded):
+                    self.fill(path, leaf)
+                elif isinstance(leaf, Tensor):
+                    new[path] = leaf.new_empty(leaf.shape)
+                    self.fill(path, as_sharded(new[path], self.mesh))
+                elif path in self.manifest.values:
+                    new[path] = self.manifest.values[path]
+                else:
+                    raise InputError(f'{self.folder} has no value "{path}".')
+        return with_leaves(tree, new)
 
     def fill(self, path: str, leaf: Sharded) -> None:
         saved = self.manifest.shapes.get(path)
@@ -178,63 +261,33 @@ class Reader:
             raise InputError(f'{self.folder}: "{path}" needs {leaf.layout.shape}, found {found}.')
         if not leaf.local.numel():
             return
-        items = create_read_items_for_chunk_list(path, self.chunks[path], [_chunk(leaf.layout)])
-        self.storage.read_data(dcp.LoadPlan(items), cast(Any, _Planner({path: leaf}))).wait()
+        offsets = torch.Size(cut.start for cut in leaf.layout.box)
+        wanted = dcp.ChunkStorageMetadata(offsets, leaf.local.shape)
+        items = create_read_items_for_chunk_list(path, self.chunks[path], [wanted])
+        self.storage.read_data(dcp.LoadPlan(items), cast(Any, _Planner(leaf.local))).wait()
 
 
 class _Planner:
-    """What DCP's storage asks of a planner once the plan is made."""
+    """What DCP's reader asks of a planner once the plan is made."""
 
-    def __init__(self, parts: Mapping[str, Sharded]) -> None:
-        self.parts = parts
-
-    def resolve_data(self, item: dcp.WriteItem) -> Tensor:
-        return self.parts[item.index.fqn].local.detach().contiguous()
+    def __init__(self, local: Tensor) -> None:
+        self.local = local
 
     def resolve_tensor(self, item: dcp.ReadItem) -> Tensor:
         spans = zip(item.dest_offsets, item.lengths, strict=True)
-        return self.parts[item.dest_index.fqn].local[tuple(slice(a, a + n) for a, n in spans)]
+        return self.local[tuple(slice(a, a + n) for a, n in spans)]
 
     def commit_tensor(self, item: dcp.ReadItem, tensor: Tensor) -> None:
         """The reader has already filled the tensor in place."""
 
 
-def _write(parts: Mapping[str, Sharded], folder: Path, rank: int) -> dict[str, str]:
-    """Write this rank's files, and return their checksums."""
-    items, files, size = [], {}, 0
-    for path, leaf in parts.items():
-        chunk, properties = _chunk(leaf.layout), TensorProperties(leaf.local.dtype)
-        data = TensorWriteData(chunk, properties, torch.Size(leaf.layout.shape))
-        index = MetadataIndex(path, chunk.offsets)
-        items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-        files[path], size = 1 + size // FILE_BYTES, size + leaf.local.nbytes
-    plan = dcp.SavePlan(items, {"fqn_to_index_mapping": files, "shard_index": rank + 1})
-    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-    results = writer.write_data(plan, cast(Any, _Planner(parts))).wait()
-    names = sorted({result.storage_data.relative_path for result in results})
-    return {name: _digest(folder / name) for name in names}
-
-
-def _tensors(named: Mapping[str, Any]) -> tuple[Mesh, dict[str, Sharded]]:
+def _tensors(named: Mapping[str, Any]) -> tuple[Mesh, Parts]:
     mesh = mesh_of(named)
     return mesh, {
         p: as_sharded(x, mesh) for p, x in named.items() if isinstance(x, Sharded | Tensor)
     }
 
 
-def _chunk(layout: Layout) -> dcp.ChunkStorageMetadata:
-    offsets = torch.Size(cut.start for cut in layout.box)
-    return dcp.ChunkStorageMetadata(offsets, torch.Size(layout.local_shape))
-
-
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,0 +1,64 @@
+"""A run's metrics.jsonl, with each step once, and its TensorBoard logs."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+FILE = "metrics.jsonl"
+
+
+def read(out: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each step's metrics and the length of their line, up to any line that a kill tore."""
+    with (out / FILE).open("rb") as file:
+        for line in file:
+            try:
+                metrics = json.loads(line)
+            except ValueError:
+                return
+            if not (line.endswith(b"\n") and isinstance(metrics, dict) and "step" in metrics):
+                return
+            yield metrics, len(line)
+
+
+class Log:
+    """The metrics of the steps after `start`, in place of any that an earlier launch left."""
+
+    def __init__(self, out: Path, start: int, tensorboard: bool) -> None:
+        self.file = (out / FILE).open("a")
+        self.file.truncate(sum(size for metrics, size in read(out) if metrics["step"] <= start))
+        self.board = None
+        if tensorboard:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self.board = SummaryWriter(str(out / "tensorboard"), purge_step=start + 1)
+
+    def write(self, metrics: Mapping[str, Any]) -> None:
+        # JSON has no word for a number that is not finite, such as the norm of a skipped step.
+        plain = json.loads(json.dumps(metrics), parse_constant=lambda _: None)
+        print(json.dumps(plain), file=self.file, flush=True)
+        if self.board:
+            for name, value in metrics.items():
+                for tag, number in _scalars(name, value) if name != "step" else ():
+                    self.board.add_scalar(tag, number, metrics["step"])
+
+    def sync(self) -> None:
+        """Before a save: a checkpoint must not outlive the lines of its steps."""
+        os.fsync(self.file.fileno())
+        if self.board:
+            self.board.flush()
+
+    def close(self) -> None:
+        self.file.close()
+        if self.board:
+            self.board.close()
+
+
+def _scalars(tag: str, value: Any) -> Iterator[tuple[str, float]]:
+    if isinstance(value, list):
+        for i, item in enumerate(value):
+            yield from _scalars(f"{tag}/{i}", item)
+    elif math.isfinite(value):
+        yield tag, value

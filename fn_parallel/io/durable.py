@@ -1,0 +1,81 @@
+"""Files and folders that appear whole or not at all, whenever the process or the machine dies."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from fn_parallel.core.errors import Failure, InputError
+from fn_parallel.core.mesh import Mesh
+
+DISK_FULL = errno.ENOSPC, errno.EDQUOT
+
+
+def hidden(path: Path) -> Path:
+    """The name of a file or folder while it is being written or removed."""
+    path = path.resolve()
+    return path.with_name(f".{path.name}.partial")
+
+
+@contextmanager
+def creating(folder: Path, mesh: Mesh) -> Iterator[Path]:
+    """A place to write, which takes the folder's name once it is durable. Use `writing` in it."""
+    with drafting(folder, mesh) as partial:
+        yield partial
+        with writing(folder, mesh):
+            if mesh.rank == 0:
+                publish(folder)
+
+
+@contextmanager
+def drafting(folder: Path, mesh: Mesh) -> Iterator[Path]:
+    """An empty hidden folder, which is removed afterwards unless it was published."""
+    partial = hidden(folder)
+    with mesh.agree():
+        try:
+            if folder.exists() and any(folder.iterdir()):
+                raise InputError(
+                    f"{folder}: already holds files, which are never overwritten. Use a new folder."
+                )
+            if mesh.rank == 0:
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir(parents=True)
+        except OSError as error:
+            kind = Failure if error.errno in DISK_FULL else InputError
+            raise kind(f"{folder}: {error.strerror}.") from None
+    try:
+        yield partial
+    finally:
+        if mesh.rank == 0:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def writing(folder: Path, mesh: Mesh) -> Iterator[None]:
+    """All ranks leave together, with one message if any could not write."""
+    with mesh.agree():
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise Failure(f"{folder} was not written: {error}") from None
+
+
+def publish(path: Path) -> None:
+    """Give a hidden file or folder its name, once all of it is on the disk."""
+    partial = hidden(path)
+    for each in [*partial.rglob("*"), partial]:
+        sync(each)
+    partial.rename(path.resolve())
+    sync(partial.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,280 @@
+"""A run that stops and continues is the run that never stopped."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import threading
+from itertools import count
+from unittest import mock
+
+import pytest
+import runs
+import torch
+from commands import ROOT, in_process, metrics
+from pool import wholes
+
+import fn_parallel as fp
+from fn_parallel import models
+from fn_parallel.cli import stop
+from fn_parallel.cli.step import Trainer
+from fn_parallel.core.errors import Failure
+from fn_parallel.io import checkpoint
+
+SINGLE = {"mesh": {"dp": 1}}
+ZERO = {"mesh": {"dp": 2}, "batch": "dp", "zero": {"stage": 1}}
+SPLIT = {
+    "mesh": {"ep": 2, "tp": 2},
+    "batch": "ep",
+    "split": {"experts": "ep", "heads": "tp", "vocab": "tp"},
+    "zero": {"stage": 3},
+}
+
+
+@pytest.fixture
+def file(tmp_path, reference, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return runs.write(tmp_path, reference("mixtral").folder)
+
+
+@pytest.fixture
+def out(file):
+    return file.parent / "out"
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, reference):
+    file = runs.write(tmp_path_factory.mktemp("unbroken"), reference("mixtral").folder)
+    assert in_process("train", file) == 0
+    return file.parent / "out"
+
+
+def after_step(number, action):
+    """Call `action(state, metrics)` at the end of a step."""
+
+    def step(self, state, batch, real=Trainer.step):
+        state, metrics = real(self, state, batch)
+        if state.step == number:
+            action(state, metrics)
+        return state, metrics
+
+    return mock.patch.object(Trainer, "step", step)
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+@pytest.mark.parametrize("keys", ["precision=bf16", "precision=fp32 optimizer.name=sgd"])
+def test_n_steps_and_m_more_are_the_unbroken_runs_bits(ranks, file, out, keys):
+    keys = [*keys.split(), "optimizer.momentum=0.9", "deterministic=true"]
+    ranks(ZERO, runs.trained, file, *keys, f"out={file.parent}/whole")
+    ranks(ZERO, runs.trained, file, *keys, "steps=3")
+    shutil.rmtree(file.parent / "model")  # no stale weights can come back, and none are needed
+    ranks(ZERO, runs.trained, file, *keys)
+    runs.assert_same(out, file.parent / "whole")
+
+
+def test_a_run_continues_under_any_spec_and_sees_the_same_rows(ranks, file, out, unbroken):
+    reordered = SPLIT | {"mesh": {"tp": 2, "ep": 2}, "zero": {"stage": 2}}
+    three = {"mesh": {"dp": 3}, "batch": "dp"}
+    for steps, spec in {1: SPLIT, 3: reordered, 4: SINGLE, 6: three, 8: ZERO}.items():
+        ranks(spec, runs.trained, file, f"steps={steps}", f"micro_batches={1 + steps % 3}")
+    runs.assert_same(out, unbroken, 1e-10)
+
+
+def test_raising_steps_keeps_the_schedule_as_first_launched_and_takes_back_done(file, out):
+    keys = "train", file, "optimizer.decay_until=null"
+    assert in_process(*keys, "steps=4") == 0
+    seen = []
+    with after_step(5, lambda *_: seen.append((out / "done").exists())):
+        assert in_process(*keys, "steps=6", "precision=null") == 0
+    rates = [line["lr"] for line in metrics(out)]
+    assert rates == pytest.approx([5e-3, 1e-2, 5.5e-3, 1e-3, 1e-3, 1e-3])
+    assert seen == [False] and (out / "done").exists()
+    assert runs.state(out)["params.embed"].dtype == torch.float64
+
+
+def test_a_finished_run_is_left_as_it_is(file, out, unbroken):
+    assert in_process("train", file, "checkpoint.keep=2") == 0
+    assert sorted(os.listdir(out / "checkpoints")) == ["step-6", "step-8"]
+    before = contents(out)
+    (out / "done").unlink()  # as if killed just after the last save
+    with mock.patch.object(Trainer, "start", side_effect=AssertionError):
+        assert in_process("train", file) == 0
+    assert contents(out) == before
+
+
+def test_a_key_that_no_longer_fits_is_refused_by_name_and_nothing_is_lost(file, out, capsys):
+    assert in_process("train", file, "steps=3") == 0
+    before, rows = contents(out), (file.parent / "rows.jsonl").read_text()
+    (file.parent / "other.jsonl").write_text(rows + '\n{"input_ids": [1, 2]}')
+    for override in [
+        *("seed=1", "batch=4", "precision=fp32", "model=other", "trainable=[embed]", "steps=2"),
+        *("optimizer.lr=1", "optimizer.decay_until=9", "data.seq_len=8", "data.shuffle=false"),
+        "data.path=other.jsonl",
+    ]:
+        capsys.readouterr()
+        assert in_process("train", file, override) == 2
+        (message,) = capsys.readouterr().err.splitlines()
+        assert f"{override.partition('=')[0]} " in message
+    assert contents(out) == before
+
+
+def test_the_same_data_and_the_run_itself_may_move(file, out, unbroken):
+    assert in_process("train", file, "steps=3") == 0
+    (file.parent / "rows.jsonl").rename("moved.jsonl")
+    out.rename("there")
+    keys = "data.path=moved.jsonl", "out=there", "checkpoint.every=5", "time_limit=1d"
+    assert in_process("train", "there/run.yaml", "steps=8", *keys) == 0
+    runs.assert_same(file.parent / "there", unbroken)
+
+
+def test_the_stored_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "tests/format-1", "out/checkpoints/step-1")
+    (tmp_path / "ids.jsonl").write_text('{"input_ids": [1, 2, 3, 0]}')
+    before = runs.state(tmp_path / "out")
+    assert in_process("train", ROOT / "tests/format-1/run.yaml", "steps=2") == 0
+    after = runs.state(tmp_path / "out")
+    assert after["step"] == after["opt_state.1.step"] == 2
+    assert after["params.embed"].equal(before["params.embed"])  # its rate is 0
+
+
+def test_metrics_past_the_checkpoint_and_a_torn_line_are_dropped(file, out, unbroken):
+    assert in_process("train", file, "steps=5") == 0
+    shutil.rmtree(out / "checkpoints/step-5")
+    with (out / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 6, "lo')
+    assert in_process("train", file) == 0
+    runs.assert_same(out, unbroken)
+
+
+def edit(path, change):
+    path.write_bytes(change(path.read_bytes()))
+
+
+def shard(folder):
+    return next(folder.glob("*.safetensors"))
+
+
+DAMAGE = {
+    "a bit": lambda at: edit(shard(at), lambda x: x[:-1] + bytes([x[-1] ^ 1])),
+    "no shard": lambda at: shard(at).unlink(),
+    "a count": lambda at: edit(at / "checkpoint.json", lambda x: x.replace(b'p": 6', b'p": 7')),
+    "torn manifest": lambda at: edit(at / "checkpoint.json", lambda x: x[:100]),
+    "run file": lambda at: edit(at / "run.yaml", lambda x: x.replace(b"seed: 0", b"seed: 1")),
+}
+
+
+@pytest.mark.parametrize("name", DAMAGE)
+def test_a_damaged_checkpoint_is_named_and_the_one_before_used(file, out, unbroken, capsys, name):
+    assert in_process("train", file, "steps=6") == 0
+    DAMAGE[name](out / "checkpoints/step-6")
+    for command in ("export", out, "hf"), ("train", file):
+        capsys.readouterr()
+        assert in_process(*command) == 0
+        said = capsys.readouterr()
+        assert "step-6/" in said.err and ("step-4 to" in said.out or "after step 4" in said.out)
+    runs.assert_same(out, unbroken)
+    assert runs.saved(out) == [4, 6, 8] and (out / "checkpoints/step-6.damaged").is_dir()
+
+
+def test_a_newer_format_or_no_sound_checkpoint_is_refused(file, out, capsys):
+    assert in_process("train", file, "steps=4") == 0
+    newest = out / "checkpoints/step-4/checkpoint.json"
+    newest.write_text(json.dumps(json.loads(newest.read_text()) | {"format": 2}))
+    assert in_process("train", file) == 2 and "format 2" in capsys.readouterr().err
+    newest.unlink()
+    DAMAGE["a bit"](out / "checkpoints/step-2")
+    before = contents(out)
+    assert in_process("train", file) == 2 and "step-2/" in capsys.readouterr().err
+    assert contents(out) == before
+
+
+def signalled(spec, mesh, file, rank, number):
+    with after_step(3, lambda *_: mesh.rank == rank and signal.raise_signal(number)):
+        runs.trained(spec, mesh, file)
+
+
+@pytest.mark.parametrize(("rank", "number"), [(0, "SIGTERM"), (1, "SIGUSR1"), (1, "SIGINT")])
+def test_a_signal_to_one_rank_saves_at_the_end_of_the_step(ranks, file, out, rank, number):
+    ranks(ZERO, signalled, file, rank, signal.Signals[number])
+    assert runs.saved(out) == [2, 3] and len(metrics(out)) == 3 and not (out / "done").exists()
+
+
+def test_a_run_is_saved_and_stopped_by_its_time_limit(file, out, unbroken, capsys):
+    assert [stop.seconds(x) for x in ("3h50m", "1d 2s", "1.5m", 7)] == [13800, 86402, 90, 7]
+    steps = count(1)  # on this clock, a step takes an hour
+    with mock.patch.object(stop, "time", mock.Mock(monotonic=lambda: 3600 * next(steps))):
+        assert not stop.Clock(4 * 3600, state_bytes=0).is_up()
+        assert stop.Clock(4 * 3600, state_bytes=3600 * stop.WRITE_SPEED).is_up()
+    assert in_process("train", file, "time_limit=0.001s") == 0
+    assert "Stopped by time_limit" in capsys.readouterr().out
+    assert runs.saved(out) == [1] and not (out / "done").exists()
+    assert in_process("train", file, "time_limit=1h") == 0
+    runs.assert_same(out, unbroken)
+
+
+def changed_during_a_save(spec, mesh, source, folder):
+    params = models.from_pretrained(source).load(spec, mesh)
+    expected, go = {path: x.clone() for path, x in wholes(params).items()}, threading.Event()
+
+    def slow(*args, real=checkpoint._write):
+        assert mesh.rank != 1 or go.wait(60)
+        return real(*args)
+
+    with mock.patch.object(checkpoint, "_write", slow):
+        saving = fp.save(params, folder, background=True)
+        for leaf in fp.leaves(params).values():
+            leaf.local.fill_(torch.nan)
+        assert not saving.done() and not folder.exists()
+        mesh.exchange(None)
+        go.set()
+        while not saving.done():
+            fp.global_norm(params)  # training's collectives go on meanwhile
+    torch.testing.assert_close(wholes(fp.load(params, folder)), expected, rtol=0, atol=0)
+
+
+def test_a_background_save_returns_at_once_and_writes_a_snapshot(ranks, reference, tmp_path):
+    ranks(SPLIT, changed_during_a_save, reference("mixtral").folder, tmp_path / "step")
+    assert os.listdir(tmp_path) == ["step"]
+
+
+def out_of_room(spec, mesh, file):
+    """The kernel lets rank 1 write no file beyond 1 kB."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def shrink(*_):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]) if mesh.rank else before)
+
+    with after_step(4, shrink), pytest.raises(Failure) as failure:
+        runs.trained(spec, mesh, file, "checkpoint.keep=1")
+    resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    return str(failure.value)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(ranks, file, out, unbroken):
+    ranks(ZERO, runs.trained, file, "steps=2")
+    assert all("step-4 was not written" in text for text in ranks(ZERO, out_of_room, file))
+    assert os.listdir(out / "checkpoints") == ["step-2"] and not (out / "done").exists()
+    assert in_process("train", file) == 0
+    runs.assert_same(out, unbroken, 1e-10)
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_a_checkpoint(file, out, unbroken, capsys):
+    with after_step(4, lambda _, metrics: metrics["grad_norm"].fill_(torch.inf)):
+        assert in_process("train", file) == 1
+    assert "step 4 diverged" in capsys.readouterr().err
+    assert os.listdir(out / "checkpoints") == ["step-2"] and len(metrics(out)) == 3
+    assert in_process("train", file) == 0
+    runs.assert_same(out, unbroken)
+
+
+def test_the_deterministic_switch_holds_for_the_run_alone(file):
+    seen = []
+    with after_step(1, lambda *_: seen.append(torch.are_deterministic_algorithms_enabled())):
+        assert in_process("train", file, "steps=1", "deterministic=true") == 0
+        assert in_process("train", file, "steps=1", "out=other") == 0
+    assert seen == [True, False]

@@ -193,3 +193,16 @@ def test_running_out_of_memory_or_disk_is_told_without_a_traceback(out, capsys):
             assert in_process("train", "run.yaml") == 1
         said = capsys.readouterr().err
         assert all(word in said for word in ["rank 0", *words]) and "Traceback" not in said
+
+
+@pytest.mark.parametrize(
+    ("training", "again"), [("true", True), ("touch done", False), ("false", False)]
+)
+def test_the_slurm_script_queues_again_only_after_a_clean_stop(tmp_path, training, again):
+    for name, body in {"srun": training, "scontrol": 'echo "$@" | tee -a asked'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.defpath}", "SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-2]"}
+    done = subprocess.run([ROOT / "examples/slurm.sh", ".", "run.yaml"], cwd=tmp_path, env=env)
+    assert ("requeue 7" in (tmp_path / "asked").read_text()) == again
+    assert done.returncode == (training == "false")

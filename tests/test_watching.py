@@ -33,7 +33,7 @@ def test_eval_loss_counts_each_held_out_target_once(ranks, reference, file, rows
     ranks(SPLIT, runs.trained, file, *keys, *still, "steps=3")
     expected = reference("mixtral").trainee()[1](ids[:rows], labels[:rows]).item()
     losses = [line.get("eval_loss") for line in metrics(file.parent / "out")]
-    assert losses == pytest.approx([None, expected, expected], rel=0, abs=1e-10)
+    assert losses == [None, *[pytest.approx(expected, rel=0, abs=1e-10)] * 2]
 
 
 def test_eval_changes_no_weight_and_data_with_no_targets_is_refused(file, capsys):

@@ -9,4 +9,6 @@ optimizer:
   lr: 1e-4
   schedule: cosine
   warmup: 10
+checkpoint:
+  every: 50
 out: runs/finetune

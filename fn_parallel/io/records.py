@@ -38,7 +38,7 @@ class Reader:
                 if isinstance(content, Piece):
                     records.append(self._text(content))
                 else:
-                    parsed = parse_json(content) if isinstance(content, str) else content
+                    parsed = _parse(content) if isinstance(content, str) else content
                     records.append(self._record(parsed, field))
         return records
 
@@ -103,6 +103,13 @@ class Reader:
                 raise InputError(f"attention_mask must line up with {key}.")
             ids, labels = ids[real], labels[real]
         return Record(ids, labels.astype("<i4"))
+
+
+def _parse(line: str) -> Any:
+    try:
+        return parse_json(line)
+    except InputError as error:
+        raise InputError(f"{error} Each line must be one JSON object.") from None
 
 
 def _integers(record: dict[str, Any], name: str) -> np.ndarray:

@@ -3,99 +3,98 @@
 Shape letters are listed in `fn_parallel.ops`. Activations between layers are [T, D], T = B * S.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fn_parallel import Axes, Batch, Sharded, gather, ops, psum, scan
-from fn_parallel.models.config import Config, Experts
-from fn_parallel.models.tree import MLP, Attention, Decoder, Layer, MoE
+from fn_parallel import Batch, InputError, Sharded, gather, ops, psum, scan
+from fn_parallel.core import fast
+from fn_parallel.core.batch import IGNORE
+from fn_parallel.models.attention import attention
+from fn_parallel.models.config import Config
+from fn_parallel.models.context import (
+    Context,
+    Place,
+    context_of,
+    dropout,
+    own,
+    row_keys,
+    sequence_of,
+)
+from fn_parallel.models.layers import mlp, norm
+from fn_parallel.models.moe import Balancing, Routing, moe, penalties
+from fn_parallel.models.tree import Decoder, Layer
+from fn_parallel.ops.cache import Cache
 
 
-@dataclass(frozen=True)
-class Context:
-    """What the blocks know of their tokens."""
+def hidden_states(
+    c: Config,
+    p: Decoder,
+    batch: Batch,
+    key: Tensor | None = None,
+    balancing: bool = False,
+    caches: Sequence[Cache | None] = (),
+) -> tuple[Tensor | None, list[Routing | None]]:
+    """The last layer's normed output and each layer's routing, where they are on this stage."""
+    at, keys = context_of(c, batch, p.embed.layout.dtype, balancing), row_keys(c, batch, key)
 
-    positions_BS: Tensor  # on the host
-    cos_BSR: Tensor
-    sin_BSR: Tensor
-    real_T: Tensor
-    axes: Axes  # that split the tokens
+    def embed() -> Tensor:
+        x_TD = ops.embedding(own(batch, "tokens", 0), gather(p.embed), c.padding_token, at.axes)
+        if p.positions is not None:
+            x_TD = x_TD + ops.embedding(own(batch, "positions", 0), gather(p.positions))
+        return dropout(x_TD, c.dropout.embedding, keys[-1], 0, at)
+
+    windows, gains = c.windows or [None] * c.layers, c.score_gains or [1.0] * c.layers
+    places = map(Place, windows, gains, keys, caches or [None] * c.layers)
+    x_TD, routings = scan(block, list(zip(p.layers, places, strict=True)), embed, c, at)
+    if x_TD is None:
+        return None, routings
+    return norm(x_TD, gather(p.norm), gather(p.norm_bias), c.norm_eps), routings
 
 
-def hidden_states(c: Config, p: Decoder, batch: Batch) -> tuple[Tensor, Sharded, list[Tensor]]:
-    """The last layer's normed output, the head to apply to it, and each MoE layer's load."""
-    table = gather(p.embed)
-    x_TD = ops.embedding(batch["tokens"].flatten(), table, c.padding_token)
-    cos_BSR, sin_BSR = c.rope.tables(batch["positions"], c.head_dim, x_TD.dtype)
-    context = Context(
-        batch.host("positions"), cos_BSR, sin_BSR, batch["real"].flatten(), batch.axes
-    )
-    x_TD, loads = scan(block, p.layers, x_TD, c, context)
-    head = table if p.head is None else gather(p.head)
-    return norm(gather(p.norm), x_TD, c), head, [load for load in loads if load is not None]
-
-
-def block(p: Layer, x_TD: Tensor, c: Config, context: Context) -> tuple[Tensor, Tensor | None]:
-    x_TD = x_TD + attention(p.attn, norm(p.attn_norm, x_TD, c), c, context)
+def block(
+    layer: tuple[Layer, Place], x_TD: Tensor, c: Config, at: Context
+) -> tuple[Tensor, Routing | None]:
+    (p, place), routing = layer, None
+    y_TD = attention(p.attn, norm(x_TD, p.attn_norm, p.attn_norm_bias, c.norm_eps), c, at, place)
+    x_TD = x_TD + dropout(y_TD, c.dropout.residual, place.keys_B, 0, at)
+    y_TD = norm(x_TD, p.mlp_norm, p.mlp_norm_bias, c.norm_eps)
     if p.mlp is not None:
-        return x_TD + mlp(p.mlp, norm(p.mlp_norm, x_TD, c)), None
-    assert p.moe is not None and c.experts is not None
-    y_TD, load_E = moe(p.moe, norm(p.mlp_norm, x_TD, c), c.experts, context)
-    return x_TD + y_TD, load_E
+        y_TD = mlp(p.mlp, y_TD, c, at.axes)
+    elif p.moe is not None:
+        y_TD, routing = moe(p.moe, y_TD, c, at)
+    return x_TD + dropout(y_TD, c.dropout.residual, place.keys_B, 1, at), routing
 
 
-def norm(weight_D: Sharded, x_TD: Tensor, c: Config) -> Tensor:
-    return F.rms_norm(x_TD, (c.hidden,), weight_D.local, c.norm_eps)
+def head(p: Decoder) -> Sharded:
+    return gather(p.embed if p.head is None else p.head)
 
 
-def attention(p: Attention, x_TD: Tensor, c: Config, context: Context) -> Tensor:
-    def project(weight: Sharded, bias: Sharded | None) -> Tensor:
-        shape = *context.positions_BS.shape, weight.local.shape[0] // c.head_dim, c.head_dim
-        return biased(ops.linear(x_TD, weight), bias).view(shape)
-
-    def rotate(x: Tensor, head_norm: Sharded | None) -> Tensor:
-        weight = None if head_norm is None else head_norm.local
-        return ops.rotate(x, context.cos_BSR, context.sin_BSR, weight, c.norm_eps)
-
-    q_BSHK = rotate(project(p.q, p.q_bias), p.q_norm)
-    k_BSGK = rotate(project(p.k, p.k_bias), p.k_norm)
-    v_BSGK = project(p.v, p.v_bias)
-    if p.k.axes("heads").size < p.q.axes("heads").size:  # key heads that do not divide are whole
-        wanted = [head // (c.heads // c.kv_heads) for head in p.q.span("heads")]
-        k_BSGK, v_BSGK = serving(k_BSGK, wanted), serving(v_BSGK, wanted)
-    out_BSHK = ops.causal_attention(q_BSHK, k_BSGK, v_BSGK, context.positions_BS)
-    y_TD = ops.linear(out_BSHK.flatten(2).flatten(0, 1), p.o)
-    return biased(psum(y_TD, p.o.axes("heads")), p.o_bias)
-
-
-def serving(x_BSGK: Tensor, wanted: list[int]) -> Tensor:
-    """The key head that each query head here wants, shared between them where that is even."""
-    if not wanted:
-        return x_BSGK[:, :, :0]
-    if all(wanted.count(head) == wanted.count(wanted[0]) for head in wanted):
-        return x_BSGK[:, :, wanted[0] : wanted[-1] + 1]
-    return torch.stack([x_BSGK[:, :, head] for head in wanted], 2)
-
-
-def mlp(p: MLP, x_TD: Tensor) -> Tensor:
-    gate_TF = biased(ops.linear(x_TD, p.gate), p.gate_bias)
-    up_TF = biased(ops.linear(x_TD, p.up), p.up_bias)
-    y_TD = ops.linear(F.silu(gate_TF) * up_TF, p.down)
-    return biased(psum(y_TD, p.down.axes("mlp")), p.down_bias)
-
-
-def moe(p: MoE, x_TD: Tensor, c: Experts, context: Context) -> tuple[Tensor, Tensor]:
-    """The layer's output, and how many real tokens chose each expert."""
-    logits_TE = ops.linear(x_TD, p.router, wide=True)
-    chosen_TK, weights_TK = ops.route(logits_TE, c.top_k, c.normalize)
-    e = p.experts
-    y_TD = ops.routed_experts(x_TD, chosen_TK, weights_TK, e.gate, e.up, e.down, context.axes)
-    chose_TE = (chosen_TK[..., None] == torch.arange(c.count, device=x_TD.device)).any(1)
-    return y_TD, (chose_TE & context.real_T[:, None]).sum(0)
-
-
-def biased(x: Tensor, bias: Sharded | None) -> Tensor:
-    return x if bias is None else x + bias.local
+def loss(
+    c: Config, b: Balancing, p: Decoder, batch: Batch, key: Tensor | None
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    balancing = bool(c.experts and (b.balance or b.z_loss))
+    x_TD, routings = hidden_states(c, p, batch, key, balancing)
+    positions, targets_T = sequence_of(batch).axes, own(batch, "targets", IGNORE)
+    if x_TD is None:
+        total = targets_T.new_zeros((), dtype=fast.wide(p.embed.layout.dtype))
+    else:
+        total = ops.cross_entropy(x_TD, head(p), targets_T, batch.axes | positions)
+    count, aux = (targets_T != IGNORE).sum(), {}
+    if c.experts:
+        none_E = targets_T.new_zeros(c.experts.count)
+        sparse = [routings[i] for i in sorted(c.experts.layers)]
+        loads = [none_E if routing is None else routing.load_BE.sum(0) for routing in sparse]
+        aux["expert_load"] = psum(torch.stack(loads), positions)
+    if balancing:
+        if not batch.real_tokens or not batch.targets:
+            raise InputError("balancing needs a step with targets, from `fp.data.batch`.")
+        here = [routing for routing in routings if routing is not None]
+        terms = penalties(here, b.balance_over, batch) if here else total.new_zeros(2)
+        terms = terms / batch.real_tokens
+        # The objective is the total over the step's targets, and the terms are means already.
+        parts = psum(torch.cat([total[None] / batch.targets, terms]).detach(), positions)
+        aux |= dict(zip(["cross_entropy", "balance_loss", "z_loss"], parts, strict=True))
+        total = total + (b.balance * terms[0] + b.z_loss * terms[1]) * batch.targets
+    return total, count, aux

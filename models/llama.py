@@ -12,5 +12,8 @@ class Llama(Family, frozen=True, kw_only=True):
 
     def decoder(self) -> Config:
         return replace(
-            super().decoder(), attention_bias=self.attention_bias, mlp_bias=self.mlp_bias
+            super().decoder(),
+            qkv_bias=self.attention_bias,
+            o_bias=self.attention_bias,
+            mlp_bias=self.mlp_bias,
         )

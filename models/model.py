@@ -1,42 +1,37 @@
 """A model as users hold it: a description, the functions over its weights, and its files."""
 
 import json
+import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 import fn_parallel as fp
-from fn_parallel import Batch, InputError, Mesh, Spec, ops
+from fn_parallel import Batch, InputError, Mesh, Spec
 from fn_parallel.core import fast
 from fn_parallel.core.batch import IGNORE
-from fn_parallel.core.errors import suggest
 from fn_parallel.core.params import empty
-from fn_parallel.core.settings import blame, convert
-from fn_parallel.core.trees import map_leaves
+from fn_parallel.core.settings import blame
+from fn_parallel.core.trees import map_leaves, with_leaves
 from fn_parallel.io import checkpoint, hub
-from fn_parallel.models import decoder, weights
+from fn_parallel.models import decoder, families, generation, weights
 from fn_parallel.models.config import Config
-from fn_parallel.models.family import UNSUPPORTED, Family
-from fn_parallel.models.llama import Llama
-from fn_parallel.models.mixtral import Mixtral
-from fn_parallel.models.qwen3 import Qwen3
-from fn_parallel.models.qwen3_moe import Qwen3Moe
+from fn_parallel.models.family import Family
+from fn_parallel.models.moe import Balancing
 from fn_parallel.models.tree import Decoder, describe
 
-FAMILIES: dict[str, type[Family]] = {
-    "llama": Llama,
-    "mixtral": Mixtral,
-    "qwen3": Qwen3,
-    "qwen3_moe": Qwen3Moe,
+PRECISIONS = {
+    "fp64": torch.float64,
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
 }
-PRECISIONS = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16}
-STORED = (*PRECISIONS.values(), torch.float16)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +44,7 @@ class Model:
     _folder: Path | None = None  # with its config and tokenizer
     _files: dict[str, bytes] = field(default_factory=dict, repr=False)  # as they were when read
     _weights: Callable[[], Path] | None = None  # finds, or downloads, its weights
+    _balancing: Balancing = field(default_factory=Balancing)
 
     @cached_property
     def params(self) -> Decoder:
@@ -58,7 +54,7 @@ class Model:
     def load(self, spec: Spec, mesh: Mesh, precision: str | None = None, seed: int = 0) -> Decoder:
         """This rank's parts of the master weights: read if the model has any, else drawn.
 
-        `precision` is "fp64", "fp32" or "bf16"; by default bf16 on a GPU and fp32 on a CPU.
+        `precision` is "fp64", "fp32", "bf16" or "fp16"; by default bf16 on a GPU, else fp32.
         """
         if self._weights is None:
             layouts = self._layouts(spec, mesh, precision)
@@ -85,29 +81,98 @@ class Model:
     def loss(
         self, params: Decoder, batch: Batch, key: Tensor | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """The summed cross-entropy of this rank's rows, their number of targets, and statistics.
+        """The summed cross-entropy of this rank's tokens, their number of targets, and statistics.
 
-        An MoE reports "expert_load", the tokens that chose each expert: [MoE layers, experts].
+        Dropout draws from `key`, and is off without one. An MoE reports "expert_load", the tokens
+        that chose each expert: [MoE layers, experts]. With a balance loss or a z-loss the sum has
+        those too, and "cross_entropy", "balance_loss" and "z_loss" report the means, unweighted.
         """
-        x_TD, head, loads = self._forward(params, batch)
-        targets_T = batch["targets"].flatten()
-        aux = {"expert_load": torch.stack(loads)} if loads else {}
-        return ops.cross_entropy(x_TD, head, targets_T), (targets_T != IGNORE).sum(), aux
+        self._check(batch.arrays)
+        return decoder.loss(self._config, self._balancing, params, batch, key)
 
     def logits(self, params: Decoder, batch: Batch) -> Tensor:
         """[rows, positions, vocabulary] for this rank's rows."""
-        x_TD, head, _ = self._forward(params, batch)
-        logits_TV = fp.all_gather(ops.linear(x_TD, head), head.axes("vocab"), 1, self._config.vocab)
-        return logits_TV.unflatten(0, batch.host("tokens").shape)
+        self._check(batch.arrays)
+        return generation.logits(self._config, params, batch)
 
-    def _forward(self, params: Decoder, batch: Batch) -> tuple[Tensor, fp.Sharded, list[Tensor]]:
-        vocab = self._config.vocab
-        for name in () if fast.transformed() else ("tokens", "targets"):
-            ids = batch.arrays[name].numpy()  # all ranks' rows, so that all refuse together
+    def generate(
+        self,
+        params: Decoder,
+        prompts: Sequence[Sequence[int]],
+        spec: Spec,
+        *,
+        max_new_tokens: int = 64,
+        temperature: float = 0.0,
+        seed: int = 0,
+        stop: Collection[int] = (),
+    ) -> list[list[int]]:
+        """Each prompt's continuation, up to and including a `stop` token, on every rank.
+
+        Temperature 0 is greedy. A draw depends on the seed and the prompt's place in the list.
+        """
+        prompts = [[int(token) for token in prompt] for prompt in prompts]
+        if not prompts or not all(prompts):
+            raise InputError("there must be a prompt, and each needs at least one token.")
+        if max_new_tokens < 0 or not 0 <= temperature < math.inf:
+            raise InputError("max_new_tokens and temperature must be finite, and 0 or more.")
+        last = max(map(len, prompts)) + max(1, max_new_tokens) - 2
+        tokens = torch.tensor([token for prompt in prompts for token in prompt])
+        self._check({"tokens": tokens, "positions": torch.tensor([last])})
+        axes, key = spec.row_axes(params.embed.layout.mesh), fp.key(seed)
+        return generation.generate(
+            self._config, params, prompts, axes, max_new_tokens, temperature, key, stop
+        )
+
+    def balanced(
+        self,
+        balance: float = 0.0,
+        balance_over: Literal["micro_batch", "sequence"] = "micro_batch",
+        z_loss: float = 0.0,
+        bias_rate: float = 0.0,
+    ) -> "Model":
+        """The model with these weights on its experts' balancing; a dense one has none to weigh.
+
+        See docs/models.md. For `bias_rate`, call `update_biases` after each step.
+        """
+        if balance_over not in ("micro_batch", "sequence"):
+            raise InputError(f'balance_over is "micro_batch" or "sequence", not "{balance_over}".')
+        if bias_rate and (experts := self._config.experts) and not experts.selection_bias:
+            raise InputError(
+                f"bias_rate needs a selection bias, which the files of a "
+                f"{self.hf_config['model_type']} model have no place for. Use balance instead."
+            )
+        return replace(self, _balancing=Balancing(balance, balance_over, z_loss, bias_rate))
+
+    def update_biases(self, params: Decoder, aux: Mapping[str, Tensor]) -> Decoder:
+        """Move each selection bias by `bias_rate` towards even loads, given a step's `aux`."""
+        if not (self._balancing.bias_rate and self._config.experts):
+            return params
+        load_LE, moved = aux["expert_load"], {}
+        signs_LE = (load_LE.sum(1, keepdim=True) - load_LE * load_LE.shape[1]).sign()
+        biases = {p: x for p, x in fp.leaves(params).items() if p.endswith(".selection_bias")}
+        for (path, bias), signs_E in zip(biases.items(), signs_LE, strict=True):
+            if bias.layout.held:
+                step_E = signs_E.to(bias.local.dtype) * self._balancing.bias_rate
+                moved[path] = fp.Sharded(bias.local + step_E, bias.layout)
+        return with_leaves(params, moved)
+
+    def _check(self, arrays: Mapping[str, Tensor]) -> None:
+        """Of all ranks' rows, so that all refuse together."""
+        vocab, table = self._config.vocab, self._config.learned_positions
+        for name in () if fast.transformed() else sorted({"tokens", "targets"} & set(arrays))[::-1]:
+            ids = arrays[name].numpy()
             bad = (ids >= vocab) | (ids < 0) & ((ids != IGNORE) | (name == "tokens"))
             if bad.any():
                 raise InputError(f"token id {ids[bad][0]} is outside the vocabulary of {vocab}.")
-        return decoder.hidden_states(self._config, params, batch)
+        if (
+            table
+            and not fast.transformed()
+            and (last := arrays["positions"].numpy().max(initial=0)) >= table
+        ):
+            raise InputError(
+                f"the model has {table} learned positions, too few for {last + 1} tokens. "
+                "Use shorter rows."
+            )
 
     def export(self, params: Decoder, folder: str | Path, dtype: torch.dtype | None = None) -> None:
         """Write a Hugging Face folder, by default in the source's dtype. All ranks must call it."""
@@ -123,7 +188,8 @@ class Model:
     ) -> None:
         config = dict(self.hf_config)
         source = config.pop("torch_dtype", None) or config.get("dtype")
-        dtype = dtype or next((d for d in STORED if str(d) == f"torch.{source}"), torch.float32)
+        named = {str(known): known for known in PRECISIONS.values()}
+        dtype = dtype or named.get(f"torch.{source}", torch.float32)
         config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
         files = self._files | {"config.json": json.dumps(config, indent=2).encode()}
         with checkpoint.creating(folder, mesh) as partial, checkpoint.writing(folder, mesh):
@@ -144,15 +210,7 @@ def default_precision(mesh: Mesh) -> Any:
 
 def from_config(config: Mapping[str, Any]) -> Model:
     """A model with fresh weights, from the contents of a Hugging Face config.json."""
-    kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES:
-        raise InputError(
-            f'model_type "{kind}" is not one of {", ".join(FAMILIES)}.'
-            + suggest(str(kind), FAMILIES)
-        )
-    for name in filter(config.get, UNSUPPORTED):
-        raise InputError(f'"{name}" is not supported yet. Remove it, or set it to 0.')
-    family = convert(dict(config), FAMILIES[kind])
+    family = families.read(config)
     return Model(dict(config), family, family.decoder())
 
 

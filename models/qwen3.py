@@ -17,4 +17,9 @@ class Qwen3(Family, frozen=True, kw_only=True):
 
     def decoder(self) -> Config:
         refuse_window(self.sliding_window if self.use_sliding_window else None)
-        return replace(super().decoder(), qk_norm=True, attention_bias=self.attention_bias)
+        return replace(
+            super().decoder(),
+            qk_norm=True,
+            qkv_bias=self.attention_bias,
+            o_bias=self.attention_bias,
+        )

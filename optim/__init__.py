@@ -1,5 +1,6 @@
 """Optimizers as chains of pure transformations over trees of leaves."""
 
+from fn_parallel.optim.loss_scale import with_loss_scale
 from fn_parallel.optim.schedules import schedule
 from fn_parallel.optim.transforms import (
     Transformation,
@@ -20,4 +21,5 @@ __all__ = [
     "schedule",
     "sgd",
     "train_only",
+    "with_loss_scale",
 ]

@@ -174,7 +174,7 @@ def train_only(params: Tree, patterns: str | Sequence[str]) -> Tree:
     included = [match(p, named, "trainable") for p in patterns if not p.startswith("!")]
     excluded = [match(p[1:], named, "trainable") for p in patterns if p.startswith("!")]
     chosen = set(named) if excluded and not included else set().union(*included)
-    chosen = chosen.difference(*excluded)
+    chosen = {path for path in chosen.difference(*excluded) if not named[path].layout.buffer}
     if not chosen:
         raise InputError(f"trainable: {list(patterns)} leaves nothing to train.")
     marked = {

@@ -47,7 +47,7 @@ def attention_backward_on_cpu(dout, q, k, v, out, lse, positions):
 
 
 if not GPU:
-    attention._forward.register_kernel("cpu", attention_on_cpu)
+    attention._kernel = attention_on_cpu
     attention._backward.register_kernel("cpu", attention_backward_on_cpu)
 
 
@@ -59,7 +59,6 @@ def fast_path():
     with ExitStack() as stack:
         if not GPU:
             stack.enter_context(mock.patch.object(fast, "on_gpu", lambda x: True))
-            stack.enter_context(mock.patch.dict(models.model.PRECISIONS, fp16=torch.float16))
             stack.enter_context(torch.compiler.set_stance(force_backend="aot_eager"))
         yield lambda: (counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()))
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from fn_parallel.core import fast
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.mesh import Axes
+from fn_parallel.core.sequence import Sequence
 
 IGNORE = -100  # the label of a token that is no target
 
@@ -25,6 +26,8 @@ class Batch:
     axes: Axes  # that split the rows
     targets: int | None = None  # in the whole step, if known
     first_row: int = 0
+    real_tokens: int | None = None  # in the whole step, if known
+    sequence: Sequence | None = None  # how a model may split the positions; the arrays are whole
 
     def __post_init__(self) -> None:
         rows = {name: len(array) for name, array in self.arrays.items()}

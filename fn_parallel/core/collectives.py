@@ -45,9 +45,22 @@ def all_to_all(x: Tensor, axes: Axes, send: Sequence[int], receive: Sequence[int
 
 def permute(x: Tensor, axes: Axes, shift: int = 1) -> Tensor:
     """Pass `x` to the rank `shift` places on, in a ring. Its transpose shifts back."""
-    send = [int(i == (axes.index + shift) % axes.size) for i in range(axes.size)]
-    receive = [int(i == (axes.index - shift) % axes.size) for i in range(axes.size)]
-    return all_to_all(x[None], axes, send, receive)[0]
+    return all_to_all(x[None], axes, only(axes, shift), only(axes, -shift))[0]
+
+
+def only(axes: Axes, shift: int) -> list[int]:
+    """Counts for `all_to_all`: one row for the rank `shift` places on, and none for the others."""
+    return [int(i == (axes.index + shift) % axes.size) for i in range(axes.size)]
+
+
+def spread(x_TD: Tensor, axes: Axes, token_axes: Axes) -> Tensor:
+    """The input of a layer whose weights `axes` split: all those ranks need the same tokens."""
+    return all_gather(x_TD, axes & token_axes)
+
+
+def collect(y_TD: Tensor, axes: Axes, token_axes: Axes) -> Tensor:
+    """That layer's output from the ranks' shares of it, for this rank's own tokens."""
+    return psum(reduce_scatter(y_TD, axes & token_axes), axes - token_axes)
 
 
 def start_all_to_all(

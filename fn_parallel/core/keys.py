@@ -28,6 +28,12 @@ def normal(key: Tensor, positions: Tensor) -> Tensor:
     return torch.erfinv(2 * uniform(key, positions) - 1) * 2**0.5
 
 
+def dropout(x: Tensor, rate: float, key: Tensor, positions: Tensor) -> Tensor:
+    """Zero a share of the elements, and scale up the rest. Keys and positions broadcast to `x`."""
+    kept = fold_in(key, positions) >= int(rate * 2**64) - 2**63
+    return torch.where(kept, x / (1 - rate), 0)
+
+
 def _mix(x: Tensor) -> Tensor:
     """SplitMix64's bijection. int64 arithmetic wraps as uint64's would."""
     x = x + _signed(0x9E3779B97F4A7C15)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from fn_parallel.core import transfers
 from fn_parallel.core.collectives import all_gather
 from fn_parallel.core.mesh import Axes, Mesh
 
@@ -31,13 +32,23 @@ class Dim:
     even: bool = False
 
 
+@dataclass(frozen=True)
+class Pipeline:
+    """A model cut into `chunks` runs of blocks, which are dealt round the stages along `axes`."""
+
+    axes: Axes
+    schedule: str
+    chunks: int
+
+
 @dataclass(frozen=True, repr=False)
 class Layout:
     """How one leaf lies on a mesh.
 
     A rank computes with its *slice*, cut by `split`. The ranks that share a slice are its
     `replicas`. Between steps those along `stored` each hold one *part* of it, so that each part
-    exists once for every rank along `copies`.
+    exists once for every rank along `copies`. All that is within a stage: under a `pipeline`, the
+    part is empty on the stages that are not its `holders`.
     """
 
     dims: tuple[Dim, ...]
@@ -48,6 +59,11 @@ class Layout:
     dtype: torch.dtype  # to compute in
     decay: bool = True
     trainable: bool = True
+    buffer: bool = False  # never trainable
+    pipeline: Pipeline | None = None
+    chunks: tuple[int, ...] = (0,)  # of the pipeline, that read the leaf
+    remat: str = "none"
+    offload: str = "none"
 
     @property
     def mesh(self) -> Mesh:
@@ -57,9 +73,26 @@ class Layout:
     def shape(self) -> tuple[int, ...]:
         return tuple(dim.size * dim.unit for dim in self.dims)
 
+    @property
+    def device(self) -> torch.device:
+        """Where the leaf is kept between steps."""
+        return self.mesh.device if self.offload == "none" else torch.device("cpu")
+
+    @property
+    def stages(self) -> Axes:
+        return self.pipeline.axes if self.pipeline else self.mesh.axes()
+
+    @cached_property
+    def holders(self) -> list[int]:
+        return sorted({chunk % self.stages.size for chunk in self.chunks})
+
+    @property
+    def held(self) -> bool:
+        return self.stages.index in self.holders
+
     @cached_property
     def replicas(self) -> Axes:
-        return reduce(Axes.__sub__, self.split, self.mesh.all)
+        return reduce(Axes.__sub__, self.split, self.mesh.all - self.stages)
 
     @cached_property
     def copies(self) -> Axes:
@@ -68,7 +101,7 @@ class Layout:
     @property
     def first(self) -> bool:
         """Whether this rank has the first copy of its part."""
-        return self.copies.index == 0
+        return self.copies.index == 0 and self.stages.index == self.holders[0]
 
     @cached_property
     def gathered(self) -> Layout:
@@ -78,6 +111,8 @@ class Layout:
     @cached_property
     def box(self) -> Box:
         """This rank's part of the whole leaf."""
+        if not self.held:
+            return (slice(0, 0),) * max(1, len(self.dims))
         box = []
         for i, (dim, axes) in enumerate(zip(self.dims, self.split, strict=True)):
             items = axes.span(dim.size)
@@ -92,7 +127,8 @@ class Layout:
 
     def __repr__(self) -> str:
         split = {d.name: axes for d, axes in zip(self.dims, self.split, strict=True) if axes.names}
-        return f"Layout({self.shape}, split={split}, stored={self.stored}, copies={self.copies})"
+        where = f"split={split}, stored={self.stored}, copies={self.copies}"
+        return f"Layout({self.shape}, {where}{f', stages={self.holders}' if self.pipeline else ''})"
 
 
 class Sharded:
@@ -121,13 +157,26 @@ class Sharded:
     def joined(self) -> Tensor:
         """This rank's slice, from its parts. The transpose is the gradient's reduce-scatter."""
         layout = self.layout
+        x = self.local if layout.offload == "none" else self.local.to(layout.mesh.device)
         if layout.stored.size == 1:
-            return self.local
+            return x
         size = layout.gathered.local_shape[layout.stored_dim]
-        return all_gather(self.local, layout.stored, layout.stored_dim, size).contiguous()
+        return all_gather(x, layout.stored, layout.stored_dim, size).contiguous()
 
     def whole(self) -> Tensor:
         """The whole leaf, on every rank. All ranks must call it."""
+        layout = self.layout
+        x = (
+            self._on_stage()
+            if layout.held
+            else self.local.new_empty(layout.shape, device=layout.mesh.device)
+        )
+        if layout.pipeline:
+            x = x.detach().clone(memory_format=torch.contiguous_format)
+            x = transfers.broadcast(x, layout.stages, layout.holders[0]).wait()
+        return x
+
+    def _on_stage(self) -> Tensor:
         x = self.joined()
         for i, (dim, axes) in enumerate(zip(self.layout.dims, self.layout.split, strict=True)):
             items = x.unflatten(i, (x.shape[i] // dim.unit, dim.unit))

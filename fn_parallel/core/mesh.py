@@ -45,10 +45,10 @@ class Axes:
     def __repr__(self) -> str:
         return f"[{', '.join(self.names)}]"
 
-    def span(self, size: int) -> range:
-        """This rank's share of `size` items. Shares are equal until the items run out."""
-        share = -(-size // self.size)
-        return range(min(size, self.index * share), min(size, (self.index + 1) * share))
+    def span(self, size: int, index: int | None = None) -> range:
+        """This rank's share of `size` items, or another's. They are equal until items run out."""
+        share, index = -(-size // self.size), self.index if index is None else index
+        return range(min(size, index * share), min(size, (index + 1) * share))
 
     def members(self) -> list[int]:
         """The mesh ranks in this rank's group, in order of `index`."""

@@ -19,11 +19,15 @@ class Param:
     """A shape of sizes and `Dim`s, an initialiser, and whether weight decay applies.
 
     `init` is a constant, or maps a key and positions in the flattened leaf to their values.
+    A `tied` leaf is read both before and after the blocks, so both ends of a pipeline hold it. A
+    `buffer` is state that no optimizer updates, and is never cast below float32.
     """
 
     shape: tuple[Dim | int, ...]
     init: float | Callable[[Tensor, Tensor], Tensor]
     decay: bool = True
+    tied: bool = False
+    buffer: bool = False
 
     @property
     def dims(self) -> tuple[Dim, ...]:
@@ -42,7 +46,7 @@ def initialize(params: Tree, layouts: Tree, key: Tensor) -> Tree:
 
 def empty(layout: Layout) -> Sharded:
     """An uninitialised master weight."""
-    dtype, device = fast.wide(layout.dtype), layout.mesh.device
+    dtype, device = fast.wide(layout.dtype), layout.device
     return Sharded(torch.empty(layout.local_shape, dtype=dtype, device=device), layout)
 
 
@@ -52,7 +56,7 @@ def _draw(param: Param, layout: Layout, key: Tensor) -> Sharded:
         leaf.local.fill_(param.init)
         return leaf
     out, box = torch.atleast_1d(leaf.local), layout.box or (slice(0, 1),)
-    first, *rest = [torch.arange(cut.start, cut.stop, device=out.device) for cut in box]
+    first, *rest = [torch.arange(cut.start, cut.stop, device=layout.mesh.device) for cut in box]
     rows = max(1, DRAW // max(1, math.prod(out.shape[1:])))
     for chunk, positions in zip(out.split(rows), first.split(rows), strict=True):
         for size, index in zip(layout.shape[1:], rest, strict=True):

@@ -2,10 +2,10 @@
 
 import io
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
@@ -103,14 +103,6 @@ def convert(data: Any, kind: type[T]) -> T:
         ) from None
 
 
-def without_planned(data: Mapping[Any, Any], planned: Mapping[str, Any]) -> dict[Any, Any]:
-    """Refuse the keys of features that are not built, unless set to the value that means off."""
-    for name, off in planned.items():
-        if data.get(name) not in (None, off):
-            raise InputError(f'"{name}" is not supported yet. Remove the key.')
-    return {name: value for name, value in data.items() if name not in planned}
-
-
 def _field(kind: Any, where: str) -> Any:
     """The type at a dotted place in a Struct; "*" steps into a mapping's values."""
     for name in filter(None, re.sub(r"\[\d+\]", "", where).split(".")):
@@ -118,7 +110,19 @@ def _field(kind: Any, where: str) -> Any:
             kind = get_args(kind)[-1]
         elif hasattr(kind, "__struct_fields__"):
             kind = next((f.type for f in msgspec.structs.fields(kind) if f.name == name), None)
+            kind = _struct_in(kind) or kind
     return kind
+
+
+def _struct_in(kind: Any) -> Any:
+    """The Struct that a type is, may be, or is a list of."""
+    if hasattr(kind, "__struct_fields__"):
+        return kind
+    return (
+        None
+        if get_origin(kind) is dict
+        else next(filter(None, map(_struct_in, get_args(kind))), None)
+    )
 
 
 def _choices(kind: Any) -> str:

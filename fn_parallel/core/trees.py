@@ -1,6 +1,7 @@
 """Pytrees with dotted leaf paths. They are torch's own, so `torch.func` takes them as they are."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar, dataclass_transform
@@ -70,6 +71,12 @@ def match(pattern: str, paths: Collection[str], where: str) -> set[str]:
             + suggest(pattern, paths)
         )
     return found
+
+
+def block_of(path: str) -> str | None:
+    """The block that a leaf is in, such as "layers.3."."""
+    found = re.match(r"(?:.*?\.)??layers\.\d+\.", path)
+    return found[0] if found else None
 
 
 def _is_leaf(x: Any) -> bool:

@@ -1,15 +1,24 @@
-"""The block loop: the one place that knows of ZeRO-3 gathers, prefetch and compilation."""
+"""The block loop: the one place that knows of gathers, recomputation, compilation and stages."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint, noop_context_fn, set_checkpoint_early_stop
 
-from fn_parallel.core import fast
-from fn_parallel.core.layout import Sharded
+from fn_parallel.core import fast, tape, transfers
+from fn_parallel.core.errors import InputError
+from fn_parallel.core.layout import Pipeline, Sharded
 from fn_parallel.core.trees import Tree, map_leaves
 from fn_parallel.engine.workspace import Slot
+
+Block = Callable[..., tuple[Tensor, Any]]
+NO_TRANSFORMS = (
+    "a pipeline has a first derivative only, from value_and_grad. Use a spec without one."
+)
 
 
 def gather(tree: Tree) -> Tree:
@@ -22,23 +31,74 @@ def gather(tree: Tree) -> Tree:
 
 
 def scan(
-    block: Callable[..., tuple[Tensor, Any]], layers: Sequence[Tree], x: Tensor, *args: Any
-) -> tuple[Tensor, list[Any]]:
+    block: Block, layers: Sequence[Tree], x: Tensor | Callable[[], Tensor], *args: Any
+) -> tuple[Any, list[Any]]:
     """Run `x, stats = block(weights, x, *args)` for each layer; return `x` and all the stats.
 
     On a GPU in 16 bits the block is compiled, once for all layers that are alike. Under ZeRO-3 a
     layer's weights are held only while it runs, and gathered while the one before it does.
+
+    Under a pipeline only some layers run here, and the others' stats are None. So is the `x`
+    returned, unless the last layer was among them. If the first `x` reads weights, give a function
+    that makes it: only the first stage calls that.
     """
+
+    def start() -> Tensor:
+        return x() if callable(x) else x
+
+    leaves = [_sharded(layer) for layer in layers]
+    pipeline = leaves[0][0].layout.pipeline if leaves and leaves[0] else None
+    if pipeline is None:
+        return _run(block, layers, start(), args)
+    stats: list[Any] = [None] * len(layers)
+
+    def run(chunk: int, x: Tensor | None) -> Tensor:
+        mine = [i for i, some in enumerate(leaves) if some[0].layout.chunks == (chunk,)]
+        x, found = _run(block, [layers[i] for i in mine], start() if x is None else x, args)
+        for i, value in zip(mine, found, strict=True):
+            stats[i] = value
+        return x
+
+    if not isinstance(slot := leaves[0][0].value, Slot):
+        if fast.transformed() or (torch.is_grad_enabled() and leaves[0][0].local.requires_grad):
+            raise InputError(NO_TRANSFORMS)
+        return _relay(run, pipeline), stats
+    own = slot.workspace.current
+    if own.scans:
+        raise InputError("under a pipeline, a loss can call `scan` only once.")
+    own.scans, y = 1, run(own.chunk, own.input)
+    if own.chunk + 1 == pipeline.chunks:
+        return y, stats
+    own.output = y
+    return None, stats
+
+
+def _relay(run: Callable[[int, Tensor | None], Tensor], pipeline: Pipeline) -> Tensor | None:
+    """A forward pass with no schedule: each chunk hands on to the next."""
+    stages = pipeline.axes
+    for chunk in range(stages.index, pipeline.chunks, stages.size):
+        x = run(
+            chunk, transfers.receive(stages, (chunk - 1) % stages.size).wait() if chunk else None
+        )
+        if chunk + 1 == pipeline.chunks:
+            return x
+        transfers.send(x, stages, (chunk + 1) % stages.size)()
+    return None
+
+
+def _run(block: Block, layers: Sequence[Tree], x: Tensor, args: Any) -> tuple[Tensor, list[Any]]:
     if fast.applies(x):
         block = fast.compiled(block, dynamic=False)
-    slots = [_slots(layer) for layer in layers]
-    units = [list(dict.fromkeys(slot.unit for slot in layer)) for layer in slots]
+    leaves = [_sharded(layer) for layer in layers]
+    slots = [[leaf.value for leaf in some if isinstance(leaf.value, Slot)] for some in leaves]
+    units = [list(dict.fromkeys(slot.unit for slot in some if slot.unit)) for some in slots]
     all_stats = []
     for i, layer in enumerate(layers):
         weights, last = _gather(layer, pin=fast.transformed()), i + 1 == len(layers)
         for unit in () if last else units[i + 1]:
             unit.fetch()
-        x, stats = block(weights, x, *args)
+        remat = leaves[i][0].layout.remat if leaves[i] else "none"
+        x, stats = _call(partial(_apply, block, weights, args), x, remat)
         all_stats.append(stats)
         if slots[i] and not fast.transformed():
             outputs = [y for y in pytree.tree_leaves((x, stats)) if isinstance(y, Tensor)]
@@ -46,9 +106,23 @@ def scan(
     return x, all_stats
 
 
-def _slots(tree: Tree) -> list[Slot]:
+def _apply(block: Block, weights: Tree, args: Any, x: Tensor) -> tuple[Tensor, Any]:
+    return block(weights, x, *args)
+
+
+def _call(block: Block, x: Tensor, remat: str) -> tuple[Tensor, Any]:
+    """A transform has no way to drop saved tensors, and keeps them: the numbers are the same."""
+    if remat == "none" or fast.transformed() or not torch.is_grad_enabled():
+        return block(x)
+    contexts = tape.record_and_replay if remat == "selective" else noop_context_fn
+    # Stopping at the last saved tensor could leave other ranks waiting in a collective after it.
+    with set_checkpoint_early_stop(False):
+        return checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+
+
+def _sharded(tree: Tree) -> list[Sharded]:
     found = pytree.tree_leaves(tree, is_leaf=lambda leaf: isinstance(leaf, Sharded))
-    return [x.value for x in found if isinstance(x, Sharded) and isinstance(x.value, Slot)]
+    return [leaf for leaf in found if isinstance(leaf, Sharded)]
 
 
 def _gather(tree: Tree, pin: bool) -> Tree:
@@ -57,6 +131,8 @@ def _gather(tree: Tree, pin: bool) -> Tree:
             return leaf
         if isinstance(leaf.value, Slot):
             return leaf.value.weight(pin)
+        if not leaf.layout.held:
+            return leaf
         # Cast last, so that the transpose sums the replicas' gradients in the master's dtype.
         return Sharded(leaf.joined().to(leaf.layout.dtype), leaf.layout.gathered)
 

@@ -22,7 +22,14 @@ def into_buckets(masters: dict[str, Sharded], micro_batches: int) -> list["Bucke
         layout = leaf.layout
         # Judged by the largest slice, so that all ranks make the same buckets.
         size = math.prod(-(-n // a.size) for n, a in zip(layout.shape, layout.split, strict=True))
-        kind = layout.stored, layout.copies, layout.zero, layout.dtype, layout.trainable
+        kind = (
+            layout.stored,
+            layout.copies,
+            layout.zero,
+            layout.dtype,
+            layout.trainable,
+            layout.offload,
+        )
         groups.setdefault(path if size >= ALONE else kind, {})[path] = leaf
     return [Bucket(group, micro_batches) for group in groups.values()]
 
@@ -34,12 +41,13 @@ class Bucket:
         self.masters = masters
         self.layouts = [leaf.layout for leaf in masters.values()]
         self.kind = self.layouts[0]  # what they all have in common
-        self.transient = self.kind.zero == 3 and self.kind.stored.size > 1
+        self.streamed = self.kind.offload == "all"
+        self.transient = self.streamed or (self.kind.zero == 3 and self.kind.stored.size > 1)
         self.weights: dict[str, Sharded] = {}
-        terms = micro_batches * self.kind.replicas.size
+        terms = micro_batches * self.kind.replicas.size * len(self.kind.chunks)
         first = self.kind.dtype if terms == 1 else fast.wide(self.kind.dtype)
         self.sums = {
-            path: GradientSum(leaf.layout.gathered.local_shape, first, leaf.local.device)
+            path: GradientSum(leaf.layout.gathered.local_shape, first, leaf.layout.mesh.device)
             for path, leaf in masters.items()
             if self.kind.trainable
         }
@@ -87,7 +95,7 @@ class Bucket:
         return Sharded(weight, layout, self.sums[path].sink)
 
     def release(self) -> None:
-        """Under ZeRO-3, free the gathered weights until the next `wait`."""
+        """Under ZeRO-3 or a full offload, free the weights until the next `wait`."""
         if self.transient and self.present:
             for weight in self.weights.values():
                 weight.local.untyped_storage().resize_(0)
@@ -96,8 +104,9 @@ class Bucket:
     def reduce(self, last: bool) -> Iterator[None]:
         """Sum the gradients over the replicas, yielding whenever a collective is in flight."""
         stored, copies = self.kind.stored, self.kind.copies
-        scatter = stored.size > 1 and (last or self.kind.zero >= 2)
-        if not self.sums or not (scatter or (last and copies.size > 1)):
+        scatter = stored.size > 1 and (last or self.kind.zero >= 2 or self.streamed)
+        unload = self.streamed or (last and self.kind.offload != "none")
+        if not self.sums or not (scatter or unload or (last and copies.size > 1)):
             return
         sums = zip(self.sums.values(), self.layouts, strict=True)
         flat = _join([_to_parts(total.take(), layout) for total, layout in sums])
@@ -105,13 +114,17 @@ class Bucket:
             transfer = transfers.reduce_scatter(flat, stored, "state")
             del flat
             yield
-            flat = transfer.wait() if self.reduced is None else self.reduced.add_(transfer.wait())
+            flat = transfer.wait()
             del transfer
+        if self.reduced is not None:
+            flat = fast.to_device(self.reduced, flat.device).add_(flat)
         self.reduced = flat
         if last and copies.size > 1:
             transfer = transfers.all_reduce(flat, copies, "state")
             yield
             transfer.wait()
+        if unload:
+            self.reduced = flat.cpu()
 
     def gradients(self) -> dict[str, Tensor]:
         """This rank's part of each gradient, once the last reduction is over."""

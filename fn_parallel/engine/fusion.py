@@ -61,7 +61,10 @@ def elementwise(rule: Rule, leaves: Sequence[Any], *scalars: Scalar, results: in
     """
     if not all(isinstance(leaf, Sharded) for leaf in leaves):
         return list(rule(*leaves, *scalars))
-    layout, operands = leaves[0].layout, (*leaves, *scalars)
+    layout = leaves[0].layout
+    if layout.offload != "none":
+        scalars = tuple(x.cpu() if isinstance(x, Tensor) else x for x in scalars)
+    operands = (*leaves, *scalars)
     tensors = [_value(x) for x in operands if not pending(x)]
     if fast.transformed() or any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
         return [Sharded(x, layout) for x in rule(*map(_value, operands))]
@@ -108,7 +111,8 @@ def working_copy(master: Sharded) -> Tensor:
     x, source = master.local.detach(), master.value
     if isinstance(source, Pending) and source.working and source.working[1] == x._version:
         x = source.working[0].detach()
-    return x.to(master.layout.dtype)
+    x = x.to(master.layout.dtype)
+    return x if master.layout.offload == "none" else fast.to_device(x, master.layout.mesh.device)
 
 
 def trace(sources: Sequence[Pending]) -> tuple[list[Call], list[Sharded]]:

@@ -1,6 +1,6 @@
 """The rule: the objective is the total sum over the total count, and replicas add gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,11 +11,12 @@ from fn_parallel.core import fast
 from fn_parallel.core.batch import Batch
 from fn_parallel.core.collectives import psum
 from fn_parallel.core.errors import InputError
-from fn_parallel.core.layout import Sharded, as_sharded, mesh_of
-from fn_parallel.core.mesh import Axes
+from fn_parallel.core.layout import Pipeline, Sharded, as_sharded, mesh_of
+from fn_parallel.core.mesh import Axes, Mesh
 from fn_parallel.core.trees import Tree, leaves, tree_map, with_leaves
-from fn_parallel.engine.blocks import gather
+from fn_parallel.engine.blocks import NO_TRANSFORMS, gather
 from fn_parallel.engine.fusion import scaled, widened
+from fn_parallel.engine.pipeline import execute, sum_over_stages
 from fn_parallel.engine.workspace import Workspace
 
 Result = tuple[Tensor, Any, Tree]  # sum, count, aux
@@ -32,11 +33,16 @@ def value_and_grad(
     `mean` is the total sum over the total count, across ranks and micro-batches, and `grads` is
     its gradient, laid out like `params`; a frozen leaf's is zero. `aux` comes back summed, each
     row counted once. `batch` is a `Batch`, or a tree of tensors that every rank takes whole.
+
+    In fp16, pass the result a `loss_scale`. The backward pass is then that of the mean times the
+    scale (or of the sum, if the batch does not know its targets), and `grads` is unscaled again.
     """
     if micro_batches < 1:
         raise InputError(f"micro_batches must be at least 1, not {micro_batches}.")
 
-    def run(params: Tree, batch: Any, *args: Any) -> tuple[tuple[Tensor, Tree], Tree]:
+    def run(
+        params: Tree, batch: Any, *args: Any, loss_scale: float | None = None
+    ) -> tuple[tuple[Tensor, Tree], Tree]:
         known = isinstance(batch, Batch) and batch.targets is not None
         if known and not batch.targets:
             raise InputError(NO_TARGETS)
@@ -51,21 +57,19 @@ def value_and_grad(
             return with_leaves(params, named | plain)
 
         def forward(weights: Masters, micro_batch: Any) -> Result:
-            result = loss(like_params(weights), micro_batch, *args)
-            if not isinstance(result, tuple) or len(result) != 3:
-                raise TypeError("a loss must return (sum, count, aux); aux may be None.")
-            total, count, aux = result
-            return tree_map(torch.as_tensor, (total, count, {} if aux is None else aux))
+            return _checked(loss(like_params(weights), micro_batch, *args))
 
         traced = torch.is_grad_enabled() and any(x.local.requires_grad for x in masters.values())
         differentiate = _by_vjp if fast.transformed() or traced else _in_place
-        results, sums = differentiate(forward, masters, _cut(batch, micro_batches))
-        total, count, aux = _totals(results, rows)
+        seed = 1.0 if loss_scale is None else loss_scale / (batch.targets if known else 1)
+        results, sums = differentiate(forward, masters, _cut(batch, micro_batches), seed)
+        total, count, aux = _totals(results, rows | _pipeline(masters, rows.mesh).axes)
         if not (known or fast.transformed() or count):
             raise InputError("the step has no targets: the loss counted none on any rank.")
         factor = (1 / count).to(total.dtype)
+        unscale = factor if seed == 1 else factor / seed
         grads = {
-            path: _gradient(sums[path], factor, x) if path in sums else _zero(x)
+            path: _gradient(sums[path], unscale, x) if path in sums else _zero(x)
             for path, x in masters.items()
         }
         return (total * factor, aux), like_params(grads)
@@ -80,44 +84,79 @@ def evaluate(
 
     @torch.no_grad()
     def run(params: Tree, batch: Any, *args: Any) -> tuple[Tensor, Tree]:
-        rows = batch.axes if isinstance(batch, Batch) else mesh_of(leaves(params)).axes()
-        results = [loss(params, part, *args) for part in _cut(batch, micro_batches)]
-        total, count, aux = _totals(results, rows)
+        given = leaves(params)
+        rows = batch.axes if isinstance(batch, Batch) else mesh_of(given).axes()
+        stages = _pipeline(given, rows.mesh).axes
+        results = [_checked(loss(params, part, *args)) for part in _cut(batch, micro_batches)]
+        results = [_of_chunk(result, stages.index + 1 == stages.size) for result in results]
+        total, count, aux = _totals(results, rows | stages)
         return (total / count).to(total.dtype), aux
 
     return run
 
 
 def _by_vjp(
-    forward: Forward, masters: Masters, micro_batches: list[Any]
+    forward: Forward, masters: Masters, micro_batches: list[Any], seed: float
 ) -> tuple[list[Result], dict[str, Tensor]]:
     """The definition, which other transforms can differentiate again."""
+    if any(x.layout.pipeline for x in masters.values()):
+        raise InputError(NO_TRANSFORMS)
 
     def objective(parts: dict[str, Tensor]) -> tuple[Tensor, list[Result]]:
         weights = gather(masters | {p: Sharded(x, masters[p].layout) for p, x in parts.items()})
         results = [forward(weights, micro_batch) for micro_batch in micro_batches]
-        return torch.stack([result[0] for result in results]).sum(), results
+        return torch.stack([result[0] for result in results]).sum() * seed, results
 
-    parts = {path: x.local for path, x in masters.items() if x.layout.trainable}
+    trainable = {path: x for path, x in masters.items() if x.layout.trainable}
+    parts = {path: x.local.to(x.layout.mesh.device) for path, x in trainable.items()}
     sums, results = torch.func.grad(objective, has_aux=True)(parts)
-    return results, {path: psum(x, masters[path].layout.copies) for path, x in sums.items()}
+    return results, {
+        path: psum(sums[path], x.layout.copies).to(x.local.device) for path, x in trainable.items()
+    }
 
 
 def _in_place(
-    forward: Forward, masters: Masters, micro_batches: list[Any]
+    forward: Forward, masters: Masters, micro_batches: list[Any], seed: float
 ) -> tuple[list[Result], dict[str, Tensor]]:
     """The same on plain autograd, under which compiled blocks run and ZeRO can free weights."""
     workspace, results = Workspace(masters, len(micro_batches)), []
+
+    def objective(index: int, last: bool) -> Tensor:
+        result = forward(workspace.leaves(), micro_batches[index])
+        results.append(_of_chunk(tree_map(Tensor.detach, result), last))
+        return result[0]
+
     try:
-        for i, micro_batch in enumerate(micro_batches, 1):
-            workspace.begin(last=i == len(micro_batches))
-            with torch.enable_grad():
-                result = forward(workspace.leaves(), micro_batch)
-                workspace.backward(result[0])
-            results.append(tree_map(Tensor.detach, result))
-        return results, workspace.gradients()
+        execute(
+            _pipeline(masters, mesh_of(masters)), workspace, len(micro_batches), objective, seed
+        )
+        sums = workspace.gradients()
     finally:
         workspace.close()
+    return results, {
+        path: sum_over_stages(sums[path] if x.layout.held else x.local.clone(), x.layout)
+        for path, x in masters.items()
+        if x.layout.trainable
+    }
+
+
+def _pipeline(named: Mapping[str, Any], mesh: Mesh) -> Pipeline:
+    found = {x.layout.pipeline if isinstance(x, Sharded) else None for x in named.values()}
+    if len(found) > 1:
+        raise InputError("under a pipeline, all the parameters must come from one `Spec.resolve`.")
+    return next(iter(found), None) or Pipeline(mesh.axes(), "1f1b", 1)
+
+
+def _checked(result: Any) -> Result:
+    if not isinstance(result, tuple) or len(result) != 3:
+        raise TypeError("a loss must return (sum, count, aux); aux may be None.")
+    total, count, aux = result
+    return tree_map(torch.as_tensor, (total, count, {} if aux is None else aux))
+
+
+def _of_chunk(result: Result, last: bool) -> Result:
+    """Any chunk may add to the sum, but the targets are counted where they are predicted."""
+    return result if last else (result[0], torch.zeros_like(result[1]), result[2])
 
 
 def _cut(batch: Any, parts: int) -> list[Any]:
@@ -134,9 +173,9 @@ def _cut(batch: Any, parts: int) -> list[Any]:
     return [part(start) for start in range(0, max(1, rows), size)]
 
 
-def _totals(results: list[Result], rows: Axes) -> tuple[Tensor, Tensor, Tree]:
-    """The sums over micro-batches and ranks, in one all-reduce."""
-    mesh = rows.mesh
+def _totals(results: list[Result], apart: Axes) -> tuple[Tensor, Tensor, Tree]:
+    """The sums over micro-batches and ranks, in one all-reduce. Ranks `apart` do different work."""
+    mesh = apart.mesh
 
     def add(*values: Tensor) -> Tensor:
         terms = [fast.to_device(x, mesh.device) for x in values]
@@ -147,7 +186,7 @@ def _totals(results: list[Result], rows: Axes) -> tuple[Tensor, Tensor, Tree]:
     if mesh.size == 1:
         return total, count.double(), aux
     stats = pytree.tree_leaves(aux)
-    if (mesh.all - rows).index:  # another rank has the same rows, and reports them
+    if (mesh.all - apart).index:  # another rank has the same statistics, and reports them
         stats = [x * 0 for x in stats]  # not zeros_like: every rank must join the transpose
     local = [total, count.double(), *stats]
     flat = psum(torch.cat([x.double().flatten() for x in local]), mesh.all)

@@ -28,9 +28,10 @@ def global_norm(tree: Tree, order: float = 2.0) -> Tensor:
     groups: dict[object, tuple[int, tuple[Tensor | float, ...], list[Tensor]]] = {}
     for leaf in (as_sharded(leaf, mesh) for leaf in named.values()):
         x, factors = factored(leaf)
-        dtype, copies = torch.promote_types(dtype, x.dtype), leaf.layout.copies.size
+        dtype = torch.promote_types(dtype, x.dtype)
+        copies = leaf.layout.copies.size * len(leaf.layout.holders)
         if leaf.layout.trainable:
-            group = groups.setdefault((copies, *map(id, factors)), (copies, factors, []))
+            group = groups.setdefault((copies, x.device, *map(id, factors)), (copies, factors, []))
             group[2].append(_norm(x, order))
     total = torch.zeros((), dtype=torch.float64, device=mesh.device)
     for copies, factors, norms in groups.values():

@@ -4,18 +4,16 @@ Autograd on one thread runs nodes in the reverse of the order they were made. So
 pass reaches a block, every weight that was first read after that block has its whole gradient.
 """
 
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from fn_parallel.core.layout import Sharded
+from fn_parallel.core.trees import block_of
 from fn_parallel.engine.buckets import Bucket, into_buckets
-
-BLOCK = re.compile(r"(?:.*?\.)??layers\.\d+\.")
 
 
 @dataclass(eq=False)
@@ -24,8 +22,10 @@ class Unit:
 
     buckets: list[Bucket]
     is_block: bool
-    first_read: int | None = None  # the blocks that had run by then, in this micro-batch
-    pinned: bool = False  # read outside the block loop, which alone knows when to gather again
+    chunks: list[int]  # those on this stage that read it
+    passes: int  # that have yet to add to its gradient
+    # Passes that read it outside the block loop, which alone knows when to gather again.
+    pins: set["Pass"] = field(default_factory=set)
 
     def fetch(self) -> None:
         for bucket in self.buckets:
@@ -37,8 +37,23 @@ class Unit:
             bucket.wait()
 
     def release(self) -> None:
-        for bucket in self.buckets if self.is_block else ():
+        for bucket in self.buckets if self.is_block and not self.pins else ():
             bucket.release()
+
+
+@dataclass(eq=False)
+class Pass:
+    """One micro-batch's way through one chunk of the model, and back."""
+
+    chunk: int
+    units: list[Unit]  # whose gradients are still to be reduced, last first
+    input: Tensor | None = None  # from the chunk before
+    output: Tensor | None = None  # for the chunk after
+    scans: int = 0
+    blocks: list[list[Unit]] = field(default_factory=list)  # that ran, and have a backward pass
+    first_read: dict[Unit, int] = field(default_factory=dict)  # the blocks that had run by then
+    position: int | None = None  # the block that the backward pass is in
+    deferred: list[Callable[[], None]] | None = None  # the weights' half, if the pass is split
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,17 +61,24 @@ class Slot:
     """The `Source` of a weight that a loss is handed."""
 
     workspace: "Workspace"
-    unit: Unit
-    bucket: Bucket
+    unit: Unit | None  # None on a stage that does not hold it
     path: str
 
     def weight(self, pin: bool) -> Sharded:
-        if self.unit.first_read is None:
-            self.unit.first_read = len(self.workspace.blocks)
-            self.unit.fetch()
-        self.unit.pinned |= pin
-        self.bucket.wait()
-        return self.bucket.weights[self.path]
+        unit, current = self.unit, self.workspace.current
+        if unit is None or current.chunk not in unit.chunks:
+            raise RuntimeError(
+                f"{self.path} belongs to another chunk of the pipeline. Read weights only in the "
+                "function that gives `scan` its input, in blocks, or once `scan` has an output."
+            )
+        if unit not in current.first_read:
+            current.first_read[unit] = len(current.blocks)
+            unit.fetch()
+        if pin:
+            unit.pins.add(current)
+        bucket = next(bucket for bucket in unit.buckets if self.path in bucket.masters)
+        bucket.wait()
+        return bucket.weights[self.path]
 
     def __call__(self) -> Tensor:
         return self.weight(pin=True).local
@@ -66,85 +88,104 @@ class Workspace:
     """The working weights and gradient sums of one step."""
 
     def __init__(self, masters: dict[str, Sharded], micro_batches: int) -> None:
-        runs = groupby(masters, key=lambda path: (found := BLOCK.match(path)) and found[0])
-        self.units = [
-            Unit(into_buckets({path: masters[path] for path in paths}, micro_batches), bool(block))
-            for block, paths in runs
-        ]
+        self.units: list[Unit] = []
+        self.layouts = {path: leaf.layout.gathered for path, leaf in masters.items()}
+        held = [path for path, layout in self.layouts.items() if layout.held]
+        for (block, chunks), paths in groupby(
+            held, lambda p: (block_of(p), self.layouts[p].chunks)
+        ):
+            some = {path: masters[path] for path in paths}
+            stages = next(iter(some.values())).layout.stages
+            here = [chunk for chunk in chunks if chunk % stages.size == stages.index]
+            buckets = into_buckets(some, micro_batches)
+            self.units.append(Unit(buckets, bool(block), here, micro_batches * len(here)))
         self.buckets = [bucket for unit in self.units for bucket in unit.buckets]
-        self.blocks: list[list[Unit]] = []  # those that have run and have a backward pass
-        self.position: int | None = None  # the block that the backward pass is in
-        self.unreduced: list[Unit] = []
+        self.current = Pass(0, [])
         self.in_flight: list[Iterator[None]] = []
-        self.last = False
 
     def leaves(self) -> dict[str, Sharded]:
         """Weights that are gathered when they are first read."""
-        return {
-            path: Sharded(Slot(self, unit, bucket, path), master.layout.gathered)
-            for unit in self.units
-            for bucket in unit.buckets
-            for path, master in bucket.masters.items()
-        }
+        units = {path: unit for unit in self.units for b in unit.buckets for path in b.masters}
+        return {p: Sharded(Slot(self, units.get(p), p), x) for p, x in self.layouts.items()}
 
-    def begin(self, last: bool) -> None:
-        """Before a micro-batch's forward pass."""
-        self.last, self.unreduced = last, self.units[::-1]
-        first_block = next((unit for unit in self.units if unit.is_block), None)
-        for unit in self.units:
-            unit.first_read, unit.pinned = None, False
+    def begin(self, chunk: int) -> Pass:
+        """Before a forward pass."""
+        units = [unit for unit in self.units if chunk in unit.chunks]
+        first_block = next((unit for unit in units if unit.is_block), None)
+        for unit in units:
             for bucket in unit.buckets:
                 if not (unit.is_block and bucket.transient) or unit is first_block:
                     bucket.fetch()
+        self.current = Pass(chunk, units[::-1])
+        return self.current
 
     def ran_block(self, units: list[Unit], outputs: list[Tensor], keep: bool) -> None:
         """After a block's forward pass: free its weights, and get them back for its backward."""
-        for unit in units:
-            if not (keep or unit.pinned):
-                unit.release()
+        for unit in () if keep else units:
+            unit.release()
         if outputs := [x for x in outputs if x.grad_fn]:
-            index = len(self.blocks)
-            self.blocks.append(units)
+            index = len(self.current.blocks)
+            self.current.blocks.append(units)
             for x in outputs:
                 x.register_hook(lambda _: self._reach(index))
 
-    def backward(self, objective: Tensor) -> None:
-        """Run a micro-batch's backward pass, with the reductions that are due under it."""
-        weights = [w for bucket in self.buckets for w in bucket.weights.values()]
+    def backward(self, own: Pass, roots: list[tuple[Tensor, Tensor]], split: bool) -> None:
+        """Run a backward pass from some tensors and their cotangents, with reductions under it.
+
+        If `split`, the matmuls for the weights' gradients and the reductions wait for `finish`.
+        """
+        self.current, own.position, own.deferred = own, len(own.blocks), [] if split else None
+        buckets = [bucket for unit in own.units for bucket in unit.buckets]
+        for total in (total for bucket in buckets for total in bucket.sums.values()):
+            total.deferred = own.deferred
+        weights = [w for bucket in buckets for w in bucket.weights.values()]
         inputs = [x for w in weights if w.sink is not None for x in (w.local, w.sink)]
-        self.position = len(self.blocks)
-        if objective.requires_grad and inputs:
+        inputs += [] if own.input is None else [own.input]
+        if inputs and (roots := [root for root in roots if root[0].requires_grad]):
+            tensors, cotangents = zip(*roots, strict=True)
             with torch.autograd.set_multithreading_enabled(False):
-                objective.backward(inputs=inputs)
-        self.blocks, self.position = [], None
-        self._reduce(self.unreduced)
+                torch.autograd.backward(tensors, cotangents, inputs=inputs)
+        own.position = None
+        for unit in own.units:
+            unit.pins.discard(own)
+        if not split:
+            self.finish(own)
+
+    def finish(self, own: Pass) -> None:
+        while own.deferred:
+            own.deferred.pop()()
+        self._reduce(own, own.units)
 
     def _reach(self, index: int) -> None:
         """The backward pass is about to enter a block."""
-        if self.position is None:
+        own = self.current
+        if own.position is None:
             raise RuntimeError("a loss cannot run autograd through blocks: use torch.func.")
-        if index >= self.position:
+        if index >= own.position:
             return
-        self.position = index
-        done = [unit for unit in self.unreduced if (unit.first_read or 0) > index]
+        own.position = index
+        done = [unit for unit in own.units if own.first_read.get(unit, 0) > index]
         for unit in done:
+            unit.pins.discard(own)
             unit.release()
-        for unit in self.blocks[index]:
+        for unit in own.blocks[index]:
             unit.wait()
-        for unit in self.blocks[index - 1] if index else ():
+        for unit in own.blocks[index - 1] if index else ():
             unit.fetch()
-        self._reduce(done)
+        self._reduce(own, done if own.deferred is None else [])
 
-    def _reduce(self, units: list[Unit]) -> None:
+    def _reduce(self, own: Pass, units: list[Unit]) -> None:
         """Move each reduction in flight on by one collective, then start those of `units`."""
-        self.unreduced = [unit for unit in self.unreduced if unit not in units]
-        started = [bucket.reduce(self.last) for unit in units for bucket in unit.buckets]
+        own.units = [unit for unit in own.units if unit not in units]
+        for unit in units:
+            unit.passes -= 1
+        started = [bucket.reduce(not unit.passes) for unit in units for bucket in unit.buckets]
         self.in_flight = [steps for steps in self.in_flight + started if next(steps, 0) is None]
 
     def gradients(self) -> dict[str, Tensor]:
-        """The summed gradient of each trainable leaf."""
+        """The gradient of each trainable leaf that is here, summed over this stage."""
         while self.in_flight:
-            self._reduce([])
+            self._reduce(self.current, [])
         return {path: x for bucket in self.buckets for path, x in bucket.gradients().items()}
 
     def close(self) -> None:

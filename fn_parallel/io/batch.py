@@ -41,4 +41,10 @@ def batch(
     following = labels.masked_fill((positions == 0) | ~real, IGNORE)[:, 1:]
     targets = F.pad(following, (0, 1), value=IGNORE)
     arrays = {"tokens": ids, "targets": targets, "positions": positions, "real": real}
-    return Batch(arrays, spec.row_axes(mesh), targets=int((targets != IGNORE).sum()))
+    return Batch(
+        arrays,
+        spec.row_axes(mesh),
+        targets=int((targets != IGNORE).sum()),
+        real_tokens=int(real.sum()),
+        sequence=spec._sequence(mesh),
+    )

@@ -8,7 +8,8 @@ V vocabulary, N ranks, P pairs of a token and an expert or a rank, I inputs and 
 from fn_parallel.ops.attention import causal_attention
 from fn_parallel.ops.loss import cross_entropy
 from fn_parallel.ops.rotary import rotate
-from fn_parallel.ops.routing import route, routed_experts
+from fn_parallel.ops.router import route
+from fn_parallel.ops.routing import routed_experts
 from fn_parallel.ops.weights import embedding, linear
 
 __all__ = [

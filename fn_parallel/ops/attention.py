@@ -5,41 +5,57 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fn_parallel.core import fast
+from fn_parallel.core import fast, tape
+from fn_parallel.ops import masked
 
 aten = torch.ops.aten
 
 
 def causal_attention(
-    q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, positions_BS: Tensor
+    q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, positions_BS: Tensor, window: int | None = None
 ) -> Tensor:
     """Each of G key heads serves H / G query heads. A position of 0 starts a document.
 
-    The positions stay on the host, where they pick the kernel with no wait and no recompilation.
+    A query sees at most `window` keys, its own included. The positions stay on the host, where
+    they pick the kernel with no wait and no recompilation.
     """
-    if fast.applies(q_BSHK) and q_BSHK.shape[-1] % 8 == 0 and q_BSHK.shape[-1] <= 256:
+    return local_attention(q_BSHK, k_BSGK, v_BSGK, positions_BS, window, None)
+
+
+def local_attention(
+    q_BSHK: Tensor,
+    k_BSGK: Tensor,
+    v_BSGK: Tensor,
+    positions_BS: Tensor,
+    window: int | None,
+    dropout: masked.Dropout | None,
+) -> Tensor:
+    size, narrower = q_BSHK.shape[3], q_BSHK.shape[3] - v_BSGK.shape[3]
+    if narrower > 0:  # fused kernels want values as wide as keys
+        v_BSGK = F.pad(v_BSGK, (0, narrower))
+        return local_attention(q_BSHK, k_BSGK, v_BSGK, positions_BS, window, dropout)[
+            ..., :-narrower
+        ]
+    window = window if window is not None and window < q_BSHK.shape[1] else None
+    suits = size % 8 == 0 and size <= 256 and not narrower and window is None and dropout is None
+    if fast.applies(q_BSHK) and suits:
         return _Fused.apply(q_BSHK, k_BSGK, v_BSGK, positions_BS)
-    return plain(q_BSHK, k_BSGK, v_BSGK, positions_BS)
+    return plain(q_BSHK, k_BSGK, v_BSGK, positions_BS, window, dropout)
 
 
 @torch.compiler.disable
-def plain(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, positions_BS: Tensor) -> Tensor:
-    if not q_BSHK.numel():  # no rows or no heads here, but autograd must take the same path
-        return q_BSHK + k_BSGK.sum() + v_BSGK.sum()
-    mask_B1SS = None
-    if fast.transformed() or not _whole_rows(positions_BS):
-        document_BS = fast.to_device((positions_BS == 0).cumsum(1), q_BSHK.device)
-        mask_B1SS = (document_BS[:, :, None] == document_BS[:, None]).tril()[:, None]
-    q, k, v = (x.transpose(1, 2) for x in (q_BSHK, k_BSGK, v_BSGK))
-    # Only the math backend has forward mode and a second derivative.
-    others = [] if fast.transformed() else [SDPBackend.FLASH_ATTENTION]
-    with sdpa_kernel([*others, SDPBackend.MATH]):
-        out = F.scaled_dot_product_attention(
-            q, k, v, mask_B1SS, is_causal=mask_B1SS is None, enable_gqa=True
-        )
-    return out.transpose(1, 2)
+def plain(
+    q_BSHK: Tensor,
+    k_BSGK: Tensor,
+    v_BSGK: Tensor,
+    positions_BS: Tensor,
+    window: int | None = None,
+    dropout: masked.Dropout | None = None,
+) -> Tensor:
+    causal = not (window or dropout or fast.transformed()) and _whole_rows(positions_BS)
+    sight = None if causal else masked.Sight.of(positions_BS, window, dropout)
+    return masked.attend(q_BSHK, k_BSGK, v_BSGK, sight)
 
 
 def _whole_rows(positions_BS: Tensor) -> bool:
@@ -61,8 +77,12 @@ def _documents(positions_BS: Tensor, device: torch.device) -> tuple[Tensor, Tens
     return on_device, on_device, longest, longest
 
 
-@torch.library.custom_op("fn_parallel::attention", mutates_args=(), device_types="cuda")
+@torch.library.custom_op("fn_parallel::attention", mutates_args=())
 def _forward(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    return tape.keep(lambda: _kernel(q, k, v, positions))
+
+
+def _kernel(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     if _cudnn_serves(q, positions):
         heads_first = (x.transpose(1, 2) for x in (q, k, v))

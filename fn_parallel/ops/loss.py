@@ -17,11 +17,17 @@ CHUNK = 2**29  # logits held at a time: 1 GiB in 16 bits
 CPU_ROWS = 256  # enough for a matmul to run at speed
 
 
-def cross_entropy(x_TD: Tensor, head_VD: Sharded, targets_T: Tensor) -> Tensor:
+def cross_entropy(
+    x_TD: Tensor, head_VD: Sharded, targets_T: Tensor, token_axes: Axes | None = None
+) -> Tensor:
     """The summed cross-entropy of `x @ head.mT` where a target is not -100, in float32 or wider.
 
     It holds one chunk of logits at a time, and takes the chunk's gradient while it has them.
+    Ranks that split both the vocabulary and the tokens pool those, and the first reports the sum.
     """
+    if token_axes and (pool := head_VD.axes("vocab") & token_axes).size > 1:
+        total = cross_entropy(all_gather(x_TD, pool), head_VD, all_gather(targets_T, pool))
+        return total * (pool.index == 0)
     if fast.transformed():
         return plain(x_TD, head_VD, targets_T)
     wanted = torch.is_grad_enabled()

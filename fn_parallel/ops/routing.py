@@ -1,4 +1,4 @@
-"""Choosing experts, and taking each token to the ranks that hold its choices."""
+"""Taking each token to the ranks that hold its experts, and back."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,33 +8,12 @@ import torch
 from torch import Tensor
 
 from fn_parallel.core import fast
-from fn_parallel.core.collectives import all_to_all, psum, start_all_to_all
+from fn_parallel.core.collectives import all_to_all, collect, spread, start_all_to_all
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.mesh import Axes
 from fn_parallel.ops.experts import local_experts
 
 CHUNKS = 2  # of tokens: one travels while the experts work on the other
-
-
-def route(logits_TE: Tensor, k: int, normalize: bool) -> tuple[Tensor, Tensor]:
-    """Each token's top `k` experts, and their softmax scores, which `normalize` makes sum to 1."""
-    if fast.has_kernels(logits_TE) and logits_TE.dtype == torch.float32:
-        chosen_TK = _top_k(logits_TE.detach(), k)
-    else:
-        chosen_TK = logits_TE.topk(k).indices
-    if normalize:
-        return chosen_TK, logits_TE.gather(1, chosen_TK).softmax(1)
-    return chosen_TK, logits_TE.softmax(1).gather(1, chosen_TK)
-
-
-@torch.library.custom_op("fn_parallel::top_k", mutates_args=())
-def _top_k(scores_TE: Tensor, k: int) -> Tensor:
-    from fn_parallel.ops.kernels.top_k import top_k
-
-    return top_k(scores_TE.contiguous(), k)
-
-
-_top_k.register_fake(lambda x, k: x.new_empty(len(x), k, dtype=torch.int64))
 
 
 def routed_experts(
@@ -52,13 +31,16 @@ def routed_experts(
     split the weights, every rank has the tokens already, and the ranks' shares are summed.
     """
     matrices, holders = (gate_EFD, up_EFD, down_EDF), down_EDF.axes("experts")
-    travel = holders & token_axes
+    travel, width = holders & token_axes, down_EDF.axes("expert_mlp")
+    x_TD, chosen_TK, weights_TK = [
+        spread(x, width, token_axes) for x in (x_TD, chosen_TK, weights_TK)
+    ]
     if travel.size > 1:
         y_TD = _round_trip(x_TD, chosen_TK, weights_TK, matrices, travel)
     else:
         here_TK = chosen_TK if holders.size == 1 else _here(chosen_TK, down_EDF.span("experts"))
         y_TD = local_experts(x_TD, here_TK, weights_TK, matrices, chosen_TK.numel())
-    return psum(y_TD, (holders - travel) | down_EDF.axes("expert_mlp"))
+    return collect(y_TD, (holders - travel) | width, token_axes)
 
 
 @dataclass(frozen=True)

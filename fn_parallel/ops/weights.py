@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fn_parallel.core import fast
-from fn_parallel.core.collectives import psum
+from fn_parallel.core.collectives import collect, spread
 from fn_parallel.core.layout import Sharded
+from fn_parallel.core.mesh import Axes
 from fn_parallel.core.sums import GradientSum, token
 
 
@@ -34,9 +35,13 @@ def grouped_linear(x_PI: Tensor, weight_EOI: Sharded, sizes: list[int]) -> Tenso
     return _Grouped.apply(x_PI, w, weight_EOI.sink, sizes)
 
 
-def embedding(tokens: Tensor, table_VD: Sharded, padding: int | None = None) -> Tensor:
-    """Look up tokens in a table whose `vocab` may be split. Row `padding` gets no gradient."""
-    w, span = table_VD.local, table_VD.span("vocab")
+def embedding(
+    tokens: Tensor, table_VD: Sharded, padding: int | None = None, token_axes: Axes | None = None
+) -> Tensor:
+    """Look up tokens in a table whose rows may be split. Row `padding` gets no gradient."""
+    w, axes = table_VD.local, table_VD.layout.split[0]
+    token_axes = token_axes or axes.mesh.axes()
+    tokens, span = spread(tokens, axes, token_axes), axes.span(table_VD.layout.shape[0])
     rows = tokens - span.start
     if not span:
         found = w.sum(0).expand(*tokens.shape, -1)  # zeros that autograd still has to visit
@@ -46,10 +51,9 @@ def embedding(tokens: Tensor, table_VD: Sharded, padding: int | None = None) -> 
         found = _Lookup.apply(rows.clamp(0, len(w) - 1), w, table_VD.sink)
     if padding is not None:
         found = torch.where((tokens == padding)[..., None], found.detach(), found)
-    axes = table_VD.axes("vocab")
     if axes.size > 1:
-        found = psum(torch.where(((rows >= 0) & (rows < len(w)))[..., None], found, 0), axes)
-    return found
+        found = torch.where(((rows >= 0) & (rows < len(w)))[..., None], found, 0)
+    return collect(found, axes, token_axes)
 
 
 def write_product(out: Tensor, a: Tensor, b: Tensor, add: bool) -> None:

@@ -1,0 +1,87 @@
+"""Attention between any queries and any keys of a row, which are named by their columns."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fn_parallel.core import fast, keys
+
+Dropout = tuple[float, Tensor]  # the rate, and a key for each row and query head
+
+
+@dataclass(frozen=True)
+class Sight:
+    """Each query sees the keys from column `first` to its own. The columns are on the host."""
+
+    queries_BS: Tensor
+    first_BS: Tensor
+    keys_S: Tensor
+    dropout: Dropout | None = None
+
+    @classmethod
+    def of(cls, positions_BS: Tensor, window: int | None, dropout: Dropout | None) -> Self:
+        """For whole rows, in which a position of 0 starts a document."""
+        columns_S = torch.arange(positions_BS.shape[1])
+        first_BS = torch.where(positions_BS == 0, columns_S, 0).cummax(1).values
+        if window is not None:
+            first_BS = first_BS.maximum(columns_S - window + 1)
+        return cls(columns_S.expand_as(first_BS), first_BS, columns_S, dropout)
+
+    def part(self, queries: Tensor | slice, keys: Tensor | slice) -> Self:
+        return replace(
+            self,
+            queries_BS=self.queries_BS[:, queries],
+            first_BS=self.first_BS[:, queries],
+            keys_S=self.keys_S[keys],
+        )
+
+    def blind(self) -> bool:
+        """True only if no query sees any key."""
+        near_BS = (self.queries_BS >= self.keys_S.min()) & (self.first_BS <= self.keys_S.max())
+        return not near_BS.any()
+
+    def on(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """[B, 1, queries, keys]: which pairs are seen, and a number for each pair."""
+        query, first, key = (
+            fast.to_device(x, device) for x in (self.queries_BS, self.first_BS, self.keys_S)
+        )
+        query, first = query[:, None, :, None], first[:, None, :, None]
+        return (first <= key) & (key <= query), query * 2**32 + key if self.dropout else query
+
+
+def attend(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, sight: Sight | None) -> Tensor:
+    """Any dtype and any derivative. With no `sight`, each row is one whole document."""
+    if not q_BSHK.numel():  # no rows or no heads here, but autograd must take the same path
+        return (
+            q_BSHK[..., :1].expand(*q_BSHK.shape[:3], v_BSGK.shape[3]) + k_BSGK.sum() + v_BSGK.sum()
+        )
+    if sight and sight.dropout:
+        return partial(q_BSHK, k_BSGK, v_BSGK, sight)[0].to(q_BSHK.dtype)
+    mask = sight.on(q_BSHK.device)[0] if sight else None
+    q, k, v = (x.transpose(1, 2) for x in (q_BSHK, k_BSGK, v_BSGK))
+    if sight and q.is_cuda:  # the GPU's kernel for masks does not share key heads
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    # Only the math backend has forward mode and a second derivative.
+    fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+    with sdpa_kernel([*([] if fast.transformed() else fused), SDPBackend.MATH]):
+        out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not sight, enable_gqa=True)
+    return out.transpose(1, 2)
+
+
+def partial(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, sight: Sight) -> tuple[Tensor, Tensor]:
+    """The output and the scores' logsumexp, in float32 or wider, to be merged with other keys'."""
+    wide, groups = fast.wide(q_BSHK.dtype), q_BSHK.shape[2] // k_BSGK.shape[2]
+    k, v = (x.repeat_interleave(groups, 2) for x in (k_BSGK, v_BSGK))
+    q, k, v = (x.transpose(1, 2).to(wide) for x in (q_BSHK, k, v))
+    seen, pairs = sight.on(q.device)
+    # Finite, so that a query that sees none of these keys gives them no weight and no NaN.
+    scores = torch.where(seen, q @ k.mT * q.shape[-1] ** -0.5, torch.finfo(wide).min)
+    weights, lse = scores.softmax(-1), scores.logsumexp(-1, keepdim=True)
+    if sight.dropout:
+        rate, keys_BH = sight.dropout
+        weights = keys.dropout(weights, rate, keys_BH[..., None, None], pairs)
+    return (weights @ v).transpose(1, 2), lse.transpose(1, 2)

@@ -1,0 +1,34 @@
+"""Norms and the MLP."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fn_parallel import Axes, Sharded, ops
+from fn_parallel.core.collectives import collect, spread
+from fn_parallel.models.config import Config
+from fn_parallel.models.tree import MLP
+
+
+def norm(x_TD: Tensor, weight_D: Sharded, bias_D: Sharded | None, eps: float) -> Tensor:
+    if bias_D is None:
+        return F.rms_norm(x_TD, x_TD.shape[-1:], weight_D.local, eps)
+    return F.layer_norm(x_TD, x_TD.shape[-1:], weight_D.local, bias_D.local, eps)
+
+
+def mlp(p: MLP, x_TD: Tensor, c: Config, token_axes: Axes) -> Tensor:
+    x_TD = spread(x_TD, p.down.axes("mlp"), token_axes)
+    if p.gate is None:
+        approximate = "tanh" if c.activation == "gelu_tanh" else "none"
+        hidden_TF = F.gelu(affine(x_TD, p.up, p.up_bias), approximate=approximate)
+    else:
+        hidden_TF = F.silu(affine(x_TD, p.gate, p.gate_bias)) * affine(x_TD, p.up, p.up_bias)
+    y_TD = collect(ops.linear(hidden_TF, p.down), p.down.axes("mlp"), token_axes)
+    return biased(y_TD, p.down_bias)
+
+
+def affine(x: Tensor, weight: Sharded, bias: Sharded | None) -> Tensor:
+    return biased(ops.linear(x, weight), bias)
+
+
+def biased(x: Tensor, bias: Sharded | None) -> Tensor:
+    return x if bias is None else x + bias.local

@@ -17,7 +17,7 @@ from pool import wholes
 
 import fn_parallel as fp
 from fn_parallel import models
-from fn_parallel.cli import stop
+from fn_parallel.cli import loop, stop
 from fn_parallel.cli.step import Trainer
 from fn_parallel.core.errors import Failure
 from fn_parallel.io import checkpoint
@@ -84,7 +84,7 @@ def test_a_run_continues_under_any_spec_and_sees_the_same_rows(ranks, file, out,
     runs.assert_same(out, unbroken, 1e-10)
 
 
-def test_raising_steps_keeps_the_schedule_as_first_launched_and_takes_back_done(file, out):
+def test_raising_steps_keeps_the_schedule_as_first_launched_and_takes_back_done(file, out, capsys):
     keys = "train", file, "optimizer.decay_until=null"
     assert in_process(*keys, "steps=4") == 0
     seen = []
@@ -92,6 +92,7 @@ def test_raising_steps_keeps_the_schedule_as_first_launched_and_takes_back_done(
         assert in_process(*keys, "steps=6", "precision=null") == 0
     rates = [line["lr"] for line in metrics(out)]
     assert rates == pytest.approx([5e-3, 1e-2, 5.5e-3, 1e-3, 1e-3, 1e-3])
+    assert "from step 4 on, the rate is 0.001" in capsys.readouterr().err
     assert seen == [False] and (out / "done").exists()
     assert runs.state(out)["params.embed"].dtype == torch.float64
 
@@ -263,12 +264,15 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(ranks, file, out, unbroken
     runs.assert_same(out, unbroken, 1e-10)
 
 
-def test_a_gradient_that_is_not_finite_never_reaches_a_checkpoint(file, out, unbroken, capsys):
-    with after_step(4, lambda _, metrics: metrics["grad_norm"].fill_(torch.inf)):
-        assert in_process("train", file) == 1
-    assert "step 4 diverged" in capsys.readouterr().err
-    assert os.listdir(out / "checkpoints") == ["step-2"] and len(metrics(out)) == 3
-    assert in_process("train", file) == 0
+@pytest.mark.parametrize("lag", [0, 1], ids=["read at once", "read late, as on a GPU"])
+@pytest.mark.parametrize("step", [3, 4])
+def test_a_gradient_that_is_not_finite_is_never_saved(file, out, unbroken, capsys, step, lag):
+    with mock.patch.dict(loop.LAG, cpu=lag):
+        with after_step(step, lambda _, metrics: metrics["grad_norm"].fill_(torch.inf)):
+            assert in_process("train", file) == 1
+        assert f"step {step} diverged" in capsys.readouterr().err
+        assert os.listdir(out / "checkpoints") == ["step-2"] and len(metrics(out)) == step - 1
+        assert in_process("train", file) == 0
     runs.assert_same(out, unbroken)
 
 

@@ -18,6 +18,8 @@ from fn_parallel.cli.progress import progress
 from fn_parallel.cli.step import Trainer
 from fn_parallel.core.errors import Failure
 
+LAG = {"cuda": 1}  # steps left unread, by the type of device
+
 
 class Reading:
     """A step's metrics and the moment when they were ready, without waiting for later GPU work."""
@@ -58,7 +60,7 @@ def loop(
     run, mesh = trainer.run, saver.mesh
     assert run.steps is not None
     held = [x.local.nbytes for x in fp.leaves(state).values() if isinstance(x, fp.Sharded)]
-    clock, lag = stop.Clock(deadline, sum(held)), int(mesh.device.type == "cuda")
+    clock, lag = stop.Clock(deadline, sum(held)), LAG.get(mesh.device.type, 0)
     queued: list[Reading] = []
     previous = Reading({}, mesh.device)
     with ExitStack() as stack:

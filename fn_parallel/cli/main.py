@@ -44,7 +44,8 @@ def train(
     if job.tensorboard:
         _require("tensorboard", extra="tensorboard")
     layout = Spec.load(spec) if spec else Spec(mesh={"dp": "auto"}, batch=["dp"])
-    work = partial(train_run, job, layout, is_demo=is_demo, began=time.monotonic())
+    began = time.monotonic() - time.process_time()  # the imports took seconds
+    work = partial(train_run, job, layout, is_demo=is_demo, began=began)
     raise typer.Exit(launch(work, layout))
 
 

@@ -37,6 +37,7 @@ def draw(outs: list[Path]) -> Figure:
         panel.grid(alpha=0.3)
     panels[0].legend()
     panels[-1].set_xlabel("step")
+    panels[-1].locator_params("x", integer=True)
     return figure
 
 

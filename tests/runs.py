@@ -20,6 +20,7 @@ batch: 5
 micro_batches: 2
 precision: fp64
 optimizer: {{lr: 1e-2, warmup: 2, schedule: cosine, min_lr: 1e-3, decay_until: 8}}
+moe: {{balance: 0.01, balance_over: sequence, z_loss: 0.001}}
 checkpoint: {{every: 2}}
 out: {folder}/out
 """

@@ -120,7 +120,7 @@ def finish(ranks, out, *keys, spec=ZERO, tolerance=0):
 
 def test_a_run_killed_at_random_moments_ends_with_the_unbroken_bits(ranks, launch, out):
     chance, torn = random.Random(0), 0
-    keys = "precision=bf16", "checkpoint.keep=1"
+    keys = "precision=fp16", "checkpoint.keep=1"
     for kill in range(KILLS):
         before = lines(out)
         job = launch(ENDLESS, *keys, "--spec", "spec.yaml")

@@ -66,7 +66,9 @@ def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-@pytest.mark.parametrize("keys", ["precision=bf16", "precision=fp32 optimizer.name=sgd"])
+@pytest.mark.parametrize(
+    "keys", ["precision=bf16", "precision=fp16 batch=2", "precision=fp32 optimizer.name=sgd"]
+)
 def test_n_steps_and_m_more_are_the_unbroken_runs_bits(ranks, file, out, keys):
     keys = [*keys.split(), "optimizer.momentum=0.9", "deterministic=true"]
     ranks(ZERO, runs.trained, file, *keys, f"out={file.parent}/whole")
@@ -74,13 +76,26 @@ def test_n_steps_and_m_more_are_the_unbroken_runs_bits(ranks, file, out, keys):
     shutil.rmtree(file.parent / "model")  # no stale weights can come back, and none are needed
     ranks(ZERO, runs.trained, file, *keys)
     runs.assert_same(out, file.parent / "whole")
+    if "precision=fp16" in keys:  # an overflow before the stop moved the scale
+        assert metrics(out)[3]["loss_scale"] < 2**16 and metrics(out)[0]["grad_norm"] is None
+        assert not metrics(out)[-1]["skipped"]
 
 
 def test_a_run_continues_under_any_spec_and_sees_the_same_rows(ranks, file, out, unbroken):
     reordered = SPLIT | {"mesh": {"tp": 2, "ep": 2}, "zero": {"stage": 2}}
-    three = {"mesh": {"dp": 3}, "batch": "dp"}
-    for steps, spec in {1: SPLIT, 3: reordered, 4: SINGLE, 6: three, 8: ZERO}.items():
+    three = {"mesh": {"dp": 3}, "batch": "dp", "offload": "all", "remat": "full"}
+    stages = ZERO | {"mesh": {"pp": 2, "dp": 2}, "pipeline": {"axis": "pp"}}
+    positions = {"mesh": {"sp": 2}, "sequence": {"sp": "ring"}}
+    for steps, spec in {
+        1: SPLIT,
+        3: reordered,
+        4: stages,
+        5: SINGLE,
+        6: three,
+        7: positions,
+    }.items():
         ranks(spec, runs.trained, file, f"steps={steps}", f"micro_batches={1 + steps % 3}")
+    ranks(stages, runs.trained, file)
     runs.assert_same(out, unbroken, 1e-10)
 
 

@@ -66,5 +66,5 @@ def assert_same(out, unbroken, tolerance=0):
     )
     assert [line["step"] for line in got] == list(range(1, saved(out)[-1] + 1))
     for line, other in zip(got, expected, strict=True):
-        assert line == {key: pytest.approx(x, rel=0, abs=tolerance) for key, x in other.items()}
+        assert line == {k: x and pytest.approx(x, rel=0, abs=tolerance) for k, x in other.items()}
     assert (out / "done").exists()

@@ -241,7 +241,7 @@ def changed_during_a_save(spec, mesh, source, folder):
         assert mesh.rank != 1 or go.wait(60)
         return real(*args)
 
-    with mock.patch.object(checkpoint, "_write", slow):
+    with mock.patch.multiple(checkpoint, _write=slow, FILE_BYTES=10_000):
         saving = fp.save(params, folder, background=True)
         for leaf in fp.leaves(params).values():
             leaf.local.fill_(torch.nan)
@@ -255,7 +255,7 @@ def changed_during_a_save(spec, mesh, source, folder):
 
 def test_a_background_save_returns_at_once_and_writes_a_snapshot(ranks, reference, tmp_path):
     ranks(SPLIT, changed_during_a_save, reference("mixtral").folder, tmp_path / "step")
-    assert os.listdir(tmp_path) == ["step"]
+    assert os.listdir(tmp_path) == ["step"] and len(list(tmp_path.glob("*/shard-00001-*"))) > 1
 
 
 def out_of_room(spec, mesh, file):

@@ -91,7 +91,7 @@ def save(
             if not isinstance(value, bool | int | float | str | None):
                 raise InputError(f'"{path}" is a {type(value)}: save a tensor, number or string.')
     shapes = {path: list(leaf.layout.shape) for path, leaf in tensors.items()}
-    shards = _on_host(tensors, mesh.device)
+    shards = (_on_host(parts, mesh.device) for parts in _in_files(tensors))
     stages = _stages(
         list(shards) if background else shards,
         Manifest(FORMAT, values, shapes, {}),
@@ -105,22 +105,26 @@ def save(
     return saving
 
 
-def _on_host(tensors: Parts, device: torch.device) -> Iterator[Parts]:
-    """Copies of the parts that this rank writes, a file's worth at a time."""
+def _in_files(tensors: Parts) -> list[Parts]:
+    """The parts that this rank writes, by file."""
     files: dict[int, Parts] = {}
     size = 0
     for path, leaf in tensors.items():
         if leaf.layout.first and leaf.local.numel():
             files.setdefault(size // FILE_BYTES, {})[path] = leaf
             size += leaf.local.nbytes
+    return list(files.values())
+
+
+def _on_host(parts: Parts, device: torch.device) -> Parts:
     synchronize = torch.get_device_module(device).synchronize
-    synchronize(device)  # the device may still be writing a leaf that lives on the host
-    for parts in files.values():
-        for path, leaf in parts.items():
-            copy = leaf.local.detach().to("cpu", non_blocking=True, copy=True)
-            parts[path] = Sharded(copy, leaf.layout)
-        synchronize(device)
-        yield parts
+    synchronize(device)  # it may still be writing a leaf that lives on the host
+    copies = {
+        path: Sharded(leaf.local.detach().to("cpu", non_blocking=True, copy=True), leaf.layout)
+        for path, leaf in parts.items()
+    }
+    synchronize(device)
+    return copies
 
 
 def _stages(

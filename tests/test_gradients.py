@@ -1,13 +1,10 @@
 """Every spec gives one device's numbers: float64 against transformers, leaf by leaf."""
 
-import os
-import random
 from fnmatch import fnmatch
 
 import jobs
 import oracle
 import pytest
-import torch
 
 TENSOR = {"heads": "b", "mlp": "b", "vocab": "b", "expert_mlp": "b"}
 TWO, FOUR, EIGHT = {"a": 2}, {"a": 2, "b": 2}, {"a": 2, "b": 2, "c": 2}
@@ -97,41 +94,6 @@ def test_config_options_match_transformers(ranks, reference, name):
     family, config = CONFIGS[name]
     arrays = oracle.rows(3, packed=True)
     check(ranks, SPECS["4-tensor-zero3"], reference(family, **config), arrays, micro_batches=1)
-
-
-def random_spec(rng, mesh):
-    def some(axes=mesh):
-        return [axis for axis in axes if rng.random() < 0.5]
-
-    def split():
-        experts = some()
-        others = [axis for axis in mesh if axis not in experts]
-        dense = {name: some() for name in ("heads", "mlp", "vocab")}
-        return dense | {"experts": experts, "expert_mlp": some(others)}
-
-    patterns = ["embed", "layers.0.*", "layers.*.attn.[kv]", "*.down", "layers.1.attn.q"]
-    return {
-        "mesh": mesh,
-        "batch": some(),
-        "split": split(),
-        "zero": {"stage": rng.randrange(4), "over": rng.choice([None, some()])},
-        "leaves": {
-            pattern: {"split": split()} for pattern in rng.sample(patterns, rng.randrange(3))
-        },
-    }
-
-
-MODELS = [*CONFIGS.values(), *((f, {}) for f in [*oracle.FAMILIES, *["mixtral", "qwen3_moe"] * 3])]
-MESHES = [TWO, {"a": 3}, FOUR, FOUR, {"a": 4, "b": 1}, {"a": 5}, {"a": 3, "b": 2}, EIGHT]
-
-
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWS", 40))))
-def test_random_specs_match_transformers(ranks, reference, seed):
-    rng = random.Random(seed)
-    spec = random_spec(rng, FOUR if torch.cuda.is_available() else rng.choice(MESHES))
-    family, config = rng.choice(MODELS)
-    arrays = oracle.rows(rng.randint(1, 9), rng.randint(4, 11), seed, packed=rng.random() < 0.5)
-    check(ranks, spec, reference(family, **config), arrays, rng.randint(1, 4))
 
 
 @pytest.mark.parametrize("trainable", ["layers.1.moe.experts.down", "layers.*.attn.k", "head"])

@@ -1,35 +1,85 @@
 """What the families' Hugging Face configs and tensor names have in common."""
 
+import re
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
 
 from fn_parallel.core.errors import InputError
-from fn_parallel.core.settings import blame, convert
-from fn_parallel.models.config import Config, Experts
+from fn_parallel.core.settings import Amount, Fraction, blame, convert
+from fn_parallel.models.config import Config, Dropout, Experts
 from fn_parallel.models.rope import Rope
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**12)]
+Whole = Annotated[int, msgspec.Meta(ge=0, le=2**12)]
 
-# Settings that would change the maths in a way that the decoder lacks, if they were turned on.
-UNSUPPORTED = (
-    "attention_dropout",
-    "router_jitter_noise",
-    "quantization_config",
-    "rope_interleaved",
-)
+
+class Fp8(msgspec.Struct, frozen=True):
+    """A `quantization_config` for matrices stored in fp8, with a scale for each block."""
+
+    quant_method: Literal["fp8"]
+    weight_block_size: tuple[Size, Size] = (128, 128)
+    activation_scheme: Literal["dynamic"] = "dynamic"
 
 
 class Family(msgspec.Struct, frozen=True, kw_only=True):
     """The fields of config.json that matter, with transformers' defaults but for the main sizes."""
 
-    # Where an MoE block is in the hub's files, and what its experts call gate, up and down.
-    moe_name: ClassVar[str] = "mlp"
+    # Other keys that transformers takes for a field, and prefers.
+    aliases: ClassVar[dict[str, str]] = {}
+    # Leaf paths to the hub's names, which but for the head's come after `prefix`. A name's ending
+    # ":i/n" means the i-th of n equal runs of outputs, and ".T" that the files have the transpose.
+    prefix: ClassVar[str] = "model."
+    names: ClassVar[dict[str, str]]
     expert_names: ClassVar[tuple[str, str, str]] = ("gate_proj", "up_proj", "down_proj")
 
     vocab_size: Size
+    initializer_range: Amount = 0.02
+    tie_word_embeddings: bool = False
+    quantization_config: Fp8 | None = None
+
+    def decoder(self) -> Config:
+        raise NotImplementedError
+
+    def hub_name(self, path: str) -> str:
+        if path == "head":
+            return "lm_head.weight"
+        found = ((re.fullmatch(pattern, path), name) for pattern, name in self.names.items())
+        return self.prefix + next(match.expand(name) for match, name in found if match)
+
+    def leaves_out(self, tensor: str) -> bool:
+        """Whether the files may have this tensor although no leaf does."""
+        return tensor.endswith("inv_freq")
+
+    def notes(self) -> list[str]:
+        """What a user should know is not as the config says."""
+        fp8 = "the fp8 weights are read into floats; training and exports are not quantised."
+        return [fp8] if self.quantization_config else []
+
+    def exported(self, config: dict[str, Any]) -> dict[str, Any]:
+        """The config, made true of an export."""
+        return {key: value for key, value in config.items() if key != "quantization_config"}
+
+
+class Rotary(Family, frozen=True, kw_only=True):
+    """Llama's descendants: RoPE, RMS norms and SwiGLU."""
+
+    names: ClassVar[dict[str, str]] = {
+        r"embed": r"embed_tokens.weight",
+        r"norm": r"norm.weight",
+        r"(.*)\.attn_norm": r"\1.input_layernorm.weight",
+        r"(.*)\.mlp_norm": r"\1.post_attention_layernorm.weight",
+        r"(.*)\.attn\.(\w_norm)": r"\1.self_attn.\2.weight",
+        r"(.*)\.attn\.(\w)_bias": r"\1.self_attn.\2_proj.bias",
+        r"(.*)\.attn\.(\w)": r"\1.self_attn.\2_proj.weight",
+        r"(.*)\.mlp\.(\w+)_bias": r"\1.mlp.\2_proj.bias",
+        r"(.*)\.mlp\.(\w+)": r"\1.mlp.\2_proj.weight",
+        r"(.*)\.moe\.router": r"\1.mlp.gate.weight",
+        r"(.*)\.moe\.experts\.\w+": r"\1.mlp.experts",
+    }
+
     hidden_size: Size
     num_hidden_layers: Count
     num_attention_heads: Count
@@ -37,9 +87,9 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     head_dim: Count | None = None
     intermediate_size: Size = 11008
     hidden_act: Literal["silu", "swish"] = "silu"
-    rms_norm_eps: Annotated[float, msgspec.Meta(ge=0)] = 1e-6
-    initializer_range: Annotated[float, msgspec.Meta(ge=0)] = 0.02
-    tie_word_embeddings: bool = False
+    rms_norm_eps: Amount = 1e-6
+    attention_dropout: Fraction | None = 0.0
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
     pad_token_id: int | None = None
     max_position_embeddings: int = 2048
     original_max_position_embeddings: int | None = None
@@ -70,7 +120,30 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
             tied=self.tie_word_embeddings,
             init_std=self.initializer_range,
             padding_token=padding + self.vocab_size if padding and padding < 0 else padding,
+            windows=self._windows(),
+            dropout=Dropout(attention=self.attention_dropout or 0.0),
         )
+
+    def window(self, layer: int) -> int | None:
+        """How many keys a query sees in this layer, if not all."""
+        return None
+
+    def _windows(self) -> tuple[int | None, ...]:
+        windows, kinds = tuple(map(self.window, range(self.num_hidden_layers))), self.layer_types
+        if kinds is not None and len(kinds) != len(windows):
+            raise InputError(f"layer_types has {len(kinds)} entries, for {len(windows)} layers.")
+        for i, (kind, window) in enumerate(zip(kinds or (), windows, strict=False)):
+            if (kind == "sliding_attention") != bool(window):
+                raise InputError(
+                    f'layer_types has "{kind}" for layer {i}, but by the rest of the config it has '
+                    f"{'a' if window else 'no'} sliding_window. Make them agree."
+                )
+        return windows if any(windows) else ()
+
+    def slides(self, layer: int, default: bool) -> bool:
+        """For the families whose `layer_types` choose which layers have the window."""
+        kinds = (self.layer_types or [])[layer:]
+        return kinds[0] == "sliding_attention" if kinds else default
 
     def _rope(self) -> Rope:
         given = self.rope_scaling or self.rope_parameters or {}
@@ -88,11 +161,6 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
             fields["original_max_position_embeddings"] = self.original_max_position_embeddings
         with blame("rope_scaling" if self.rope_scaling else "rope_parameters"):
             return convert(fields, Rope)
-
-
-def refuse_window(window: int | None) -> None:
-    if window is not None:
-        raise InputError(f"attention with a sliding_window ({window}) is not supported yet.")
 
 
 def with_experts(config: Config, experts: Experts) -> Config:

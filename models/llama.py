@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from fn_parallel.models.config import Config
-from fn_parallel.models.family import Family
+from fn_parallel.models.family import Rotary
 
 
-class Llama(Family, frozen=True, kw_only=True):
+class Llama(Rotary, frozen=True, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
 

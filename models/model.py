@@ -174,6 +174,12 @@ class Model:
                 "Use shorter rows."
             )
 
+    def _notes(self) -> list[str]:
+        """What the config asks for and does not get."""
+        unused = filter(self.hf_config.get, ("router_aux_loss_coef", "aux_loss_alpha"))
+        text = "the config's {} is not used; moe.balance sets the weight of the balance loss."
+        return [*map(text.format, unused), *self._family.notes()]
+
     def export(self, params: Decoder, folder: str | Path, dtype: torch.dtype | None = None) -> None:
         """Write a Hugging Face folder, by default in the source's dtype. All ranks must call it."""
         wholes = ((path, leaf.whole()) for path, leaf in fp.leaves(params).items())
@@ -186,7 +192,7 @@ class Model:
         dtype: torch.dtype | None,
         mesh: Mesh,
     ) -> None:
-        config = dict(self.hf_config)
+        config = self._family.exported(dict(self.hf_config))
         source = config.pop("torch_dtype", None) or config.get("dtype")
         named = {str(known): known for known in PRECISIONS.values()}
         dtype = dtype or named.get(f"torch.{source}", torch.float32)
@@ -195,7 +201,10 @@ class Model:
         with checkpoint.creating(folder, mesh) as partial, checkpoint.writing(folder, mesh):
             try:
                 if mesh.rank == 0:
-                    cast = ((path, x.to("cpu", dtype)) for path, x in wholes)
+                    leaves, wide = fp.leaves(self.params), fast.wide(dtype)
+                    cast = (
+                        (p, x.to("cpu", wide if leaves[p].buffer else dtype)) for p, x in wholes
+                    )
                     weights.write(partial, self._family, cast)
                     for name, content in files.items():
                         (partial / name).write_bytes(content)

@@ -1,22 +1,17 @@
-"""Qwen3: Llama with a norm on each query and key head."""
+"""Qwen3: Qwen2 with a norm on each query and key head, and by default no biases."""
 
 from dataclasses import replace
 
 from fn_parallel.models.config import Config
-from fn_parallel.models.family import Count, Family, Size, refuse_window
+from fn_parallel.models.family import Count
+from fn_parallel.models.qwen2 import Qwen2
 
 
-class Qwen3(Family, frozen=True, kw_only=True):
-    num_key_value_heads: Count | None = 32
+class Qwen3(Qwen2, frozen=True, kw_only=True):
     head_dim: Count | None = 128
-    intermediate_size: Size = 22016
-    max_position_embeddings: int = 32768
     attention_bias: bool = False
-    use_sliding_window: bool = False
-    sliding_window: int | None = 4096
 
     def decoder(self) -> Config:
-        refuse_window(self.sliding_window if self.use_sliding_window else None)
         return replace(
             super().decoder(),
             qk_norm=True,

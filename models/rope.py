@@ -74,7 +74,13 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
             return 1
         if self.attention_factor is not None:
             return self.attention_factor
-        growth = 0.1 * math.log(max(1, self.factor or 1))
         if self.mscale and self.mscale_all_dim:
-            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
-        return 1 + growth
+            return self._sharpening(self.mscale) / self._sharpening(self.mscale_all_dim)
+        return self._sharpening(1)
+
+    def score_gain(self) -> float:
+        """Latent attention sharpens the whole score too, of which RoPE turns only a part."""
+        return 1 if self.rope_type == "default" else self._sharpening(self.mscale_all_dim or 0) ** 2
+
+    def _sharpening(self, mscale: float) -> float:
+        return 1 + 0.1 * math.log(max(1, self.factor or 1)) * mscale

@@ -1,9 +1,9 @@
 """Leaves to and from the tensors of a Hugging Face folder."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -15,49 +15,59 @@ from fn_parallel.models.family import Family
 
 FILE_BYTES = 2**32
 EXPERT_MATRICES = ("gate", "up", "down")
-# Leaf paths to the hub's names; `{moe}` is the family's name for an MoE block.
-NAMES = {
-    r"embed": r"model.embed_tokens.weight",
-    r"norm": r"model.norm.weight",
-    r"head": r"lm_head.weight",
-    r"(.*)\.attn_norm": r"model.\1.input_layernorm.weight",
-    r"(.*)\.mlp_norm": r"model.\1.post_attention_layernorm.weight",
-    r"(.*)\.attn\.(\w_norm)": r"model.\1.self_attn.\2.weight",
-    r"(.*)\.attn\.(\w)_bias": r"model.\1.self_attn.\2_proj.bias",
-    r"(.*)\.attn\.(\w)": r"model.\1.self_attn.\2_proj.weight",
-    r"(.*)\.mlp\.(\w+)_bias": r"model.\1.mlp.\2_proj.bias",
-    r"(.*)\.mlp\.(\w+)": r"model.\1.mlp.\2_proj.weight",
-    r"(.*)\.moe\.router": r"model.\1.{moe}.gate.weight",
-    r"(.*)\.moe\.experts\.\w+": r"model.\1.{moe}.experts",
-}
 
 
-def hub_name(path: str, moe: str) -> str:
-    found = ((re.fullmatch(pattern, path), name) for pattern, name in NAMES.items())
-    return next(match.expand(name) for match, name in found if match).format(moe=moe)
+class Stored(NamedTuple):
+    """Where a leaf is in the files: as one of `parts` equal runs of a tensor's outputs."""
+
+    name: str
+    part: int = 0
+    parts: int = 1
+    transposed: bool = False
+
+    @classmethod
+    def of(cls, family: Family, path: str) -> "Stored":
+        name, _, share = family.hub_name(path).partition(":")
+        part, parts = map(int, (share or "0/1").split("/"))
+        return cls(name.removesuffix(".T"), part, parts, name.endswith(".T"))
+
+    def read(self, tensors: hub.Tensors, leaf: Sharded) -> None:
+        shape, box, out = list(leaf.layout.shape), list(leaf.layout.box), leaf.local
+        outputs = max(0, len(shape) - 2)
+        skip = self.part * shape[outputs]
+        box[outputs] = slice(skip + box[outputs].start, skip + box[outputs].stop)
+        shape[outputs] *= self.parts
+        if self.transposed:
+            shape, box, out = shape[::-1], box[::-1], out.t()
+        tensors.read(self.name, shape, tuple(box), out)
 
 
 def read(folder: Path, family: Family, leaves: Mapping[str, Sharded]) -> None:
     """Fill this rank's parts. Every tensor in the files must be accounted for."""
-    tensors = hub.Tensors(folder)
-    # A state dict of transformers 5 calls every family's MoE block "mlp".
-    moe = family.moe_name if any(family.moe_name in name for name in tensors.files) else "mlp"
+    fp8 = family.quantization_config
+    tensors = hub.Tensors(folder, fp8.weight_block_size if fp8 else None)
+    # A model saved without its head has no prefix, and a state dict of transformers 5 calls every
+    # family's MoE block "mlp".
+    spellings = {family.prefix: "", ".block_sparse_moe.": ".mlp."}
+    absent = [text for text in spellings if not any(text in name for name in tensors.files)]
     for path, leaf in leaves.items():
-        name, layout = hub_name(path, moe), leaf.layout
-        if name.endswith(".experts"):
-            _read_experts(tensors, name, family, path.rpartition(".")[2], leaf)
+        stored = Stored.of(family, path)
+        for text in absent:
+            stored = stored._replace(name=stored.name.replace(text, spellings[text]))
+        if stored.name.endswith(".experts"):
+            _read_experts(tensors, stored.name, family, path.rpartition(".")[2], leaf)
         else:
-            tensors.read(name, layout.shape, layout.box, leaf.local)
+            stored.read(tensors, leaf)
     if "lm_head.weight" in tensors.unread:
         embed = leaves["embed"]
-        head = torch.empty_like(embed.local)
-        tensors.read("lm_head.weight", embed.layout.shape, embed.layout.box, head)
-        if not head.equal(embed.local):
+        head = Sharded(torch.empty_like(embed.local), embed.layout)
+        Stored("lm_head.weight").read(tensors, head)
+        if not head.local.equal(embed.local):
             raise InputError(
                 f"{folder}: config.json ties the head to the embedding, but lm_head.weight differs "
                 'from it. Set "tie_word_embeddings" to false.'
             )
-    if unused := sorted(name for name in tensors.unread if not name.endswith("inv_freq")):
+    if unused := sorted(name for name in tensors.unread if not family.leaves_out(name)):
         raise InputError(
             f'{folder}: config.json has no place for the tensor "{unused[0]}" '
             f"({len(unused)} such in all). Make the config and the weights agree."
@@ -76,11 +86,9 @@ def _read_experts(
             if experts.start <= expert < experts.stop:
                 tensors.read(single, matrix, (rows, columns), leaf.local[expert - experts.start])
     elif kind == "down":
-        tensors.read(f"{name}.down_proj", leaf.layout.shape, leaf.layout.box, leaf.local)
+        Stored(f"{name}.down_proj").read(tensors, leaf)
     else:
-        skip = matrix[0] if kind == "up" else 0
-        box = experts, slice(skip + rows.start, skip + rows.stop), columns
-        tensors.read(f"{name}.gate_up_proj", (count, 2 * matrix[0], matrix[1]), box, leaf.local)
+        Stored(f"{name}.gate_up_proj", EXPERT_MATRICES.index(kind), 2).read(tensors, leaf)
 
 
 def write(folder: Path, family: Family, leaves: Iterable[tuple[str, Tensor]]) -> None:
@@ -103,13 +111,18 @@ def write(folder: Path, family: Family, leaves: Iterable[tuple[str, Tensor]]) ->
 
 
 def _named(family: Family, leaves: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    waiting: dict[str, dict[int, Tensor]] = {}
     for path, x in leaves:
-        name = hub_name(path, family.moe_name)
+        name, part, parts, transposed = Stored.of(family, path)
         if name.endswith(".experts"):
             suffix = family.expert_names[EXPERT_MATRICES.index(path.rpartition(".")[2])]
             yield from ((f"{name}.{i}.{suffix}.weight", w.clone()) for i, w in enumerate(x))
-        else:
-            yield name, x
+            continue
+        waiting.setdefault(name, {})[part] = x
+        if len(waiting[name]) == parts:
+            pieces = waiting.pop(name)
+            x = torch.cat([pieces[i] for i in range(parts)]) if parts > 1 else x
+            yield name, x.t() if transposed else x
 
 
 def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

@@ -1,12 +1,14 @@
 """The expected numbers: transformers on one device, in true float64 where asked."""
 
 import copy
+import json
 import re
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch.overrides import TorchFunctionMode
 
 VOCAB = 37
@@ -20,11 +22,36 @@ TINY = {
     "head_dim": 8,
     "intermediate_size": 21,
 }
+DEEPSEEK = {
+    "n_routed_experts": 6,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 11,
+    "first_k_dense_replace": 1,
+}
+LATENT = DEEPSEEK | {
+    "num_key_value_heads": None,
+    "q_lora_rank": 7,
+    "kv_lora_rank": 10,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 7,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.7,
+}
 FAMILIES = {
     "llama": {},
     "qwen3": {},
     "mixtral": {"num_local_experts": 6, "num_experts_per_tok": 2},
     "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 11},
+    "gpt2": {"n_inner": 21, "n_positions": 64, "bos_token_id": 1, "eos_token_id": 2}
+    | {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0},
+    "mistral": {"sliding_window": 3},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    "deepseek": DEEPSEEK,
+    "deepseek_v2": LATENT | {"topk_method": "group_limited_greedy"},
+    "deepseek_v3": LATENT | {"n_routed_experts": 9, "num_hidden_layers": 3},
 }
 
 
@@ -46,18 +73,32 @@ class Reference:
 
     @classmethod
     def random(cls, family, folder, **config):
+        """In eval mode: dropout, if asked for, is in the saved config alone."""
         import transformers
 
-        config = transformers.AutoConfig.for_model(family, **TINY | FAMILIES[family] | config)
+        config = TINY | FAMILIES[family] | config
+        if family == "gpt2":
+            del config["num_key_value_heads"], config["head_dim"], config["intermediate_size"]
+        if "qk_rope_head_dim" in config:
+            del config["head_dim"]
         torch.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(
-            config, attn_implementation="sdpa", experts_implementation="eager"
+            transformers.AutoConfig.for_model(
+                "llama" if family == "deepseek" else family, **config
+            ),
+            attn_implementation="sdpa",
+            experts_implementation="eager",
         )
+        if family == "deepseek":
+            _add_deepseek_experts(model)
         with torch.no_grad():
-            for name, p in model.named_parameters():  # ones and zeros would hide mistakes
-                p.normal_(float("norm" in name), 0.2 if p.ndim == 1 else p.shape[-1] ** -0.5)
+            for name, p in _tensors(model):  # ones and zeros would hide mistakes
+                gain = "norm" in name or bool(re.search(r"ln_\w\.weight", name))
+                p.normal_(float(gain), 0.2 if p.ndim == 1 else max(1, p.shape[-1]) ** -0.5)
         model.save_pretrained(folder)
-        return cls(model, folder)
+        if family == "deepseek":
+            _save_as_deepseek(folder)
+        return cls(model.eval(), folder)
 
     def trainee(self, dtype=torch.float64):
         """A copy of the model, and its loss as a function of a batch's arrays."""
@@ -66,7 +107,8 @@ class Reference:
         with mode():
             default = torch.get_default_dtype()
             torch.set_default_dtype(dtype)  # the frequencies come from dividing integers
-            model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+            if rotary := getattr(model.base_model, "rotary_emb", None):
+                model.base_model.rotary_emb = type(rotary)(model.config)
             torch.set_default_dtype(default)
 
         def loss(ids, labels, positions=None):
@@ -84,29 +126,84 @@ class Reference:
         return value.detach(), by_path(model, lambda p: p.grad if p.grad is not None else p * 0)
 
 
+def _add_deepseek_experts(llama):
+    """transformers lacks the first DeepSeek, which is its Llama with its DeepSeek-V2's experts."""
+    from transformers import DeepseekV2Config
+    from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2Moe
+
+    c = llama.config
+    sizes = {key: getattr(c, key) or 0 for key in ("hidden_size", *DEEPSEEK)}
+    v2 = DeepseekV2Config(**sizes, num_attention_heads=1, experts_implementation="eager")
+    for i, layer in enumerate(llama.model.layers):
+        if i >= c.first_k_dense_replace and i % getattr(c, "moe_layer_freq", 1) == 0:
+            layer.mlp = DeepseekV2Moe(v2)
+            if getattr(c, "norm_topk_prob", False) and c.num_experts_per_tok > 1:
+                layer.mlp.gate.register_forward_hook(
+                    lambda _, __, out: (out[0], out[1] / out[1].sum(1, keepdim=True), out[2])
+                )
+
+
+def _save_as_deepseek(folder):
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "deepseek", "architectures": ["DeepseekForCausalLM"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {}
+    for name, x in load_file(folder / "model.safetensors").items():
+        stem, _, fused = name.partition(".experts.")
+        if not fused:
+            tensors[name] = x
+            continue
+        kinds = fused.split("_")[:-1]
+        for kind, stack in zip(kinds, x.chunk(len(kinds), 1), strict=True):
+            tensors |= {
+                f"{stem}.experts.{i}.{kind}_proj.weight": w.clone() for i, w in enumerate(stack)
+            }
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def _tensors(model):
+    biases = [(name, x) for name, x in model.named_buffers() if "e_score" in name]
+    return [*model.named_parameters(), *biases]
+
+
 def by_path(model, pick=lambda p: p):
-    """A transformers model's parameters under our leaf paths."""
+    """A transformers model's parameters and selection biases under our leaf paths."""
     found = {}
-    for name, p in model.named_parameters():
-        name = name.removeprefix("model.").removesuffix(".weight").replace(".bias", "_bias")
-        name = re.sub(r"mlp\.gate$", "moe.router", name).replace("mlp.experts", "moe.experts")
-        for theirs, ours in RENAMED.items():
-            name = name.replace(theirs, ours)
+    for name, p in _tensors(model):
         x = pick(p).detach()
+        x = x.t() if ".c_" in name else x  # GPT-2 keeps a matrix's inputs first
+        for theirs, ours in RENAMED.items():
+            name = re.sub(theirs, ours, name)
         if name.endswith("gate_up"):
             found[name[:-3]], found[name[:-7] + "up"] = x.chunk(2, dim=1)
-        else:
+        elif "c_attn" in name:
+            found |= {name.replace("c_attn", n): y for n, y in zip("qkv", x.chunk(3), strict=True)}
+        elif x.numel():
             found[name] = x
     return found
 
 
 RENAMED = {
-    "embed_tokens": "embed",
-    "lm_head": "head",
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "mlp_norm",
-    "self_attn": "attn",
-    "_proj": "",
+    r"^(model|transformer)\.|\.weight$": "",
+    r"\.bias$": "_bias",
+    r"^h\.": "layers.",
+    r"embed_tokens|wte": "embed",
+    r"wpe": "positions",
+    r"lm_head": "head",
+    r"ln_f": "norm",
+    r"input_layernorm|ln_1": "attn_norm",
+    r"post_attention_layernorm|ln_2": "mlp_norm",
+    r"self_attn": "attn",
+    r"attn\.c_proj": "attn.o",
+    r"c_proj": "down",
+    r"c_fc": "up",
+    r"mlp\.gate$": "moe.router",
+    r"mlp\.gate\.e_score_correction": "moe.selection",
+    r"mlp\.experts": "moe.experts",
+    r"mlp\.shared_experts": "moe.shared",
+    r"_a_layernorm": "_latent_norm",
+    r"_a_proj(_with_mqa)?": "_latent",
+    r"(_b)?_proj": "",
 }
 
 

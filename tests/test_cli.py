@@ -196,8 +196,8 @@ BAD = {
     "model type": (config(model_type="mixtrall"), [], "config.json", 'mean "mixtral"'),
     "rope type": (config(rope_scaling={"type": "dynamic"}), [], "dynamic", "llama3, yarn"),
     "activation": (config(hidden_act="gelu"), [], "hidden_act", "gelu"),
-    "window": (config(sliding_window=4), [], "sliding_window"),
-    "dropout": (config(attention_dropout=0.1), [], "attention_dropout"),
+    "window": (config(sliding_window=0), [], "sliding_window"),
+    "dropout": (config(attention_dropout=1.5), [], "attention_dropout"),
     "cut short": (write("model/model.safetensors", "x" * 20), [], "model.safetensors: damaged"),
     "pickle": (
         lambda job: (job / "model/model.safetensors").rename(job / "model/pytorch_model.bin"),

@@ -83,7 +83,7 @@ def check(ranks, spec, model, arrays, micro_batches):
             assert load.sum() == arrays[0].numel() * model.model.config.num_experts_per_tok
 
 
-@pytest.mark.parametrize("family", oracle.FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "qwen3", "mixtral", "qwen3_moe"])
 @pytest.mark.parametrize("spec", SPECS)
 def test_gradients_match_transformers(ranks, reference, spec, family):
     check(ranks, SPECS[spec], reference(family), oracle.rows(7), micro_batches=2)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -29,6 +30,7 @@ MODEL_FILES = ("config.json", "generation_config.json")
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARDS = "model*.safetensors"
 FLOATS = ("F16", "BF16", "F32", "F64")
+FP8 = ("F8_E4M3", "F8_E5M2")
 
 
 def locate(name: str | Path, files: Sequence[str]) -> Path:
@@ -90,10 +92,13 @@ def has_weights(folder: Path) -> bool:
 
 
 class Tensors:
-    """The tensors of a folder's safetensors files. Only the slices asked for are read."""
+    """The tensors of a folder's safetensors files. Only the slices asked for are read.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    With a `block`, a matrix may be in fp8, beside a scale for each block of that shape.
+    """
+
+    def __init__(self, folder: Path, block: tuple[int, int] | None = None) -> None:
+        self.folder, self.block = folder, block
         names = [SINGLE]
         if not (folder / SINGLE).exists():
             weight_map = read_json(folder / INDEX).get("weight_map")
@@ -108,25 +113,45 @@ class Tensors:
                 except SafetensorError as error:
                     raise InputError(f"damaged or cut short ({error}).") from None
             self.files |= dict.fromkeys(file.keys(), file)
-        self.unread = set(self.files)
+        # transformers saves empty matrices for a width of 0.
+        self.unread = {n for n, f in self.files.items() if all(f.get_slice(n).get_shape())}
 
     def __contains__(self, name: str) -> bool:
         return name in self.files
 
-    def check(self, name: str, shape: Sequence[int]) -> Any:
-        """A handle on a tensor, which must be there with this shape."""
+    def check(self, name: str, shape: Sequence[int]) -> tuple[Any, Any]:
+        """Handles on a tensor, which must be there with this shape, and on its scales or None."""
         if name not in self.files:
             raise InputError(f'{self.folder}: the tensor "{name}" is missing from the weights.')
-        tensor = self.files[name].get_slice(name)
-        if tensor.get_shape() != list(shape) or tensor.get_dtype() not in FLOATS:
+        tensor, scales = self.files[name].get_slice(name), None
+        scaled = self.block and len(shape) > 1 and tensor.get_dtype() in FP8
+        if tensor.get_shape() != list(shape) or not (scaled or tensor.get_dtype() in FLOATS):
             raise InputError(
                 f'{self.folder}: "{name}" is {tensor.get_dtype()} {tensor.get_shape()}, '
                 f"but config.json calls for floats of shape {list(shape)}."
+                + " Weights in fp8 need its quantization_config."
+                * (tensor.get_dtype() in FP8 and not self.block)
             )
+        if scaled:
+            blocks = [
+                -(-size // step) for size, step in zip(shape, self._steps(shape), strict=True)
+            ]
+            scales, _ = self.check(f"{name}_scale_inv", blocks)
         self.unread.discard(name)
-        return tensor
+        return tensor, scales
 
     def read(self, name: str, shape: Sequence[int], box: Box, out: Tensor) -> None:
-        tensor = self.check(name, shape)
-        if out.numel():
-            out.copy_(tensor[box])
+        tensor, scales = self.check(name, shape)
+        if not out.numel():
+            return
+        out.copy_(tensor[box])
+        if scales is not None:
+            steps = zip(box, self._steps(shape), strict=True)
+            blocks = [torch.arange(cut.start, cut.stop) // step for cut, step in steps]
+            scale = scales[tuple(slice(int(i[0]), int(i[-1]) + 1) for i in blocks)].to(out)
+            for dim, i in enumerate(blocks):
+                scale = scale.index_select(dim, (i - i[0]).to(out.device))
+            out.mul_(scale)  # in the master's dtype, so the product is rounded no further
+
+    def _steps(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return (1,) * (len(shape) - 2) + (self.block or ())

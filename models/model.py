@@ -32,6 +32,7 @@ PRECISIONS = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
 }
+MAX_NEW_TOKENS = 2**20  # the cache is made for all of them at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,8 +114,11 @@ class Model:
         prompts = [[int(token) for token in prompt] for prompt in prompts]
         if not prompts or not all(prompts):
             raise InputError("there must be a prompt, and each needs at least one token.")
-        if max_new_tokens < 0 or not 0 <= temperature < math.inf:
-            raise InputError("max_new_tokens and temperature must be finite, and 0 or more.")
+        if not (0 <= max_new_tokens <= MAX_NEW_TOKENS and 0 <= temperature < math.inf):
+            raise InputError(
+                f"temperature must be finite and 0 or more, and max_new_tokens from 0 to "
+                f"{MAX_NEW_TOKENS}."
+            )
         last = max(map(len, prompts)) + max(1, max_new_tokens) - 2
         tokens = torch.tensor([token for prompt in prompts for token in prompt])
         self._check({"tokens": tokens, "positions": torch.tensor([last])})

@@ -1,4 +1,4 @@
-"""SmolLM2-135M, from the hub, fine-tuned on text and exported. Set CORPUS to use your own."""
+"""Real models from the hub: fine-tuned, exported and prompted. Set CORPUS to use your own text."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
-from commands import ON_CPU, ROOT, cli, metrics
+from commands import ON_CPU, ROOT, cli, in_process, metrics
 
 import fn_parallel as fp
 from fn_parallel import models
@@ -55,3 +55,18 @@ def test_the_first_loss_is_transformers_and_the_export_has_the_same_logits(tmp_p
         logits = trained.logits(trained.load(alone, mesh), fp.data.batch(ids, alone, mesh))
         torch.testing.assert_close(exported(ids).logits, logits, atol=1e-3, rtol=0)
         assert (source(ids).logits - logits).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("name", [MODEL, "distilbert/distilgpt2"])
+def test_greedy_text_is_transformers_on_one_rank_and_with_heads_split(name, capsys):
+    import transformers
+
+    tokenizer, prompt = transformers.AutoTokenizer.from_pretrained(name), "Once upon a time, a café"
+    source = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    given = tokenizer(prompt, return_tensors="pt")
+    new = source.generate(**given, max_new_tokens=20, do_sample=False)[0, -20:]
+    args = "generate", name, "--prompt", prompt, "--max-new-tokens", 20, "--precision", "fp32"
+    capsys.readouterr()
+    assert in_process(*args) == 0
+    split = cli(*args, "--spec", ROOT / "examples/specs/tensor_parallel.yaml").stdout
+    assert capsys.readouterr().out == split == tokenizer.decode(new) + "\n"

@@ -93,19 +93,27 @@ def test_zero_bubble_sends_the_inputs_gradient_before_the_weights_matmuls(
     assert ranks(spec, order_of_work, reference("llama").folder)[1] == order
 
 
-def misuses(spec, mesh, folder):
+MISUSES = {
+    "belongs to another chunk": lambda model, p, batch: (p.norm.local.sum(), 1, None),
+    "logits have no gradient": lambda model, p, batch: model.logits(p, batch),
+}
+
+
+def misuse(spec, mesh, folder, name):
+    """The first stage's error ends its mesh, and with it the other's wait."""
     model, params, batch = jobs.prepare(spec, mesh, folder, oracle.rows(2))
-    with pytest.raises(RuntimeError, match="belongs to another chunk"):
-        fp.value_and_grad(lambda p, _: (p.embed.local.sum() + p.norm.local.sum(), 1, None))(
-            params, batch
-        )
-    return [
-        jobs.refusal(lambda: torch.func.grad(lambda p: model.loss(p, batch)[0])(params)),
-        jobs.refusal(lambda: fp.value_and_grad(lambda p, b: model.logits(p, b))(params, batch)),
-    ]
+    refused = jobs.refusal(lambda: torch.func.grad(lambda p: model.loss(p, batch)[0])(params))
+    try:
+        with fp.Mesh.open(spec.mesh, ranks=range(2)) as own:
+            model, params, batch = jobs.prepare(spec, own, folder, oracle.rows(2))
+            fp.value_and_grad(lambda p, batch: MISUSES[name](model, p, batch))(params, batch)
+    except (RuntimeError, fp.InputError) as error:
+        return refused, str(error)
 
 
-def test_what_a_pipeline_cannot_do_raises_on_every_rank(ranks, reference):
+@pytest.mark.parametrize("name", MISUSES)
+def test_what_a_pipeline_cannot_do_raises_on_every_rank(ranks, reference, name):
     spec = {"mesh": {"a": 2}, "pipeline": {"axis": "a"}}
-    for messages in ranks(spec, misuses, reference("llama").folder):
-        assert all("Use a spec without one" in message for message in messages)
+    first, second = ranks(spec, misuse, reference("llama").folder, name)
+    assert "Use a spec without one" in first[0] and second[0] == first[0]
+    assert name in first[1] and second[1]

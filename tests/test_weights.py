@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import fn_parallel as fp
 from fn_parallel import models, optim
+from fn_parallel.core import keys
 from fn_parallel.core.errors import Failure
 from fn_parallel.io import checkpoint, hub
 from fn_parallel.models import weights
@@ -69,10 +70,15 @@ def test_fresh_weights_are_the_same_on_every_mesh(ranks, reference, tmp_path):
 
 def test_keys_follow_splitmix64():
     # Its first output from the seeds 0 and 1234567.
-    assert [int(fp.key(seed)) % 2**64 for seed in (0, 1234567)] == [
+    assert [int(keys._mix(torch.tensor(seed))) % 2**64 for seed in (0, 1234567)] == [
         0xE220A8397B1DCDAF,
         6457827717110365317,
     ]
+
+
+def test_no_two_seeds_share_a_key_at_any_step():
+    steps = torch.cat([fp.fold_in(fp.key(seed), torch.arange(50)) for seed in range(50)])
+    assert len(steps.unique()) == 50 * 50
 
 
 def test_a_head_that_contradicts_the_tie_is_refused(reference, tmp_path):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 import fn_parallel as fp
@@ -12,13 +11,11 @@ from fn_parallel.core.params import empty
 from fn_parallel.io import checkpoint
 from fn_parallel.models.model import PRECISIONS
 
-DTYPES = PRECISIONS | {"fp16": torch.float16}
-
 
 def export(out: Path, target: Path, step: int | None, dtype: str | None) -> None:
     """Write a checkpoint as a Hugging Face folder, holding one leaf and one file at a time."""
-    if dtype is not None and dtype not in (*DTYPES, "master"):
-        raise InputError(f'--dtype "{dtype}" is not one of {", ".join(DTYPES)}, master.')
+    if dtype is not None and dtype not in (*PRECISIONS, "master"):
+        raise InputError(f'--dtype "{dtype}" is not one of {", ".join(PRECISIONS)}, master.')
     mesh = fp.Mesh({"dp": 1})
     reader = checkpoint.first_sound(_find(out, step), mesh)
     model = models.from_pretrained(reader.folder)
@@ -30,7 +27,7 @@ def export(out: Path, target: Path, step: int | None, dtype: str | None) -> None
             reader.fill(f"params.{path}", leaf := empty(layout))
             yield path, leaf.local
 
-    model._export(wholes(), target, (DTYPES | {"master": master}).get(dtype or ""), mesh)
+    model._export(wholes(), target, (PRECISIONS | {"master": master}).get(dtype or ""), mesh)
     print(f"Exported {reader.folder} to {target}.")
 
 

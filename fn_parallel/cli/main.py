@@ -13,6 +13,7 @@ import typer
 from fn_parallel import InputError, Spec, models
 from fn_parallel.cli import data, demo, failure, run
 from fn_parallel.cli.export import export as export_run
+from fn_parallel.cli.generate import generate as generate_text
 from fn_parallel.cli.launch import launch
 from fn_parallel.cli.train import train as train_run
 from fn_parallel.core.errors import Failure
@@ -74,6 +75,29 @@ def export(
     """Write a checkpoint as a Hugging Face folder."""
     if os.environ.get("RANK", "0") == "0":
         export_run(out, folder, step, dtype)
+
+
+@app.command()
+def generate(
+    model: Annotated[str, typer.Argument(help="A hub id, a Hugging Face folder or a run's out.")],
+    prompt: Annotated[str, typer.Option(metavar="TEXT")],
+    spec: Annotated[
+        Path | None, typer.Option(metavar="SPEC.yaml", help="Default: one rank, or torchrun's.")
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(metavar="N")] = 64,
+    temperature: Annotated[float, typer.Option(metavar="T", help="0 is greedy.")] = 0.0,
+    seed: Annotated[int, typer.Option(metavar="N")] = 0,
+    chat: Annotated[bool, typer.Option("--chat", help="Ask it as a user's turn.")] = False,
+    precision: Annotated[
+        str | None, typer.Option(metavar="P", help="Default: bf16 on a GPU, else fp32.")
+    ] = None,
+) -> None:
+    """Print a model's continuation of a prompt."""
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    layout = Spec.load(spec) if spec else Spec(mesh={"dp": ranks}, batch=["dp"])
+    options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    work = partial(generate_text, model, prompt, chat, precision, options, layout)
+    raise typer.Exit(launch(work, layout))
 
 
 @app.command()

@@ -133,10 +133,8 @@ def _announce(
     origin = f"resumed after step {state.step}" if state.step else origin
     print(f"{run.model}: {total:,} parameters ({origin}), {trainable:,} trainable, {run.precision}")
     print(f"{len(dataset):,} rows of {run.data.seq_len} tokens; mesh {shape} on {mesh.device.type}")
-    for note in data.notes(dataset):
+    for note in model._notes() + data.notes(dataset):
         print(f"Note: {note}", file=sys.stderr)
     until = run.optimizer.decay_until or 0
     if run.optimizer.schedule != "constant" and until < (run.steps or 0):
         print(f"Note: from step {until} on, the rate is {run.optimizer.min_lr}.", file=sys.stderr)
-    if model.hf_config.get("router_aux_loss_coef"):
-        print("Note: the config's router_aux_loss_coef is not used.", file=sys.stderr)

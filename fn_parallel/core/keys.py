@@ -8,7 +8,8 @@ from torch import Tensor
 
 def key(seed: int) -> Tensor:
     """A random key: an int64 scalar on the host."""
-    return _mix(torch.tensor(_signed(seed)))
+    # Mixed once more than `fold_in` mixes its data, or seed 1 at step 2 would be seed 2 at step 1.
+    return _mix(_mix(torch.tensor(_signed(seed))))
 
 
 def fold_in(key: Tensor, data: int | str | Tensor) -> Tensor:

@@ -73,6 +73,10 @@ class Template:
             learnt |= (ends > start) & (starts < end)
         return np.array(tokens.ids, np.int64), learnt
 
+    def prompt(self, question: str) -> str:
+        """The text up to where the assistant would answer."""
+        return self._render([{"role": "user", "content": question}], None, prompt=True)[0]
+
     def _turn(self, chat: Chat, tools: Any, i: int, text: str, tokens: Encoding) -> Span:
         """From where the model would be prompted for turn i, through its end-of-turn token."""
         before = (chat, i - 1) if i else ([{"role": "system", "content": ""}, *chat], 0)

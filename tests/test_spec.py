@@ -1,13 +1,12 @@
 """Spec files, and the layouts that they give."""
 
 import math
-import random
 
 import oracle
 import pytest
 import torch
 from commands import ROOT
-from test_gradients import MESHES, random_spec
+from draws import draw
 
 import fn_parallel as fp
 from fn_parallel import models
@@ -28,14 +27,13 @@ def load(tmp_path, text):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_the_parts_of_a_leaf_cover_it_once_for_each_copy(seed):
-    rng = random.Random(seed)
-    spec = fp.Spec.from_dict(random_spec(rng, rng.choice(MESHES)))
+    spec = fp.Spec.from_dict(draw(seed)[2])
     everyone = [layouts(spec, rank) for rank in range(spec.min_ranks)]
     for path, first in everyone[0].items():
         held = torch.zeros(first.shape)
         for rank in everyone:
             held[rank[path].box] += 1
-        assert (held == first.copies.size).all()
+        assert (held == first.copies.size * len(first.holders)).all()
 
 
 def test_a_leaf_is_replicated_over_the_axes_that_do_not_split_it():

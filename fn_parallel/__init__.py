@@ -18,6 +18,7 @@ from fn_parallel.engine.blocks import gather, scan
 from fn_parallel.engine.donation import donate
 from fn_parallel.engine.grad import evaluate, value_and_grad
 from fn_parallel.engine.norm import global_norm
+from fn_parallel.engine.transforms import grad, vjp
 from fn_parallel.io import data
 from fn_parallel.io.checkpoint import load, save
 
@@ -40,6 +41,7 @@ __all__ = [
     "fold_in",
     "gather",
     "global_norm",
+    "grad",
     "initialize",
     "key",
     "leaves",
@@ -55,4 +57,5 @@ __all__ = [
     "tree_map",
     "uniform",
     "value_and_grad",
+    "vjp",
 ]

@@ -91,11 +91,11 @@ def _read_experts(
         Stored(f"{name}.gate_up_proj", EXPERT_MATRICES.index(kind), 2).read(tensors, leaf)
 
 
-def write(folder: Path, family: Family, leaves: Iterable[tuple[str, Tensor]]) -> None:
-    """Write whole leaves under the hub's names, holding one file's worth at a time."""
+def write(folder: Path, named: Iterable[tuple[str, Tensor]]) -> None:
+    """Write tensors as safetensors, holding one file's worth at a time."""
     files: list[list[str]] = []
     total = 0
-    for tensors in _in_files(_named(family, leaves)):
+    for tensors in _in_files(named):
         save_file(tensors, folder / f"part-{len(files)}", metadata={"format": "pt"})
         (folder / f"part-{len(files)}").chmod(folder.stat().st_mode & 0o666)  # it is made private
         files.append(list(tensors))
@@ -110,7 +110,8 @@ def write(folder: Path, family: Family, leaves: Iterable[tuple[str, Tensor]]) ->
         (folder / hub.INDEX).write_text(json.dumps(index, indent=2))
 
 
-def _named(family: Family, leaves: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+def named(family: Family, leaves: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Whole leaves as the hub's tensors."""
     waiting: dict[str, dict[int, Tensor]] = {}
     for path, x in leaves:
         name, part, parts, transposed = Stored.of(family, path)

@@ -1,6 +1,7 @@
 """Optimizers as chains of pure transformations over trees of leaves."""
 
 from fn_parallel.optim.loss_scale import with_loss_scale
+from fn_parallel.optim.orthogonal import muon
 from fn_parallel.optim.schedules import schedule
 from fn_parallel.optim.transforms import (
     Transformation,
@@ -18,6 +19,7 @@ __all__ = [
     "apply_updates",
     "chain",
     "clip_by_global_norm",
+    "muon",
     "schedule",
     "sgd",
     "train_only",

@@ -10,7 +10,7 @@ from torch import Tensor
 from fn_parallel.core import fast
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Sharded
-from fn_parallel.core.trees import Tree, leaves, match, tree_map, with_leaves
+from fn_parallel.core.trees import Tree, leaves, select, tree_map, with_leaves
 from fn_parallel.engine.fusion import added, elementwise, pending, scaled
 from fn_parallel.engine.norm import global_norm
 from fn_parallel.optim.schedules import Schedule
@@ -62,7 +62,7 @@ def clip_by_global_norm(limit: float, order: float = 2.0) -> Transformation:
     def update(grads: Tree, state: ClipState, params: Tree) -> tuple[Tree, ClipState]:
         norm = global_norm(grads, order)
         factor = (limit / (norm + 1e-6)).clamp(max=1.0)
-        clipped = {path: scaled(grad, factor) for path, grad in _trainable(grads).items()}
+        clipped = {path: scaled(grad, factor) for path, grad in trainable(grads).items()}
         return with_leaves(grads, clipped), ClipState(norm)
 
     return Transformation(init, update)
@@ -84,7 +84,7 @@ def adamw(
         numbers = 1 - betas[0], 1 - betas[1], eps * debias
         size = -rate * debias / (1 - betas[0] ** step)
         updates, mu, nu = {}, {}, {}
-        for path, grad in _trainable(grads).items():
+        for path, grad in trainable(grads).items():
             operands = grad, state.mu[path], state.nu[path], weights[path]
             decay = -rate * weight_decay * _decays(weights[path])
             results = elementwise(_adamw, operands, *numbers, size, decay, results=3)
@@ -99,7 +99,9 @@ def _adamw(
 ) -> tuple[Tensor, ...]:
     mu_rate, nu_rate, eps, size, decay = numbers
     mu, nu = mu.lerp(grad, mu_rate), nu.lerp(grad * grad, nu_rate)
-    return torch.addcdiv(weight * decay, mu * size, nu.sqrt() + eps), mu, nu
+    # A root has no derivative at 0, where the moment of a weight that was never used stays.
+    root = torch.where(nu > 0, nu, 1).sqrt() * (nu > 0) if fast.transformed() else nu.sqrt()
+    return torch.addcdiv(weight * decay, mu * size, root + eps), mu, nu
 
 
 def _adamw_in_place(grad: Tensor, mu: Tensor, nu: Tensor, weight: Tensor, *numbers: Any) -> None:
@@ -127,7 +129,7 @@ def sgd(lr: float | Schedule, momentum: float = 0.0, weight_decay: float = 0.0) 
         step, weights = state.step + 1, leaves(params)
         rate = lr(step) if callable(lr) else lr
         updates, velocity = {}, {}
-        for path, grad in _trainable(grads).items():
+        for path, grad in trainable(grads).items():
             numbers = -rate, weight_decay * _decays(weights[path])
             if momentum:
                 operands = grad, state.velocity[path], weights[path]
@@ -153,7 +155,7 @@ def _momentum(grad: Tensor, velocity: Tensor, weight: Tensor, *numbers: Any) -> 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
     """`params + updates`. The whole chain runs here as one pass, or as a donating step returns."""
     named, new = leaves(updates), {}
-    for path, weight in _trainable(params).items():
+    for path, weight in trainable(params).items():
         new[path] = added(weight, named[path])
         if pending(new[path]) and weight.donated:
             new[path].value.working_dtype = weight.layout.dtype
@@ -165,18 +167,14 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
 def train_only(params: Tree, patterns: str | Sequence[str]) -> Tree:
     """Freeze the leaves that no fnmatch pattern selects, and those that a "!pattern" excludes.
 
-    A frozen leaf costs no gradient, no communication for one, and no optimizer state.
+    A frozen leaf stays so. It costs no gradient, no communication for one, and no optimizer state.
     """
     named = leaves(params)
-    patterns = [patterns] if isinstance(patterns, str) else patterns
     if not all(isinstance(leaf, Sharded) for leaf in named.values()):
         raise InputError("only Sharded leaves can be frozen: make them with `initialize`.")
-    included = [match(p, named, "trainable") for p in patterns if not p.startswith("!")]
-    excluded = [match(p[1:], named, "trainable") for p in patterns if p.startswith("!")]
-    chosen = set(named) if excluded and not included else set().union(*included)
-    chosen = {path for path in chosen.difference(*excluded) if not named[path].layout.buffer}
+    chosen = select(patterns, named, "trainable") & set(trainable(named))
     if not chosen:
-        raise InputError(f"trainable: {list(patterns)} leaves nothing to train.")
+        raise InputError(f"trainable: {patterns} leaves nothing to train.")
     marked = {
         path: Sharded(leaf.local, replace(leaf.layout, trainable=path in chosen))
         for path, leaf in named.items()
@@ -184,7 +182,7 @@ def train_only(params: Tree, patterns: str | Sequence[str]) -> Tree:
     return with_leaves(params, marked)
 
 
-def _trainable(tree: Tree) -> dict[str, Any]:
+def trainable(tree: Tree) -> dict[str, Any]:
     named = leaves(tree).items()
     return {path: x for path, x in named if not isinstance(x, Sharded) or x.layout.trainable}
 
@@ -194,4 +192,4 @@ def _decays(leaf: Sharded | Tensor) -> bool:
 
 
 def _zeros(params: Tree) -> dict[str, Any]:
-    return tree_map(torch.zeros_like, _trainable(params))
+    return tree_map(torch.zeros_like, trainable(params))

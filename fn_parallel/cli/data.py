@@ -97,7 +97,7 @@ def _read(
             keys.path,
             keys.seq_len,
             tokenizer=tokenizer or model._folder,
-            vocab=model.hf_config["vocab_size"],
+            vocab=model.vocab,
             pack=keys.pack,
             eos=keys.eos,
             workers=cores or 1,

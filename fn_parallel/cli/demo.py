@@ -39,7 +39,8 @@ def run(out: str = "runs/demo") -> dict[str, Any]:
     }
 
 
-def write(folder: Path) -> None:
+def write(folder: Path) -> dict[str, Any]:
+    """Returns the model's config."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(CONFIG, indent=2))
     (folder / "topics.txt").write_text("\n".join(topics.values()), encoding="utf-8")
@@ -51,3 +52,4 @@ def write(folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
     about = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": EOS}
     (folder / "tokenizer_config.json").write_text(json.dumps(about, indent=2))
+    return CONFIG

@@ -12,14 +12,16 @@ from fn_parallel.io import checkpoint
 from fn_parallel.models.model import PRECISIONS
 
 
-def export(out: Path, target: Path, step: int | None, dtype: str | None) -> None:
+def export(
+    out: Path, target: Path, step: int | None, dtype: str | None, adapter: bool = False
+) -> None:
     """Write a checkpoint as a Hugging Face folder, holding one leaf and one file at a time."""
     if dtype is not None and dtype not in (*PRECISIONS, "master"):
         raise InputError(f'--dtype "{dtype}" is not one of {", ".join(PRECISIONS)}, master.')
     mesh = fp.Mesh({"dp": 1})
     reader = checkpoint.first_sound(_find(out, step), mesh)
     model = models.from_pretrained(reader.folder)
-    master = reader.dtype("params.embed")
+    master = reader.dtype(f"params.{next(iter(fp.leaves(model.params)))}")
     layouts = fp.Spec(mesh={"dp": 1}).resolve(model.params, mesh, master)
 
     def wholes() -> Iterator[tuple[str, Tensor]]:
@@ -27,7 +29,8 @@ def export(out: Path, target: Path, step: int | None, dtype: str | None) -> None
             reader.fill(f"params.{path}", leaf := empty(layout))
             yield path, leaf.local
 
-    model._export(wholes(), target, (PRECISIONS | {"master": master}).get(dtype or ""), mesh)
+    wanted = (PRECISIONS | {"master": master}).get(dtype or "")
+    model._export(wholes(), target, wanted, adapter, mesh)
     print(f"Exported {reader.folder} to {target}.")
 
 

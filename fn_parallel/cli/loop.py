@@ -17,6 +17,7 @@ from fn_parallel.cli.out import Saver
 from fn_parallel.cli.progress import progress
 from fn_parallel.cli.step import Trainer
 from fn_parallel.core.errors import Failure
+from fn_parallel.tools.launch import catching
 
 LAG = {"cuda": 1}  # steps left unread, by the type of device
 
@@ -64,7 +65,7 @@ def loop(
     queued: list[Reading] = []
     previous = Reading({}, mesh.device)
     with ExitStack() as stack:
-        caught = stack.enter_context(stop.catching())
+        caught = stack.enter_context(catching())
         if mesh.rank == 0:
             log = stack.enter_context(closing(Log(Path(run.out), state.step, run.tensorboard)))
             show = stack.enter_context(progress(state.step, run.steps))

@@ -9,17 +9,24 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
-from fn_parallel import InputError, Spec, models
-from fn_parallel.cli import data, demo, failure, run
+from fn_parallel import InputError, Spec
+from fn_parallel.cli import data, demo, run
+from fn_parallel.cli import plan as planning
 from fn_parallel.cli.export import export as export_run
 from fn_parallel.cli.generate import generate as generate_text
-from fn_parallel.cli.launch import launch
+from fn_parallel.cli.step import model_of
 from fn_parallel.cli.train import train as train_run
+from fn_parallel.cli.verify import verify as verify_run
 from fn_parallel.core.errors import Failure
-from fn_parallel.core.settings import blame
+from fn_parallel.io import cache
+from fn_parallel.tools import failure
+from fn_parallel.tools.launch import available, launch
 
 Words = Annotated[list[str] | None, typer.Argument(metavar="[RUN.yaml] [key=value]...")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
+EVERYWHERE = Spec(mesh={"dp": "auto"}, batch=["dp"])
 
 app = typer.Typer(
     help="Train dense and mixture-of-experts language models on any mesh.",
@@ -44,7 +51,7 @@ def train(
     job, is_demo = _read_run(words)
     if job.tensorboard:
         _require("tensorboard", extra="tensorboard")
-    layout = Spec.load(spec) if spec else Spec(mesh={"dp": "auto"}, batch=["dp"])
+    layout = Spec.load(spec) if spec else EVERYWHERE
     began = time.monotonic() - time.process_time()  # the imports took seconds
     work = partial(train_run, job, layout, is_demo=is_demo, began=began)
     raise typer.Exit(launch(work, layout))
@@ -53,13 +60,60 @@ def train(
 @app.command()
 def prepare(words: Words = None) -> None:
     """Tokenise a run's data ahead of time, on all cores and no GPU."""
-    job, is_demo = _read_run(words)
-    if is_demo:
-        with blame(job.model):
-            demo.write(Path(job.model).expanduser())
-    model = models.from_pretrained(job.model)
+    job = _ready_run(words)
+    model = model_of(job)
     for keys in [job.data, job.eval.data(job.data)] if job.eval else [job.data]:
         data.prepare(keys, model, job.tokenizer)
+
+
+@app.command()
+def plan(
+    words: Words = None,
+    spec: Annotated[
+        Path | None, typer.Option(metavar="SPEC.yaml", help="Default: data parallel.")
+    ] = None,
+    gpus: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help='For "auto", or to search with.')
+    ] = None,
+    memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="List the specs that fit, as in 80GiB.")
+    ] = None,
+    write: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Save the resolved spec, or the best.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show each leaf's layout, and a step's memory and traffic, with no ranks and no weights."""
+    job = _ready_run(words, needs_data=False)
+    if memory is None:
+        layout = Spec.load(spec) if spec else EVERYWHERE
+        planning.plan(job, layout, gpus, write, as_json)
+    elif spec or not gpus:
+        raise InputError("--memory searches for a spec: give it --gpus, and no --spec.")
+    else:
+        planning.search(job, gpus, memory, write, as_json)
+
+
+@app.command()
+def verify(
+    words: Words = None,
+    spec: Annotated[
+        list[Path] | None, typer.Option(metavar="SPEC.yaml", help="Once for each spec.")
+    ] = None,
+    against: Annotated[
+        str | None, typer.Option(metavar="transformers", help="Take the truth from that library.")
+    ] = None,
+    max_seq_len: Annotated[int, typer.Option(metavar="N", min=2)] = 256,
+    as_json: Json = False,
+) -> None:
+    """Compare a few steps under each spec with float64 on one device, leaf by leaf."""
+    if against:
+        _require("transformers", extra="chat")
+    job, layouts = _ready_run(words), [Spec.load(file) for file in spec or []] or [EVERYWHERE]
+    world = Spec(mesh={"all": available(layouts)})
+    raise typer.Exit(
+        launch(partial(verify_run, job, layouts, max_seq_len, against, as_json), world)
+    )
 
 
 @app.command()
@@ -71,10 +125,11 @@ def export(
         str | None,
         typer.Option(metavar="T", help="fp64, fp32, bf16, fp16 or master. Default: the source's."),
     ] = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="LoRA alone, for peft.")] = False,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder."""
     if os.environ.get("RANK", "0") == "0":
-        export_run(out, folder, step, dtype)
+        export_run(out, folder, step, dtype, adapter)
 
 
 @app.command()
@@ -115,14 +170,27 @@ def report(
     report_runs(outs, output or outs[0] / "report.png")
 
 
-def _read_run(words: list[str] | None) -> tuple[run.Run, bool]:
+def _ready_run(words: list[str] | None, needs_data: bool = True) -> run.Run:
+    """For commands that leave `out` alone: the demo's files go to the cache."""
+    job, is_demo = _read_run(words, needs_data)
+    if not is_demo:
+        return job
+    folder, usual = (
+        cache.entry("demo", [demo.CONFIG, sys.version], demo.write)[0],
+        demo.run(job.out),
+    )
+    path = str(folder / "topics.txt") if job.data.path == usual["data"]["path"] else job.data.path
+    return replace(job, model=str(folder), data=replace(job.data, path=path))
+
+
+def _read_run(words: list[str] | None, needs_data: bool = True) -> tuple[run.Run, bool]:
     """The run that a command's words give, and whether it is the demo."""
     overrides = [word for word in words or [] if "=" in word and not os.path.isfile(word)]
     files = [Path(word) for word in words or [] if word not in overrides]
     if files[1:]:
         raise InputError(f'"{files[1]}" is not key=value, and the run file is already {files[0]}.')
     if files or any(word.startswith("model=") for word in overrides):
-        return run.read(files[0] if files else None, overrides), False
+        return run.read(files[0] if files else None, overrides, needs_data=needs_data), False
     return run.read(None, overrides, demo.run(run.read(None, overrides, demo.run()).out)), True
 
 

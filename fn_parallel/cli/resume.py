@@ -33,7 +33,11 @@ def continued(run: Run, folder: Path) -> Run:
     optimizer = replace(run.optimizer, decay_until=until)
     run = replace(run, precision=run.precision or first.precision, optimizer=optimizer)
     was, now = _by_key(first), _by_key(run)
-    changed = [f"{key} is {now[key]} but was {was[key]}" for key in now if now[key] != was[key]]
+    changed = [
+        f"{key} is {now.get(key, 'set')} but was {was.get(key, 'set')}"
+        for key in (now if now.keys() == was.keys() else ["lora"])
+        if now.get(key) != was.get(key)
+    ]
     if changed:
         raise InputError(
             f"{folder} is from another run: {'; '.join(changed)}. To continue it, change that "

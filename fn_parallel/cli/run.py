@@ -19,7 +19,7 @@ MAX_TOKENS = 2**28  # in a step; every rank holds a step's token ids
 
 
 class Optimizer(Settings, frozen=True):
-    name: Literal["adamw", "sgd"] = "adamw"
+    name: Literal["adamw", "sgd", "muon"] = "adamw"
     lr: Amount = 3e-4
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     eps: Positive = 1e-8
@@ -51,6 +51,12 @@ class Moe(Settings, frozen=True):
     bias_rate: Amount = 0.0
 
 
+class Lora(Settings, frozen=True):
+    rank: Count = 16
+    alpha: Positive | None = None
+    targets: str | list[str] | None = None
+
+
 class Eval(Settings, frozen=True):
     path: Paths
     every: Count = 500
@@ -79,6 +85,7 @@ class Run(Settings, frozen=True, kw_only=True):
     precision: Literal["fp64", "fp32", "bf16", "fp16"] | None = None
     seed: Whole = 0
     trainable: str | list[str] = msgspec.field(default_factory=lambda: ["*"])
+    lora: Lora | None = None
     optimizer: Optimizer = Optimizer()
     moe: Moe = Moe()
     checkpoint: Checkpoint = Checkpoint()
@@ -95,7 +102,12 @@ class Run(Settings, frozen=True, kw_only=True):
             raise InputError(f"batch times data.seq_len is over {MAX_TOKENS} tokens, the limit")
 
 
-def read(file: Path | None, overrides: Sequence[str], base: Mapping[str, Any] | None = None) -> Run:
+def read(
+    file: Path | None,
+    overrides: Sequence[str],
+    base: Mapping[str, Any] | None = None,
+    needs_data: bool = True,
+) -> Run:
     """A run from a file, or else from `base`, with `key=value` overrides."""
     with settings.blame(file):
         data = settings.read(file) if file else copy.deepcopy(dict(base or {}))
@@ -118,13 +130,8 @@ def read(file: Path | None, overrides: Sequence[str], base: Mapping[str, Any] | 
     for given, other in (("steps", "epochs"), ("epochs", "steps")):
         if given in seen and other not in seen and data[given] is not None:
             data.pop(other, None)
+    if not needs_data and isinstance(keys := data.get("data") or {}, dict):
+        data["data"] = {"path": "unread"} | keys
     sources = [str(file)] * bool(file) + ["the command line"] * bool(overrides)
     with settings.blame(" with ".join(sources)):
-        _refuse_planned_values(data)
         return settings.convert(data, Run)
-
-
-def _refuse_planned_values(run: Mapping[str, Any]) -> None:
-    match run:
-        case {"optimizer": {"name": "muon"}}:
-            raise InputError('optimizer.name "muon" is not supported yet: use adamw or sgd.')

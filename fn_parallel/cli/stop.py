@@ -1,14 +1,10 @@
-"""Stopping a run early, on a signal to any rank or at its time limit."""
+"""Stopping a run at its time limit."""
 
 import re
-import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 from fn_parallel import InputError
 
-SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT
 UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 WRITE_SPEED = 1e8  # bytes a second for a rank, assumed until a save has been timed
 
@@ -21,25 +17,6 @@ def seconds(limit: str | float) -> float:
     if not (total and re.fullmatch(f"({part})+", text)):
         raise InputError(f'time_limit: "{limit}" is not a time such as 2d, 3h50m or 90s')
     return total
-
-
-@contextmanager
-def catching(then: Callable[[], None] = lambda: None) -> Iterator[list[str]]:
-    """The names of the signals so far that ask for a stop. A second Ctrl-C ends the process."""
-    caught: list[str] = []
-
-    def handle(number: int, _: object) -> None:
-        caught.append(signal.Signals(number).name)
-        if number == signal.SIGINT:
-            signal.signal(number, signal.SIG_DFL)
-        then()
-
-    before = {number: signal.signal(number, handle) for number in SIGNALS}
-    try:
-        yield caught
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 class Clock:

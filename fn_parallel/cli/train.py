@@ -1,5 +1,6 @@
 """The `train` command: from a run's files, or its newest checkpoint, to the loop."""
 
+import json
 import math
 import os
 import sys
@@ -18,10 +19,10 @@ from fn_parallel.cli.held_out import evaluator
 from fn_parallel.cli.loop import loop
 from fn_parallel.cli.out import Saver, claim, describe, prune, rewind
 from fn_parallel.cli.run import Run
-from fn_parallel.cli.step import Trainer
+from fn_parallel.cli.step import Trainer, model_of
 from fn_parallel.core import settings
 from fn_parallel.io import checkpoint, hub
-from fn_parallel.models.model import default_precision
+from fn_parallel.models.model import ABOUT, default_precision
 
 
 def train(run: Run, spec: fp.Spec, mesh: fp.Mesh, is_demo: bool = False, began: float = 0) -> None:
@@ -45,9 +46,9 @@ def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh, deadline: float) -> None:
     start = saved.manifest.values.get("step", 0) if saved else 0
     with mesh.agree():
         run = resume.continued(run, saved.folder) if saved else run
-        model = models.from_pretrained(saved.folder if saved else run.model)
+        model = model_of(run, saved.folder if saved else None)
         files = _model_files(model, run.tokenizer)
-        spec.resolve(model.params, mesh)  # refuse a bad spec before the slow parts
+        model._layouts(spec, mesh, run.precision)  # refuse a bad spec before the slow parts
     dataset = data.load(run.data, model, run.tokenizer, mesh)
     run = _resolved(run, len(dataset), mesh)
     assert run.steps is not None
@@ -119,6 +120,7 @@ def _model_files(model: models.Model, tokenizer: str | None) -> dict[str, bytes]
     if tokenizer:
         files = {name: content for name, content in files.items() if name in hub.MODEL_FILES}
         files |= hub.read_files(hub.locate(tokenizer, hub.TOKENIZER_FILES), hub.TOKENIZER_FILES)
+    files = files | ({ABOUT: json.dumps(model._about()).encode()} if model._about() else {})
     return {f"model/{name}": content for name, content in files.items()}
 
 
@@ -129,7 +131,7 @@ def _announce(
     total = sum(math.prod(layout.shape) for layout in layouts)
     trainable = sum(math.prod(layout.shape) for layout in layouts if layout.trainable)
     shape = " x ".join(f"{name} {size}" for name, size in mesh.shape.items())
-    origin = "read" if model._weights else f"fresh from seed {run.seed}"
+    origin = "read" if model._is_read() else f"fresh from seed {run.seed}"
     origin = f"resumed after step {state.step}" if state.step else origin
     print(f"{run.model}: {total:,} parameters ({origin}), {trainable:,} trainable, {run.precision}")
     print(f"{len(dataset):,} rows of {run.data.seq_len} tokens; mesh {shape} on {mesh.device.type}")

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
 # One graph for each kind of block and shape of micro-batch. Past the limit torch runs eagerly.
 MAX_GRAPHS = 64
@@ -14,6 +16,29 @@ MAX_GRAPHS = 64
 def transformed() -> bool:
     """Whether a `torch.func` transform is running. Fast paths have a first derivative only."""
     return torch._C._are_functorch_transforms_active()
+
+
+def levels(kind: str) -> set[int]:
+    """The depths at which transforms of a kind are running: "Grad", "Jvp" or "Vmap"."""
+    running = _functorch.get_interpreter_stack() or []
+    return {transform.level() for transform in running if transform.key().name == kind}
+
+
+def tracking(x: Tensor) -> set[int]:
+    """The depths of the transforms that record `x` for reverse mode; 0 is plain autograd."""
+    found = set()
+    while _functorch.is_functorch_wrapped_tensor(x):
+        found |= {_functorch.maybe_get_level(x)} if x.requires_grad else set()
+        x = _functorch.get_unwrapped(x)
+    return found | {0} if x.requires_grad else found
+
+
+def peek(x: Tensor) -> np.ndarray:
+    """The values of a tensor on the host, to check them. Under `vmap`, those of all examples."""
+    while _functorch.is_functorch_wrapped_tensor(x):
+        x = _functorch.get_unwrapped(x)
+    with torch._C._DisableFuncTorch():
+        return x.numpy()
 
 
 def on_gpu(x: Tensor) -> bool:

@@ -166,6 +166,8 @@ class Sharded:
     def whole(self) -> Tensor:
         """The whole leaf, on every rank. All ranks must call it."""
         layout = self.layout
+        if self.local.shape != layout.local_shape:
+            raise ValueError(f"{self} has the wrong shape. After `vmap`, pick or sum its examples.")
         x = (
             self._on_stage()
             if layout.held

@@ -71,6 +71,7 @@ class Mesh:
 
     def __post_init__(self) -> None:
         self.size = math.prod(self.shape.values())
+        self._ranks = list(range(self.size))  # among those of the launcher
         self._groups: dict[tuple[str, tuple[str, ...]], Any] = {}
         self._axes: dict[tuple[str, ...], Axes] = {}
         real = {name: size for name, size in self.shape.items() if size > 1}
@@ -109,6 +110,7 @@ class Mesh:
         return mesh
 
     def _connect(self, store: dist.Store, ranks: list[int], timeout: timedelta) -> None:
+        self._ranks = ranks
         # Weights and gradients have their own lane, so that activations never queue behind them.
         lanes = [("host", self.all)]
         lanes += [(lane, axes) for axes in self._axes.values() for lane in ("model", "state")]

@@ -20,7 +20,8 @@ class Param:
 
     `init` is a constant, or maps a key and positions in the flattened leaf to their values.
     A `tied` leaf is read both before and after the blocks, so both ends of a pipeline hold it. A
-    `buffer` is state that no optimizer updates, and is never cast below float32.
+    `buffer` is state that no optimizer updates, and is never cast below float32. A `frozen` leaf
+    is a weight that is not trained.
     """
 
     shape: tuple[Dim | int, ...]
@@ -28,6 +29,7 @@ class Param:
     decay: bool = True
     tied: bool = False
     buffer: bool = False
+    frozen: bool = False
 
     @property
     def dims(self) -> tuple[Dim, ...]:

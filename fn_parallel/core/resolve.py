@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -21,9 +22,7 @@ if TYPE_CHECKING:
 def layouts(
     spec: Spec, params: Mapping[str, Param], mesh: Mesh, dtype: torch.dtype
 ) -> dict[str, Layout]:
-    patterns: dict[str, str] = {}
-    for pattern in reversed(spec.leaves):
-        patterns |= dict.fromkeys(match(pattern, params, "leaves"), pattern)
+    patterns = _patterns(spec, params)
     pipeline, chunks = _pipeline(spec, params, mesh)
     stages, sequence = pipeline.axes if pipeline else mesh.axes(), spec._sequence(mesh)
     # A layer computes with the axes that all its leaves agree on, less those whose ranks keep to
@@ -64,7 +63,7 @@ def layouts(
             spec.zero.stage,
             fast.wide(dtype) if param.buffer else dtype,
             param.decay,
-            trainable=not param.buffer,
+            trainable=not (param.buffer or param.frozen),
             buffer=param.buffer,
             pipeline=pipeline,
             chunks=chunks.get(path, (0,)),
@@ -72,6 +71,28 @@ def layouts(
             offload="none" if param.buffer else spec.offload,
         )
     return found
+
+
+def declared(
+    spec: Spec, params: Mapping[str, Param], mesh: Mesh
+) -> dict[str, tuple[Split | None, list[str]]]:
+    """Rules that say of every leaf what is true: its own `split` if any, and its `replicated`."""
+    patterns, rules = _patterns(spec, params), {}
+    stages = mesh.axes(spec.pipeline.axis) if spec.pipeline else mesh.axes()
+    for path, param in params.items():
+        split = spec.leaves[patterns[path]].split if path in patterns else None
+        asked = _asked(path, param.dims, mesh, spec.split if split is None else split)
+        truth = mesh.all - _cutting(param.dims, asked, mesh)
+        rules[glob.escape(path)] = split, list((truth if param.tied else truth - stages).names)
+    return rules
+
+
+def _patterns(spec: Spec, params: Mapping[str, Param]) -> dict[str, str]:
+    """The first rule that matches each leaf."""
+    patterns: dict[str, str] = {}
+    for pattern in reversed(spec.leaves):
+        patterns |= dict.fromkeys(match(pattern, params, "leaves"), pattern)
+    return patterns
 
 
 def listed(names: Names) -> list[str]:
@@ -86,7 +107,8 @@ def _pipeline(
         return None, {}
     axes, schedule = mesh.axes(spec.pipeline.axis), spec.pipeline.schedule
     count = axes.size * (spec.pipeline.chunks or (2 if schedule == "interleaved" else 1))
-    blocks = list(dict.fromkeys(filter(None, map(block_of, params))))
+    layered = {p: block for p in params if (block := block_of(p)) and "layers." in block}
+    blocks = list(dict.fromkeys(layered.values()))
     if not blocks:
         raise InputError('pipeline needs a model with blocks: leaves under "layers.N".')
     # The first chunks take what is left over, since the last has the head as well.
@@ -101,7 +123,7 @@ def _pipeline(
     chunks: dict[str, tuple[int, ...]] = {}
     outside = 0
     for path, param in params.items():
-        block = block_of(path)
+        block = layered.get(path)
         outside = count - 1 if block else outside
         chunks[path] = (owner[block],) if block else (0, count - 1) if param.tied else (outside,)
     return Pipeline(axes, schedule, count), chunks

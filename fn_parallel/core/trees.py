@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar, dataclass_transform
 
@@ -63,7 +63,7 @@ def with_leaves(tree: Tree, new: Mapping[str, Any]) -> Tree:
 
 def match(pattern: str, paths: Collection[str], where: str) -> set[str]:
     """The paths that an fnmatch pattern selects. There must be some."""
-    found = {path for path in paths if fnmatchcase(path, pattern)}
+    found = {pattern} if pattern in paths else {p for p in paths if fnmatchcase(p, pattern)}
     if not found:
         examples = ", ".join(list(paths)[:4])
         raise InputError(
@@ -73,10 +73,25 @@ def match(pattern: str, paths: Collection[str], where: str) -> set[str]:
     return found
 
 
+def select(patterns: str | Sequence[str], paths: Collection[str], where: str) -> set[str]:
+    """The paths that some pattern selects and no "!pattern" excludes."""
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    included = [match(p, paths, where) for p in patterns if not p.startswith("!")]
+    excluded = [match(p[1:], paths, where) for p in patterns if p.startswith("!")]
+    chosen = set(paths) if excluded and not included else set().union(*included)
+    return chosen.difference(*excluded)
+
+
 def block_of(path: str) -> str | None:
-    """The block that a leaf is in, such as "layers.3."."""
-    found = re.match(r"(?:.*?\.)??layers\.\d+\.", path)
+    """The block that a leaf is in: such as "layers.3.", or else up to the path's first number."""
+    found = re.match(r"(?:.*?\.)??layers\.\d+\.", path) or re.match(r"(?:.*?\.)??\d+\.", path)
     return found[0] if found else None
+
+
+def hidden_matrices(paths: Iterable[str]) -> set[str]:
+    """Those in blocks, but for routers under our name and under transformers'."""
+    routers = ".router", ".router.weight", ".gate.weight"
+    return {path for path in paths if block_of(path) and not path.endswith(routers)}
 
 
 def _is_leaf(x: Any) -> bool:

@@ -11,14 +11,12 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn, set_checkpoint_e
 
 from fn_parallel.core import fast, tape, transfers
 from fn_parallel.core.errors import InputError
-from fn_parallel.core.layout import Pipeline, Sharded
+from fn_parallel.core.layout import Layout, Pipeline, Sharded
 from fn_parallel.core.trees import Tree, map_leaves
-from fn_parallel.engine.workspace import Slot
+from fn_parallel.engine.transforms import NO_PIPELINE, check_derivatives
+from fn_parallel.engine.workspace import Slot, Unit
 
 Block = Callable[..., tuple[Tensor, Any]]
-NO_TRANSFORMS = (
-    "a pipeline has a first derivative only, from value_and_grad. Use a spec without one."
-)
 
 
 def gather(tree: Tree) -> Tree:
@@ -61,7 +59,7 @@ def scan(
 
     if not isinstance(slot := leaves[0][0].value, Slot):
         if fast.transformed() or (torch.is_grad_enabled() and leaves[0][0].local.requires_grad):
-            raise InputError(NO_TRANSFORMS)
+            raise InputError(NO_PIPELINE)
         return _relay(run, pipeline), stats
     own = slot.workspace.current
     if own.scans:
@@ -89,35 +87,44 @@ def _relay(run: Callable[[int, Tensor | None], Tensor], pipeline: Pipeline) -> T
 def _run(block: Block, layers: Sequence[Tree], x: Tensor, args: Any) -> tuple[Tensor, list[Any]]:
     if fast.applies(x):
         block = fast.compiled(block, dynamic=False)
-    leaves = [_sharded(layer) for layer in layers]
-    slots = [[leaf.value for leaf in some if isinstance(leaf.value, Slot)] for some in leaves]
-    units = [list(dict.fromkeys(slot.unit for slot in some if slot.unit)) for some in slots]
     all_stats = []
-    for i, layer in enumerate(layers):
-        weights, last = _gather(layer, pin=fast.transformed()), i + 1 == len(layers)
-        for unit in () if last else units[i + 1]:
-            unit.fetch()
-        remat = leaves[i][0].layout.remat if leaves[i] else "none"
-        x, stats = _call(partial(_apply, block, weights, args), x, remat)
+    for layer, after in zip(layers, [*layers[1:], None], strict=False):
+        x, stats = run_block(partial(_apply, block, x, args), layer, after)
         all_stats.append(stats)
-        if slots[i] and not fast.transformed():
-            outputs = [y for y in pytree.tree_leaves((x, stats)) if isinstance(y, Tensor)]
-            slots[i][0].workspace.ran_block(units[i], outputs, keep=last)
     return x, all_stats
 
 
-def _apply(block: Block, weights: Tree, args: Any, x: Tensor) -> tuple[Tensor, Any]:
+def _apply(block: Block, x: Tensor, args: Any, weights: Tree) -> tuple[Tensor, Any]:
     return block(weights, x, *args)
 
 
-def _call(block: Block, x: Tensor, remat: str) -> tuple[Tensor, Any]:
+def run_block(block: Callable[[Tree], Any], layer: Tree, after: Tree | None) -> Any:
+    """`block(weights)`, with those of the layer `after` it on their way meanwhile."""
+    leaves, weights = _sharded(layer), _gather(layer, pin=fast.transformed())
+    for unit in _units(_sharded(after)):
+        unit.fetch()
+    result = _call(partial(block, weights), leaves[0].layout if leaves else None)
+    if leaves and isinstance(slot := leaves[0].value, Slot) and not fast.transformed():
+        outputs = [y for y in pytree.tree_leaves(result) if isinstance(y, Tensor)]
+        slot.workspace.ran_block(_units(leaves), outputs, keep=after is None)
+    return result
+
+
+def _call(block: Callable[[], Any], layout: Layout | None) -> Any:
     """A transform has no way to drop saved tensors, and keeps them: the numbers are the same."""
-    if remat == "none" or fast.transformed() or not torch.is_grad_enabled():
-        return block(x)
-    contexts = tape.record_and_replay if remat == "selective" else noop_context_fn
+    if not layout or layout.remat == "none" or fast.transformed() or not torch.is_grad_enabled():
+        return block()
+    contexts = tape.record_and_replay if layout.remat == "selective" else noop_context_fn
+    # From this, torch learns whose random state and autocast to restore.
+    device = torch.empty(0, device=layout.mesh.device)
     # Stopping at the last saved tensor could leave other ranks waiting in a collective after it.
     with set_checkpoint_early_stop(False):
-        return checkpoint(block, x, use_reentrant=False, context_fn=contexts)
+        return checkpoint(lambda _: block(), device, use_reentrant=False, context_fn=contexts)
+
+
+def _units(leaves: list[Sharded]) -> list[Unit]:
+    slots = [leaf.value for leaf in leaves if isinstance(leaf.value, Slot)]
+    return list(dict.fromkeys(slot.unit for slot in slots if slot.unit))
 
 
 def _sharded(tree: Tree) -> list[Sharded]:
@@ -133,6 +140,8 @@ def _gather(tree: Tree, pin: bool) -> Tree:
             return leaf.value.weight(pin)
         if not leaf.layout.held:
             return leaf
+        if fast.transformed():
+            check_derivatives(leaf.local, leaf.layout.mesh)
         # Cast last, so that the transpose sums the replicas' gradients in the master's dtype.
         return Sharded(leaf.joined().to(leaf.layout.dtype), leaf.layout.gathered)
 

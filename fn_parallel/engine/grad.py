@@ -14,9 +14,10 @@ from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Pipeline, Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Axes, Mesh
 from fn_parallel.core.trees import Tree, leaves, tree_map, with_leaves
-from fn_parallel.engine.blocks import NO_TRANSFORMS, gather
+from fn_parallel.engine.blocks import gather
 from fn_parallel.engine.fusion import scaled, widened
 from fn_parallel.engine.pipeline import execute, sum_over_stages
+from fn_parallel.engine.transforms import NO_PIPELINE, check_derivatives, following_the_rule
 from fn_parallel.engine.workspace import Workspace
 
 Result = tuple[Tensor, Any, Tree]  # sum, count, aux
@@ -40,6 +41,7 @@ def value_and_grad(
     if micro_batches < 1:
         raise InputError(f"micro_batches must be at least 1, not {micro_batches}.")
 
+    @torch.compiler.disable  # a compiler around it would drop the collectives' transposes
     def run(
         params: Tree, batch: Any, *args: Any, loss_scale: float | None = None
     ) -> tuple[tuple[Tensor, Tree], Tree]:
@@ -80,14 +82,15 @@ def value_and_grad(
 def evaluate(
     loss: Callable[..., Result], micro_batches: int = 1
 ) -> Callable[..., tuple[Tensor, Tree]]:
-    """The `(mean, aux)` of `value_and_grad`, with no gradient and no activations kept."""
+    """The `(mean, aux)` of `value_and_grad`, with no activations kept but for a transform."""
 
-    @torch.no_grad()
+    @torch.compiler.disable
     def run(params: Tree, batch: Any, *args: Any) -> tuple[Tensor, Tree]:
         given = leaves(params)
         rows = batch.axes if isinstance(batch, Batch) else mesh_of(given).axes()
         stages = _pipeline(given, rows.mesh).axes
-        results = [_checked(loss(params, part, *args)) for part in _cut(batch, micro_batches)]
+        with torch.set_grad_enabled(fast.transformed() and torch.is_grad_enabled()):
+            results = [_checked(loss(params, part, *args)) for part in _cut(batch, micro_batches)]
         results = [_of_chunk(result, stages.index + 1 == stages.size) for result in results]
         total, count, aux = _totals(results, rows | stages)
         return (total / count).to(total.dtype), aux
@@ -100,11 +103,12 @@ def _by_vjp(
 ) -> tuple[list[Result], dict[str, Tensor]]:
     """The definition, which other transforms can differentiate again."""
     if any(x.layout.pipeline for x in masters.values()):
-        raise InputError(NO_TRANSFORMS)
+        raise InputError(NO_PIPELINE)
 
     def objective(parts: dict[str, Tensor]) -> tuple[Tensor, list[Result]]:
-        weights = gather(masters | {p: Sharded(x, masters[p].layout) for p, x in parts.items()})
-        results = [forward(weights, micro_batch) for micro_batch in micro_batches]
+        with following_the_rule(set()):
+            weights = gather(masters | {p: Sharded(x, masters[p].layout) for p, x in parts.items()})
+            results = [forward(weights, micro_batch) for micro_batch in micro_batches]
         return torch.stack([result[0] for result in results]).sum() * seed, results
 
     trainable = {path: x for path, x in masters.items() if x.layout.trainable}
@@ -183,6 +187,7 @@ def _totals(results: list[Result], apart: Axes) -> tuple[Tensor, Tensor, Tree]:
         return torch.stack(terms).sum(0, dtype=dtype)
 
     total, count, aux = tree_map(add, *results)
+    check_derivatives(total, mesh)
     if mesh.size == 1:
         return total, count.double(), aux
     stats = pytree.tree_leaves(aux)

@@ -12,8 +12,10 @@ from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import as_sharded, mesh_of
 from fn_parallel.core.trees import Tree, leaves
 from fn_parallel.engine.fusion import factored
+from fn_parallel.engine.transforms import check_derivatives
 
 
+@torch.compiler.disable
 def global_norm(tree: Tree, order: float = 2.0) -> Tensor:
     """The norm of all trainable leaves as one vector, with the same bits on every rank.
 
@@ -39,6 +41,7 @@ def global_norm(tree: Tree, order: float = 2.0) -> Tensor:
         for factor in factors:
             norm = (norm * factor).abs()
         total = total.maximum(norm) if order == math.inf else total + norm**order / copies
+    check_derivatives(total, mesh)
     if order != math.inf:
         return (psum(total, mesh.all) ** (1 / order)).to(dtype)
     if mesh.size > 1:
@@ -51,7 +54,7 @@ def global_norm(tree: Tree, order: float = 2.0) -> Tensor:
 
 def _norm(x: Tensor, order: float) -> Tensor:
     x = x if x.numel() else x.sum()  # a zero stands in for an empty part, which has no maximum
-    if x.is_cuda:
+    if not x.is_cpu:
         return torch.linalg.vector_norm(x, order, dtype=fast.wide(x.dtype))
     # A CPU adds in one long chain, which in float32 loses 2% over 150 million elements.
     if x.ndim > 1:

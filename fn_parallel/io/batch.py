@@ -1,9 +1,12 @@
 """Token ids as the batch of a language model."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fn_parallel.core import fast
 from fn_parallel.core.batch import IGNORE, Batch
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.mesh import Mesh
@@ -33,7 +36,7 @@ def batch(
         raise InputError("input_ids must be [rows, positions], and the other arrays of its shape.")
     labels = ids if labels is None else labels.cpu().long()
     real = torch.ones_like(ids, dtype=torch.bool) if real is None else real.cpu().bool()
-    if (real[:, 1:] & ~real[:, :-1]).any():
+    if fast.peek(real[:, 1:] & ~real[:, :-1]).any():
         raise InputError("padding must come at the end of its row: pad on the right.")
     if positions is None:
         positions = torch.arange(ids.shape[1]).expand_as(ids)
@@ -44,7 +47,22 @@ def batch(
     return Batch(
         arrays,
         spec.row_axes(mesh),
-        targets=int((targets != IGNORE).sum()),
-        real_tokens=int(real.sum()),
+        targets=_count(targets != IGNORE),
+        real_tokens=_count(real),
         sequence=spec._sequence(mesh),
     )
+
+
+def _count(mask: Tensor) -> int | None:
+    """Under `vmap`, it is not known unless all examples have the same."""
+    counts = fast.peek(mask.sum())
+    return int(counts.max()) if counts.min() == counts.max() else None
+
+
+def check_ids(arrays: Mapping[str, Tensor], vocab: int) -> None:
+    """Of all ranks' rows, so that all refuse together."""
+    for name in ("tokens", "targets"):
+        ids = fast.peek(arrays.get(name, torch.zeros(0)))
+        bad = (ids >= vocab) | (ids < 0) & ((ids != IGNORE) | (name == "tokens"))
+        if bad.any():
+            raise InputError(f"token id {ids[bad][0]} is outside the vocabulary of {vocab}.")

@@ -10,6 +10,7 @@ from torch import Tensor
 from fn_parallel.core import fast
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.sums import GradientSum, token
+from fn_parallel.ops.ragged import ragged_linear
 from fn_parallel.ops.weights import grouped_linear
 
 
@@ -20,13 +21,12 @@ def local_experts(
 
     A choice of E, one past the last expert here, adds nothing. At most `pairs` choices are here.
     """
-    gate, up, down = [matrix.local for matrix in matrices]
-    aligned = gate.shape[1] % 8 == 0 and gate.shape[2] % 8 == 0
     # The kernels lean on Hopper's copy engine. Without it, one cuBLAS call an expert is sounder.
-    suits = aligned and gate.numel() > 0 and pairs > 0 and not fast.before_hopper(x_TD.device)
-    if fast.applies(x_TD) and suits:
-        sinks = [matrix.sink for matrix in matrices]
-        return _Fused.apply(x_TD, chosen_TK, weights_TK, pairs, gate, up, down, *sinks)
+    if fast.applies(x_TD) and pairs > 0 and not fast.before_hopper(x_TD.device):
+        gate, up, down = [matrix.local for matrix in matrices]
+        if gate.shape[1] % 8 == 0 and gate.shape[2] % 8 == 0 and gate.numel() > 0:
+            sinks = [matrix.sink for matrix in matrices]
+            return _Fused.apply(x_TD, chosen_TK, weights_TK, pairs, gate, up, down, *sinks)
     return plain(x_TD, chosen_TK, weights_TK, *matrices)
 
 
@@ -35,7 +35,13 @@ def plain(
     x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor, gate: Sharded, up: Sharded, down: Sharded
 ) -> Tensor:
     """Any dtype and any derivative. On a GPU it waits once for the experts' sizes."""
-    sizes = chosen_TK.flatten().bincount(minlength=len(gate.local) + 1)[:-1].tolist()
+    if fast.levels("Vmap"):
+        return _for_vmap(x_TD, chosen_TK, weights_TK, gate.local, up.local, down.local)
+    experts = gate.layout.local_shape[0]
+    if chosen_TK.is_meta:  # with no data, every expert is as busy
+        sizes = [chosen_TK.numel() // max(1, experts)] * experts
+    else:
+        sizes = chosen_TK.flatten().bincount(minlength=experts + 1)[:-1].tolist()
     order_P = chosen_TK.flatten().argsort(stable=True)[: sum(sizes)]
     tokens_P = order_P // chosen_TK.shape[1]
     x_PD, weights_P1 = x_TD.index_select(0, tokens_P), weights_TK.flatten()[order_P, None]
@@ -43,6 +49,15 @@ def plain(
     y_PD = grouped_linear((hidden_PF * weights_P1).to(x_TD.dtype), down, sizes)
     y_TD = weights_TK.new_zeros(x_TD.shape).index_add(0, tokens_P, y_PD.to(weights_TK.dtype))
     return y_TD.to(x_TD.dtype)
+
+
+def _for_vmap(
+    x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor, gate: Tensor, up: Tensor, down: Tensor
+) -> Tensor:
+    x_PD, picks_P = x_TD.repeat_interleave(chosen_TK.shape[1], 0), chosen_TK.flatten()
+    hidden_PF = F.silu(ragged_linear(x_PD, gate, picks_P)) * ragged_linear(x_PD, up, picks_P)
+    y_PD = ragged_linear((hidden_PF * weights_TK.flatten()[:, None]).to(x_TD.dtype), down, picks_P)
+    return y_PD.unflatten(0, chosen_TK.shape).sum(1)
 
 
 @torch.library.custom_op("fn_parallel::experts", mutates_args=())

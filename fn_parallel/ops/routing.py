@@ -1,14 +1,24 @@
 """Taking each token to the ranks that hold its experts, and back."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import comb
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fn_parallel.core import fast
-from fn_parallel.core.collectives import all_to_all, collect, spread, start_all_to_all
+from fn_parallel.core.collectives import (
+    all_gather,
+    all_to_all,
+    collect,
+    pad,
+    reduce_scatter,
+    spread,
+    start_all_to_all,
+)
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.mesh import Axes
 from fn_parallel.ops.experts import local_experts
@@ -75,8 +85,14 @@ def _round_trip(
     x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor, matrices: Sequence[Sharded], axes: Axes
 ) -> Tensor:
     down = matrices[-1]
-    owners_E = _owners(down.layout.shape[0], down.axes("experts"), axes)
-    plans = _plan(owners_E[chosen_TK].tensor_split(CHUNKS), axes)
+    if fast.levels("Vmap"):  # examples would send different numbers of tokens, so all send all
+        longest = max(axes.mesh.exchange(len(x_TD)))
+        x, chosen, weights = (
+            all_gather(pad(x, 0, longest), axes) for x in (x_TD, chosen_TK, weights_TK)
+        )
+        y = local_experts(x, _here(chosen, down.span("experts")), weights, matrices, chosen.numel())
+        return reduce_scatter(y, axes)[: len(x_TD)]
+    plans = _plan(chosen_TK, _owners(down.layout.shape[0], down.axes("experts"), axes), axes)
     # An expert's number is exact as a float, and so rides with its weight.
     choices_T2K = torch.cat([weights_TK, chosen_TK.to(weights_TK.dtype)], 1)
     sizes = [len(plan.rows_TM) for plan in plans]
@@ -96,9 +112,10 @@ def _round_trip(
     )
 
 
-def _plan(chunks: Sequence[Tensor], axes: Axes) -> list[Itinerary]:
-    """From the rank that owns each choice, N for none. This is the layer's one wait for the GPU."""
-    ranks = axes.size
+def _plan(chosen_TK: Tensor, owners: list[int], axes: Axes) -> list[Itinerary]:
+    """One for each chunk of the tokens. This is the layer's one wait for the GPU."""
+    ranks, owners_E = axes.size, fast.to_device(torch.tensor(owners), chosen_TK.device)
+    chunks = owners_E[chosen_TK].tensor_split(CHUNKS)
     choices = [
         owner_TK.new_zeros(len(owner_TK), ranks + 1)
         .scatter_add(1, owner_TK, torch.ones_like(owner_TK))[:, :ranks]
@@ -107,7 +124,10 @@ def _plan(chunks: Sequence[Tensor], axes: Axes) -> list[Itinerary]:
     ]
     mine_NC2 = torch.stack([torch.stack([(c > 0).sum(1), c.sum(1)], 1) for c in choices], 1)
     theirs_NC2 = all_to_all(mine_NC2, axes, [1] * ranks, [1] * ranks)
-    counts = torch.cat([mine_NC2[..., :1], theirs_NC2], 2).permute(1, 2, 0).tolist()
+    if chosen_TK.is_meta:
+        counts = [_even(len(chunk), chosen_TK.shape[1], owners, axes) for chunk in chunks]
+    else:
+        counts = torch.cat([mine_NC2[..., :1], theirs_NC2], 2).permute(1, 2, 0).tolist()
     plans = []
     for owner_TK, choices_NT, (send, receive, pairs) in zip(chunks, choices, counts, strict=True):
         goes, rows = (choices_NT > 0).flatten(), sum(send)
@@ -119,12 +139,19 @@ def _plan(chunks: Sequence[Tensor], axes: Axes) -> list[Itinerary]:
     return plans
 
 
-def _owners(experts: int, holders: Axes, travel: Axes) -> Tensor:
+def _even(tokens: int, k: int, owners: list[int], axes: Axes) -> list[list[int]]:
+    """With no data, the expected counts if each rank has as many tokens, and they choose evenly."""
+    held, experts = Counter(owners), len(owners)
+    missed = [comb(experts - held[rank], k) / comb(experts, k) for rank in range(axes.size)]
+    send, pairs = [round(tokens * (1 - x)) for x in missed], tokens * k * held[axes.index] / experts
+    return [send, [send[axes.index]] * axes.size, [round(pairs * axes.size)]]
+
+
+def _owners(experts: int, holders: Axes, travel: Axes) -> list[int]:
     """For each expert, the index of its rank along `travel`, or their number if none has it."""
     reachable = {rank: index for index, rank in enumerate(travel.members())}
     ranks, share = holders.members(), -(-experts // holders.size)
-    owners = [reachable.get(ranks[expert // share], travel.size) for expert in range(experts)]
-    return fast.to_device(torch.tensor(owners), travel.mesh.device)
+    return [reachable.get(ranks[expert // share], travel.size) for expert in range(experts)]
 
 
 def _here(chosen_TK: Tensor, span: range) -> Tensor:

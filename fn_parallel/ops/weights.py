@@ -8,25 +8,59 @@ from torch import Tensor
 
 from fn_parallel.core import fast
 from fn_parallel.core.collectives import collect, spread
-from fn_parallel.core.layout import Sharded
+from fn_parallel.core.layout import Layout, Sharded
 from fn_parallel.core.mesh import Axes
 from fn_parallel.core.sums import GradientSum, token
+from fn_parallel.core.trees import node
+
+
+@node
+class Adapted:
+    """A frozen matrix plus `scale * b @ a`, which reads as a `Sharded` does.
+
+    The matmuls here go through the two thin factors. Any other reader gets the sum.
+    """
+
+    base: Sharded
+    a: Sharded
+    b: Sharded
+    scale: float
+    sink = None
+
+    @property
+    def local(self) -> Tensor:
+        return self.base.local + (self.b.local * self.scale) @ self.a.local
+
+    @property
+    def layout(self) -> Layout:
+        return self.base.layout
+
+    def axes(self, name: str) -> Axes:
+        return self.base.axes(name)
+
+    def span(self, name: str) -> range:
+        return self.base.span(name)
 
 
 def linear(x_TI: Tensor, weight_OI: Sharded, wide: bool = False) -> Tensor:
     """`x @ weight.local.mT`. With `wide`, the result is never rounded below float32."""
+    if isinstance(w := weight_OI, Adapted):
+        return linear(x_TI, w.base, wide) + linear(linear(x_TI, w.a) * w.scale, w.b, wide)
     if x_TI.ndim != 2:
         rows = linear(x_TI.reshape(math.prod(x_TI.shape[:-1]), x_TI.shape[-1]), weight_OI, wide)
         return rows.view(*x_TI.shape[:-1], rows.shape[-1])
-    w = weight_OI.local
+    w_OI = weight_OI.local
     if weight_OI.sink is None or fast.transformed():
-        dtype = fast.wide(w.dtype) if wide else w.dtype
-        return x_TI.to(dtype) @ w.to(dtype).mT
-    return _Linear.apply(x_TI, w, weight_OI.sink, wide)
+        dtype = fast.wide(w_OI.dtype) if wide else w_OI.dtype
+        return x_TI.to(dtype) @ w_OI.to(dtype).mT
+    return _Linear.apply(x_TI, w_OI, weight_OI.sink, wide)
 
 
 def grouped_linear(x_PI: Tensor, weight_EOI: Sharded, sizes: list[int]) -> Tensor:
     """`linear` of each run of `sizes[e]` rows with matrix e."""
+    if isinstance(p := weight_EOI, Adapted):
+        thin = grouped_linear(x_PI, p.a, sizes) * p.scale
+        return grouped_linear(x_PI, p.base, sizes) + grouped_linear(thin, p.b, sizes)
     w = weight_EOI.local
     if not sizes:  # no matrices here, but autograd must take the same path as on other ranks
         return x_PI @ w.sum(0).mT
@@ -58,7 +92,7 @@ def embedding(
 
 def write_product(out: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
     """Write `a @ b` to `out`, or add it, with no rounding to the type of `a` and `b`."""
-    if a.is_cuda and a.dtype != out.dtype and a.numel() and b.numel():
+    if not a.is_cpu and a.dtype != out.dtype and a.numel() and b.numel():
         torch.addmm(out, a, b, out.dtype, beta=int(add), out=out)
     else:
         out.addmm_(a.to(out.dtype), b.to(out.dtype), beta=int(add))

@@ -4,8 +4,8 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 
@@ -14,15 +14,24 @@ import torch
 import torch.distributed as dist
 
 from fn_parallel import InputError, Mesh, Spec
-from fn_parallel.cli import failure, stop
 from fn_parallel.core.mesh import fit
 from fn_parallel.core.settings import blame
+from fn_parallel.tools import failure
 
-Job = Callable[[Mesh], None]
+Work = Callable[[Mesh], None]
 MAX_CPU_RANKS = 256
+SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT
 
 
-def launch(job: Job, spec: Spec) -> int:
+def available(specs: Sequence[Spec]) -> int:
+    """The ranks to have for running some specs in turn: torchrun's, or as many as are of use."""
+    gpus = torch.cuda.device_count()
+    wanted = [gpus if gpus and "auto" in x.mesh.values() else x.min_ranks for x in specs]
+    possible = [ranks for ranks in wanted if ranks <= (gpus or MAX_CPU_RANKS)]
+    return int(os.environ.get("WORLD_SIZE", max(possible, default=1)))
+
+
+def launch(job: Work, spec: Spec) -> int:
     """Run `job(mesh)` on every rank, and return the exit status."""
     gpus = torch.cuda.device_count()
     with blame(spec.source):
@@ -43,7 +52,26 @@ def launch(job: Job, spec: Spec) -> int:
     return _rank(job, spec) if ranks == 1 else _start(job, spec, ranks)
 
 
-def _rank(job: Job, spec: Spec, line: failure.Line | None = None) -> int:
+@contextmanager
+def catching(then: Callable[[], None] = lambda: None) -> Iterator[list[str]]:
+    """The names of the signals so far that ask for a stop. A second Ctrl-C ends the process."""
+    caught: list[str] = []
+
+    def handle(number: int, _: object) -> None:
+        caught.append(signal.Signals(number).name)
+        if number == signal.SIGINT:
+            signal.signal(number, signal.SIG_DFL)
+        then()
+
+    before = {number: signal.signal(number, handle) for number in SIGNALS}
+    try:
+        yield caught
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _rank(job: Work, spec: Spec, line: failure.Line | None = None) -> int:
     report = line.report if line else failure.tell
     try:
         # After an error the mesh stays open, so that peers wait and do not fail in their turn.
@@ -60,7 +88,7 @@ def _rank(job: Job, spec: Spec, line: failure.Line | None = None) -> int:
     return report(0, "")
 
 
-def _start(job: Job, spec: Spec, ranks: int) -> int:
+def _start(job: Work, spec: Spec, ranks: int) -> int:
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["fn_parallel.cli.main"])  # import torch once for all ranks
@@ -87,7 +115,7 @@ def _start(job: Job, spec: Spec, ranks: int) -> int:
             theirs.close()
             processes.append(process)
             lines.append(ours)
-        with stop.catching(pass_on) as caught:
+        with catching(pass_on) as caught:
             status = failure.judge(lines, death)
             for each in [] if status else processes:
                 each.join()
@@ -99,7 +127,7 @@ def _start(job: Job, spec: Spec, ranks: int) -> int:
             each.join()
 
 
-def _child(job: Job, spec: Spec, rank: int, ranks: int, port: int, line: Connection) -> None:
+def _child(job: Work, spec: Spec, rank: int, ranks: int, port: int, line: Connection) -> None:
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank),

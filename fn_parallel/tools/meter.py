@@ -1,0 +1,202 @@
+"""Torch's operators run on shapes alone, with their memory and arithmetic counted.
+
+The meta device stands for the GPU. Large tensors on the host are made but never touched, and so
+take no memory either. Small ones, such as token ids and sinks, are computed as usual.
+"""
+
+import sys
+import weakref
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library.custom_ops import OPDEFS
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+SMALL = 2**10  # floats on the host
+# What memory is for, by the function that asks for it. The rest is activations.
+PURPOSES = {
+    "working_copy": "weights",
+    "Bucket.wait": "weights",
+    "Bucket.fetch": "buffers",
+    "Bucket.reduce": "gradients",
+    "GradientSum.target": "gradients",
+    "GradientSum.so_far": "gradients",
+    "GradientSum.add": "gradients",
+    "global_norm": "buffers",
+    "compute": "buffers",
+    "Job.apply": "buffers",
+}
+MATMULS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.addmm_: 1, aten.baddbmm: 1}
+
+
+class Block:
+    """Some memory. In a compiled graph it is not taken until a kernel needs it as an operand."""
+
+    def __init__(self, size: int, purpose: str, made_of: list[Tensor] | None) -> None:
+        self.size, self.purpose, self.made_of = size, purpose, made_of
+
+
+class Meter(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks: dict[int, Block] = {}
+        self.now: Counter[str] = Counter()
+        self.shapes: dict[Any, Any] = {}
+        self.compiled = False
+        self.reset()
+
+    def reset(self) -> None:
+        self.peak, self.most, self.host, self.flops = Counter[str](), 0, 0, 0
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.is_view or func is aten._unsafe_view.default:
+            return func(*args, **kwargs)
+        if func.namespace == "fn_parallel":
+            return self._inside(func, args, kwargs)
+        tensors = [x for x in _flat((*args, *kwargs.values())) if isinstance(x, Tensor)]
+        device = kwargs.get("device") or ("meta" if any(x.is_meta for x in tensors) else "cpu")
+        real = torch.device(device).type == "cpu" and not any(map(_unknown, tensors))
+        if real:
+            return self._counted(func(*args, **kwargs), tensors, None)
+        if func is aten._local_scalar_dense.default:
+            return 1
+        fuses = torch.Tag.pointwise in func.tags or func is aten._to_copy.default
+        if not (fuses or torch.Tag.reduction in func.tags):
+            for x in tensors:
+                self._take(x)
+        self.flops += _flops(func, args)
+        if func._schema.is_mutable:
+            return kwargs.get("out", args[0] if func._schema.returns else None)
+        out = self._result(func, args, kwargs, device)
+        # The compiler makes an elementwise function of one tensor again wherever it is read.
+        lazy = self.compiled and fuses and sum(x.numel() == out.numel() for x in tensors) == 1
+        self._counted(out, tensors, tensors if lazy else None)
+        if not (fuses and self.compiled):
+            self.note_peak()
+        return out
+
+    def _inside(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """Our own operators run their Python, for its temporaries. Kernels are not launched."""
+        for x in _flat(args):
+            if isinstance(x, Tensor):
+                self._take(x)
+        self.flops += _flops(func, args)
+        compiled, self.compiled = self.compiled, False
+        with self:
+            out = OPDEFS[func._schema.name]._init_fn(*args, **kwargs)
+        self.compiled = compiled
+        return out
+
+    def _result(self, func: Any, args: Any, kwargs: Any, device: Any) -> Any:
+        """Most of torch's rules for shapes are slow Python, and every layer asks the same."""
+        key = func, _signature(args), _signature(tuple(kwargs.items()))
+        if key not in self.shapes:
+            on_meta = kwargs | ({"device": "meta"} if "device" in kwargs else {})
+            self.shapes[key] = _outline(func(*_on_meta(args), **on_meta))
+        return _made(self.shapes[key], device)
+
+    def _counted(self, out: Any, inputs: list[Tensor], made_of: list[Tensor] | None) -> Any:
+        for x in _flat([out]):
+            if isinstance(x, Tensor) and _unknown(x) and _id(x) not in self.blocks:
+                storage = x.untyped_storage()
+                block = Block(storage.nbytes(), _purpose() if x.is_meta else "host", made_of)
+                self.blocks[_id(x)] = block
+                self.now[block.purpose] += 0 if made_of else block.size
+                weakref.finalize(storage, self._free, _id(x))
+        return out
+
+    def _take(self, x: Tensor) -> None:
+        if (block := self.blocks.get(_id(x))) and block.made_of:
+            self.now[block.purpose] += block.size
+            block.made_of = None
+
+    def _free(self, key: int) -> None:
+        block = self.blocks.pop(key)
+        self.now[block.purpose] -= 0 if block.made_of else block.size
+
+    def resized(self, storage: Any, size: int) -> None:
+        if block := self.blocks.get(storage._cdata):
+            self.now[block.purpose] += size - block.size
+            block.size = size
+
+    def label(self, x: Tensor, purpose: str) -> None:
+        self._take(x)
+        if x.is_meta and (block := self.blocks.get(_id(x))):
+            self.now[block.purpose] -= block.size
+            self.now[purpose] += block.size
+            block.purpose = purpose
+
+    def note_peak(self) -> None:
+        self.host = max(self.host, self.now["host"])
+        if (total := self.now.total() - self.now["host"]) > self.most:
+            self.most, self.peak = total, self.now.copy()
+
+
+def _id(x: Tensor) -> int:
+    return x.untyped_storage()._cdata
+
+
+def _unknown(x: Tensor) -> bool:
+    return x.is_meta or (x.numel() > SMALL and x.is_floating_point())
+
+
+def _flat(values: Any) -> list[Any]:
+    return [x for v in values for x in (v if isinstance(v, list | tuple) else [v])]
+
+
+def _signature(x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return x.shape, x.stride(), x.dtype
+    return tuple(map(_signature, x)) if isinstance(x, list | tuple) else (type(x), x)
+
+
+def _on_meta(x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return x.to("meta")
+    return type(x)(map(_on_meta, x)) if isinstance(x, list | tuple) else x
+
+
+def _outline(out: Any) -> Any:
+    if isinstance(out, Tensor):
+        return {"size": out.shape, "stride": out.stride(), "dtype": out.dtype}
+    return type(out)(map(_outline, out)) if isinstance(out, list | tuple) else out
+
+
+def _made(outline: Any, device: Any) -> Any:
+    if isinstance(outline, dict):
+        x = torch.empty_strided(**outline, device=device)
+        return x if _unknown(x) else x.fill_(1)  # a norm or a count, read on the host
+    many = isinstance(outline, list | tuple)
+    return tuple(_made(each, device) for each in outline) if many else outline
+
+
+def _purpose() -> str:
+    frame: Any = sys._getframe(2)
+    while frame := frame.f_back:
+        if purpose := PURPOSES.get(frame.f_code.co_qualname):
+            return purpose
+    return "activations"
+
+
+def _flops(func: Any, args: Any) -> int:
+    """Of matmuls, of attention's causal half, and of the experts that tokens chose."""
+    if (first := MATMULS.get(func.overloadpacket)) is not None:
+        return 2 * args[first].numel() * args[first + 1].shape[-1]
+    match func._schema.name:
+        case "fn_parallel::attention":
+            return 2 * args[0].numel() * args[0].shape[1]
+        case "fn_parallel::attention_backward":
+            return 5 * args[0].numel() * args[0].shape[1]
+        case "aten::_scaled_dot_product_efficient_attention":  # under a mask, it skips nothing
+            return 4 * args[0].numel() * args[1].shape[2]
+        case "aten::_scaled_dot_product_efficient_attention_backward":
+            return 10 * args[1].numel() * args[2].shape[2]
+        case "fn_parallel::experts":
+            return 6 * args[4] * args[3][0][0].numel()
+        case "fn_parallel::experts_backward":
+            return (6 + 2 * sum(args[5])) * args[6][0].shape[1] * args[3][0][0].numel()
+    return 0

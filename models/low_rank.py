@@ -1,0 +1,151 @@
+"""LoRA: a model whose matrices are frozen, each with a trainable product of two thin ones."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fn_parallel as fp
+from fn_parallel import Batch, InputError, Layout, Mesh, Param, Sharded, Spec
+from fn_parallel.core.trees import Tree, hidden_matrices, select, with_leaves
+from fn_parallel.models import peft
+from fn_parallel.models.model import Model, Wholes, drawn
+from fn_parallel.models.transformer import Transformer
+from fn_parallel.ops.weights import Adapted
+
+ENDS = A, B = "_lora_a", "_lora_b"
+MAX_RANK = 2**12
+
+
+def lora(
+    model: Model,
+    rank: int = 16,
+    alpha: float | None = None,
+    targets: str | Sequence[str] | None = None,
+) -> Model:
+    """The model, frozen, with `alpha / rank * B @ A` added to some matrices and to each expert's.
+
+    `alpha` is `rank` by default. `targets` are patterns over leaf paths, by default the blocks'
+    matrices other than routers. The weights are a dict by path, with PATH_lora_a and PATH_lora_b.
+    """
+    if isinstance(model, Lora):
+        raise InputError("the model has LoRA already. Export it merged, and adapt that.")
+    alpha = rank if alpha is None else alpha
+    if not (1 <= rank <= MAX_RANK and 0 < alpha < math.inf):
+        raise InputError(f"LoRA needs a rank from 1 to {MAX_RANK}, and an alpha above 0.")
+    base = fp.leaves(model.params)
+    # Not those with a vocabulary, which the spec splits each on its own.
+    matrices = {
+        path: param
+        for path, param in base.items()
+        if len(param.shape) in (2, 3)
+        and not (param.buffer or param.tied or any(dim.name == "vocab" for dim in param.dims))
+    }
+    chosen = hidden_matrices(matrices) if targets is None else select(targets, base, "targets")
+    if not (chosen := chosen & set(matrices)):
+        raise InputError(
+            "LoRA has no matrix to adapt. Give targets other than an embedding or head."
+        )
+    params: dict[str, Param] = {}
+    for path, param in base.items():
+        params[path] = replace(param, frozen=True)
+        if path in chosen:
+            *experts, outputs, inputs = param.dims
+            bound = (inputs.size * inputs.unit) ** -0.5
+            params[path + A] = Param((*experts, rank, inputs), _uniform(bound))
+            params[path + B] = Param((*experts, outputs, rank), 0.0)
+    return Lora(
+        params=params,
+        vocab=model.vocab,
+        hf_config=model.hf_config,
+        _folder=model._folder,
+        _files=model._files,
+        _base=model,
+        _rank=rank,
+        _alpha=alpha,
+        _targets=[path for path in base if path in chosen],
+    )
+
+
+def _uniform(bound: float) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda key, at: bound * (2 * fp.uniform(key, at) - 1)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Lora(Model):
+    _base: Model
+    _rank: int
+    _alpha: float
+    _targets: list[str]
+
+    def _tree(self, p: dict[str, Sharded]) -> Tree:
+        """The base model's weights."""
+        scale = self._alpha / self._rank
+        adapted = {
+            path: Adapted(p[path], p[path + A], p[path + B], scale) for path in self._targets
+        }
+        return with_leaves(self._base.params, {**p, **adapted})
+
+    def loss(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Any:
+        return self._base.loss(self._tree(params), batch, key)
+
+    def logits(self, params: Tree, batch: Batch) -> Tensor:
+        return self._base.logits(self._tree(params), batch)
+
+    def generate(self, params: Tree, *args: Any, **options: Any) -> list[list[int]]:
+        return self._base.generate(self._tree(params), *args, **options)
+
+    def balanced(self, *args: Any, **weights: Any) -> Model:
+        return replace(self, _base=self._base.balanced(*args, **weights))
+
+    def update_biases(self, params: Tree, aux: Mapping[str, Tensor]) -> Tree:
+        return self._base.update_biases(params, aux)
+
+    def _accept(self, spec: Spec) -> None:
+        self._base._accept(spec)
+
+    def _values(self, layouts: dict[str, Layout], mesh: Mesh, seed: int) -> dict[str, Sharded]:
+        if self._fill:
+            return super()._values(layouts, mesh, seed)
+        base = {path: layouts[path] for path in fp.leaves(self._base.params)}
+        thin = {path: param for path, param in self.params.items() if path not in base}
+        return self._base._values(base, mesh, seed) | drawn(thin, layouts, seed)
+
+    def _is_read(self) -> bool:
+        return self._fill is not None or self._base._is_read()
+
+    def _narrower(self) -> Model | None:
+        base = self._base._narrower()
+        return base and lora(base, self._rank, self._alpha, self._targets)
+
+    def _notes(self) -> list[str]:
+        return self._base._notes()
+
+    def _about(self) -> dict[str, Any]:
+        own = {"rank": self._rank, "alpha": self._alpha, "targets": self._targets}
+        return self._base._about() | {"lora": own}
+
+    def _writer(self, dtype: torch.dtype | None, adapter: bool) -> Callable[[Wholes, Path], None]:
+        base = self._base
+        if not (adapter and isinstance(base, Transformer)):
+            write = base._writer(dtype, adapter)
+            return lambda wholes, folder: write(self._merged(wholes), folder)
+        places = peft.places(base._family, self._targets)
+
+        def write_adapter(wholes: Wholes, folder: Path) -> None:
+            thin = {p: x.to(dtype or torch.float32) for p, x in wholes if p.endswith(ENDS)}
+            pairs = {path: (thin[path + A], thin[path + B]) for path in self._targets}
+            peft.write(folder, places, pairs, self._rank, self._alpha)
+
+        return write_adapter
+
+    def _merged(self, wholes: Wholes) -> Wholes:
+        for path, x in wholes:
+            if path in self._targets:
+                (_, a), (_, b) = next(wholes), next(wholes)
+                x = x + self._alpha / self._rank * b @ a
+            yield path, x

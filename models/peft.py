@@ -1,0 +1,73 @@
+"""LoRA's matrices as an adapter for peft, on the modules that transformers 5 has."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from fn_parallel import InputError
+from fn_parallel.core.trees import block_of
+from fn_parallel.models.family import Family
+from fn_parallel.models.weights import Stored
+
+FUSED = {"gate": ("gate_up_proj", 0, 2), "up": ("gate_up_proj", 1, 2), "down": ("down_proj", 0, 1)}
+
+
+def places(family: Family, targets: Sequence[str]) -> dict[str, Stored]:
+    """Where transformers keeps each target: in a module's weight, or in the experts' tensors."""
+    found = {}
+    for path in targets:
+        if not block_of(path) or path.endswith(".router"):
+            raise InputError(f"peft cannot adapt {path} as it was trained. Export it merged.")
+        stored = Stored.of(family, path)
+        name = stored.name.replace(".block_sparse_moe.", ".mlp.").removesuffix(".weight")
+        if name.endswith(".experts"):
+            tensor, part, parts = FUSED[path.rpartition(".")[2]]
+            found[path] = Stored(f"{name}.{tensor}", part, parts)
+        else:
+            found[path] = stored._replace(name=name)
+    return found
+
+
+def write(
+    folder: Path,
+    where: Mapping[str, Stored],
+    pairs: Mapping[str, tuple[Tensor, Tensor]],
+    rank: int,
+    alpha: float,
+) -> None:
+    """Matrices that transformers keeps as one get one adapter, of the sum of their ranks."""
+    joined: dict[str, list[tuple[Tensor, Tensor]]] = {}
+    for path, (a, b) in pairs.items():
+        name, part, parts, _ = where[path]
+        spread = torch.cat([b * (i == part) for i in range(parts)], -2)
+        joined.setdefault(name, []).append((a, spread))
+    tensors, experts = {}, [name for name in joined if joined[name][0][0].ndim == 3]
+    for name, some in joined.items():
+        a, b = torch.cat([a for a, _ in some], -2), torch.cat([b for _, b in some], -1)
+        if name in experts:
+            a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
+            name, _, tensor = name.rpartition(".")
+            # peft wraps the module once for each tensor, the last outermost.
+            name += ".base_layer" * (tensor != "down_proj" and f"{name}.down_proj" in joined)
+        for letter, x in ("A", a), ("B", b):
+            tensors[f"base_model.model.{name}.lora_{letter}.weight"] = x.contiguous()
+    counts = {re.escape(name): len(some) for name, some in joined.items() if some[1:]}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": rank,
+        "lora_alpha": alpha,
+        "target_modules": [name for name in joined if name not in experts],
+        "target_parameters": experts or None,
+        "rank_pattern": {name: count * rank for name, count in counts.items()},
+        "alpha_pattern": {name: count * alpha for name, count in counts.items()},
+        "fan_in_fan_out": any(stored.transposed for stored in where.values()),
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    (folder / "adapter_model.safetensors").chmod(folder.stat().st_mode & 0o666)

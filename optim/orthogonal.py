@@ -1,0 +1,143 @@
+"""Muon: momentum, orthogonalised whole matrix by whole matrix."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fn_parallel.core.collectives import all_gather, all_to_all
+from fn_parallel.core.errors import InputError
+from fn_parallel.core.layout import Layout, Sharded, as_sharded, mesh_of
+from fn_parallel.core.mesh import Axes
+from fn_parallel.core.trees import Tree, hidden_matrices, leaves, select, tree_map, with_leaves
+from fn_parallel.engine.fusion import elementwise
+from fn_parallel.optim.schedules import Schedule
+from fn_parallel.optim.transforms import AdamState, Transformation, adamw, trainable
+
+QUINTIC, ROUNDS = (3.4445, -4.775, 2.0315), 5  # the Newton-Schulz iteration of torch.optim.Muon
+
+
+class MuonState(NamedTuple):
+    velocity: dict[str, Any]  # by path, for the matrices
+    adamw: AdamState  # for the other leaves
+
+
+def muon(
+    lr: float | Schedule,
+    betas: tuple[float, float] = (0.9, 0.95),
+    eps: float = 1e-8,
+    weight_decay: float = 0.1,
+    momentum: float = 0.95,
+    matrices: str | Sequence[str] | None = None,
+) -> Transformation:
+    """Muon with Nesterov momentum and AdamW's update size, and `adamw` for the other leaves.
+
+    `matrices` are patterns over leaf paths, by default the blocks' matrices other than routers.
+    A leaf of three dimensions is a stack of matrices. One rank orthogonalises each matrix.
+    """
+    rest = adamw(lr, betas, eps, weight_decay)
+
+    def init(params: Tree) -> MuonState:
+        named, mesh = trainable(params), mesh_of(leaves(params))
+        paths = leaves(params)
+        chosen = hidden_matrices(paths) if matrices is None else select(matrices, paths, "matrices")
+        own = {
+            path: leaf
+            for path, leaf in named.items()
+            if path in chosen and len(as_sharded(leaf, mesh).layout.dims) in (2, 3)
+        }
+        if not own:
+            raise InputError("Muon has no matrix to train. Use AdamW, or name its `matrices`.")
+        others = {path: leaf for path, leaf in named.items() if path not in own}
+        return MuonState(tree_map(torch.zeros_like, own), rest.init(others))
+
+    def update(grads: Tree, state: MuonState, params: Tree) -> tuple[Tree, MuonState]:
+        named, weights, mesh = trainable(grads), leaves(params), mesh_of(leaves(params))
+        others = {path: grad for path, grad in named.items() if path not in state.velocity}
+        updates, adam = rest.update(others, state.adamw, params)
+        rate, velocity = lr(adam.step) if callable(lr) else lr, {}
+        alike: dict[Layout, list[str]] = {}
+        for path in state.velocity:
+            alike.setdefault(as_sharded(weights[path], mesh).layout, []).append(path)
+        for layout, paths in alike.items():
+            size = -rate * 0.2 * max(layout.shape[-2:]) ** 0.5
+            for some in _rounds(paths, layout):
+                ahead = []
+                for path in some:
+                    operands = named[path], state.velocity[path]
+                    x, velocity[path] = elementwise(_nesterov, operands, momentum, results=2)
+                    ahead.append(as_sharded(x, mesh).local)
+                for path, x in zip(some, _orthogonalised(ahead, layout), strict=True):
+                    step = Sharded(x, layout) if isinstance(weights[path], Sharded) else x
+                    decay = -rate * weight_decay * layout.decay
+                    (updates[path],) = elementwise(_descend, (weights[path], step), size, decay)
+        velocity = {path: velocity[path] for path in state.velocity}
+        return with_leaves(grads, updates), MuonState(velocity, adam)
+
+    return Transformation(init, update)
+
+
+def _nesterov(grad: Tensor, velocity: Tensor, momentum: Any) -> tuple[Tensor, Tensor]:
+    velocity = velocity.lerp(grad, 1 - momentum)
+    return grad.lerp(velocity, momentum), velocity
+
+
+def _descend(weight: Tensor, step: Tensor, size: Any, decay: Any) -> tuple[Tensor]:
+    return (weight * decay + step.to(weight.dtype) * size,)
+
+
+def _rounds(paths: list[str], layout: Layout) -> list[list[str]]:
+    """As few leaves at a time as give every rank a matrix."""
+    stacked = layout.shape[0] if len(layout.shape) == 3 else 1
+    count = -(-(layout.mesh.all - layout.stages).size // stacked)
+    return [paths[i : i + count] for i in range(0, len(paths), count)]
+
+
+def _orthogonalised(parts: list[Tensor], layout: Layout) -> list[Tensor]:
+    """Ranks trade their parts of all the matrices for the whole of a few, and back."""
+    if not layout.held:
+        return parts
+    # The iteration is bf16's in 16 bits: fp16 could not hold a small gradient.
+    dtype = torch.bfloat16 if layout.dtype.itemsize == 2 else layout.dtype
+    x = torch.stack([part.to(layout.mesh.device, dtype) for part in parts]).flatten(0, -3)
+    rank, at = len(layout.dims), layout.stored_dim
+    cuts = [(layout.stored, at, layout.gathered.local_shape[at], 1)]
+    cuts += [(layout.split[i], i, dim.size, dim.unit) for i, dim in enumerate(layout.dims)]
+    work: Callable[[Tensor], Tensor] = partial(_once, layout.copies)
+    for axes, dim, size, unit in reversed(cuts):
+        if axes.size > 1 and dim >= rank - 2:
+            widths = [len(axes.span(size, i)) * unit for i in range(axes.size)]
+            work = partial(_joined, work, axes, dim - rank, widths)
+    return list(work(x).to(parts[0].device).reshape(len(parts), *parts[0].shape))
+
+
+def _joined(
+    work: Callable[[Tensor], Tensor], axes: Axes, dim: int, widths: list[int], x: Tensor
+) -> Tensor:
+    """`work` on this rank's share of the matrices, put together along a dimension."""
+    x = x.movedim(dim, 1)
+    counts, mine = [len(axes.span(len(x), i)) for i in range(axes.size)], len(axes.span(len(x)))
+    send, receive = [n * x.shape[1] for n in counts], [mine * width for width in widths]
+    pieces = all_to_all(x.flatten(0, 1), axes, send, receive).split(receive)
+    y = torch.cat([p.unflatten(0, (mine, n)) for p, n in zip(pieces, widths, strict=True)], 1)
+    y = work(y.movedim(1, dim)).movedim(dim, 1)
+    back = torch.cat([piece.flatten(0, 1) for piece in y.split(widths, 1)])
+    return all_to_all(back, axes, receive, send).view(x.shape).movedim(1, dim)
+
+
+def _once(copies: Axes, x: Tensor) -> Tensor:
+    mine = copies.span(len(x))
+    return all_gather(newton_schulz(x[mine.start : mine.stop]), copies, 0, len(x))
+
+
+def newton_schulz(x_NOI: Tensor) -> Tensor:
+    """Each matrix with its singular values brought near to 1."""
+    (a, b, c), tall = QUINTIC, x_NOI.shape[1] > x_NOI.shape[2]
+    x = x_NOI.mT if tall else x_NOI
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    for _ in range(ROUNDS):
+        gram = x @ x.mT
+        x = x.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x

@@ -3,6 +3,13 @@ from oracle import Reference
 from pool import Pool
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FN_PARALLEL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def ranks():
     """`ranks(spec, job, *args)` runs `job(spec, mesh, *args)` on real ranks, giving a list."""

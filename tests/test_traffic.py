@@ -39,6 +39,8 @@ class Recorder:
             if name == "alltoall_base":
                 _, rows, _, send = args
                 sent = (sum(send) - send[self.group.rank()]) * rows[:1].nbytes
+            elif name in ("send", "recv"):
+                sent = args[0][0].nbytes
             elif name == "allreduce":
                 sent = 2 * share * args[0].nbytes
             else:

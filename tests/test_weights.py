@@ -156,14 +156,17 @@ def test_a_save_that_fails_on_one_rank_fails_on_all_and_leaves_nothing(ranks, re
 
 
 def test_a_stored_checkpoint_of_format_1_loads():
-    """Two ZeRO ranks saved it after one step at a rate of 0, so it holds the weights of seed 0."""
+    """Two ZeRO ranks saved it after one step. Its files are also read here with safetensors."""
     folder, spec, mesh = ROOT / "tests/format-1", fp.Spec.from_dict(SINGLE), fp.Mesh({"a": 1})
     model = models.from_pretrained(folder)
     fresh = models.from_config(model.hf_config).load(spec, mesh)
-    oracle.assert_same(wholes(model.load(spec, mesh)), wholes(fresh), 1e-8)
+    first, second = map(load_file, sorted(folder.glob("shard-*")))
+    for path, x in wholes(model.load(spec, mesh)).items():
+        parts = [shard[f"params.{path}"] for shard in (first, second)]
+        assert x.equal(torch.cat(parts, int(len(parts[0]) == len(x))))
     tx = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(0.0))
     state = fp.load(jobs.start(fresh, tx), folder)
-    assert state.step == state.opt_state[1].step == 1 and state.key == fp.key(0)
+    assert state.step == state.opt_state[1].step == 1 and state.key == first["key"]
     # After one unclipped step, the first moment is a tenth of the gradient.
     norm = 10 * fp.global_norm(state.opt_state[1].mu)
     assert oracle.relative_error(norm, state.opt_state[0].norm) < 1e-5

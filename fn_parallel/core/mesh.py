@@ -161,12 +161,13 @@ class Mesh:
         if self.size == 1:
             return [value]
         group, text = self.group(self.all, "host"), json.dumps(value).encode()
-        width = torch.tensor([len(text)])
-        group.allreduce(width, dist.ReduceOp.MAX).wait()
-        mine = torch.frombuffer(bytearray(text.ljust(int(width))), dtype=torch.uint8)
-        texts = mine.new_empty(self.size * len(mine))
-        group._allgather_base(texts, mine).wait()
-        return [json.loads(row.tobytes()) for row in texts.view(self.size, -1).numpy()]
+        with torch._C._DisableFuncTorch():  # a transform's tensors have no memory to send
+            width = torch.tensor([len(text)])
+            group.allreduce(width, dist.ReduceOp.MAX).wait()
+            mine = torch.frombuffer(bytearray(text.ljust(int(width))), dtype=torch.uint8)
+            texts = mine.new_empty(self.size * len(mine))
+            group._allgather_base(texts, mine).wait()
+            return [json.loads(row.tobytes()) for row in texts.view(self.size, -1).numpy()]
 
     @contextmanager
     def agree(self) -> Iterator[None]:

@@ -62,6 +62,8 @@ def elementwise(rule: Rule, leaves: Sequence[Any], *scalars: Scalar, results: in
     if not all(isinstance(leaf, Sharded) for leaf in leaves):
         return list(rule(*leaves, *scalars))
     layout = leaves[0].layout
+    if not layout.held:  # empty, as most leaves are on any one stage of a pipeline
+        return [Sharded(leaves[0].local, layout) for _ in range(results)]
     if layout.offload != "none":
         scalars = tuple(x.cpu() if isinstance(x, Tensor) else x for x in scalars)
     operands = (*leaves, *scalars)

@@ -55,10 +55,11 @@ class Sight:
 
 def attend(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, sight: Sight | None) -> Tensor:
     """Any dtype and any derivative. With no `sight`, each row is one whole document."""
-    if not q_BSHK.numel():  # no rows or no heads here, but autograd must take the same path
-        return (
-            q_BSHK[..., :1].expand(*q_BSHK.shape[:3], v_BSGK.shape[3]) + k_BSGK.sum() + v_BSGK.sum()
-        )
+    if not q_BSHK.numel():
+        # No rows or no heads here. A product, so that each derivative reads what it does elsewhere
+        # and joins the same collectives.
+        empty = q_BSHK[..., :1].expand(*q_BSHK.shape[:3], v_BSGK.shape[3])
+        return empty * k_BSGK.sum() * v_BSGK.sum()
     if sight and sight.dropout:
         return partial(q_BSHK, k_BSGK, v_BSGK, sight)[0].to(q_BSHK.dtype)
     mask = sight.on(q_BSHK.device)[0] if sight else None

@@ -80,7 +80,7 @@ def embedding(
     if not span:
         found = w.sum(0).expand(*tokens.shape, -1)  # zeros that autograd still has to visit
     elif table_VD.sink is None or fast.transformed():
-        found = torch.nn.functional.embedding(rows.clamp(0, len(w) - 1), w)
+        found = w[rows.clamp(0, len(w) - 1)]  # torch's embedding has no second derivative if empty
     else:
         found = _Lookup.apply(rows.clamp(0, len(w) - 1), w, table_VD.sink)
     if padding is not None:

@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 import fn_parallel as fp
 from fn_parallel.core import fast
@@ -22,19 +23,18 @@ Traffic = dict[tuple[str, str, str], list[float]]  # by axes, collective and lan
 class DryMesh(fp.Mesh):
     """Its groups count what this rank would send, by the ring algorithms' measure."""
 
-    def __init__(self, shape: dict[str, int], rank: int) -> None:
+    def __init__(self, shape: dict[str, int], rank: int, headers: dict[int, Tensor]) -> None:
         super().__init__(shape, rank, torch.device("meta"))
         self.traffic: Traffic = {}
-        self.headers: dict[int, Tensor] = {}
+        self.headers = headers  # the shape between stages by rows, which the first stage shows
         self.order: dict[str, Iterator[int]] = {}
 
-    def expect(self, pipeline: Pipeline, micro_batches: int, headers: dict[int, Tensor]) -> None:
-        """A micro-batch has one shape between any two stages, which the first stage shows."""
+    def expect(self, pipeline: Pipeline, rows: list[int]) -> None:
+        """Before a step, with each micro-batch's number of rows."""
         axes = pipeline.axes
-        events = program(pipeline.schedule, axes.size, pipeline.chunks, micro_batches, axes.index)
-        self.headers = headers
+        events = program(pipeline.schedule, axes.size, pipeline.chunks, len(rows), axes.index)
         for verb in ("send", "receive"):
-            self.order[verb] = iter([action.micro_batch for v, action in events if v == verb])
+            self.order[verb] = iter([rows[action.micro_batch] for v, action in events if v == verb])
 
     def group(self, axes: fp.Axes, lane: str) -> Any:
         return _Header(self) if lane == "host" else _Group(self.traffic, axes, lane)
@@ -101,7 +101,12 @@ def as_on_a_gpu(meter: Meter) -> Iterator[None]:
     def compiled(fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
         def run(*args: Any) -> Any:
             with mock.patch.object(meter, "compiled", True):
-                return fn(*args)
+                result = fn(*args)
+            for x in pytree.tree_leaves(result):
+                if isinstance(x, Tensor):
+                    meter.take(x)
+            meter.note_peak()
+            return result
 
         return run
 

@@ -67,7 +67,7 @@ class Meter(TorchDispatchMode):
         fuses = torch.Tag.pointwise in func.tags or func is aten._to_copy.default
         if not (fuses or torch.Tag.reduction in func.tags):
             for x in tensors:
-                self._take(x)
+                self.take(x)
         self.flops += _flops(func, args)
         if func._schema.is_mutable:
             return kwargs.get("out", args[0] if func._schema.returns else None)
@@ -83,7 +83,7 @@ class Meter(TorchDispatchMode):
         """Our own operators run their Python, for its temporaries. Kernels are not launched."""
         for x in _flat(args):
             if isinstance(x, Tensor):
-                self._take(x)
+                self.take(x)
         self.flops += _flops(func, args)
         compiled, self.compiled = self.compiled, False
         with self:
@@ -109,7 +109,7 @@ class Meter(TorchDispatchMode):
                 weakref.finalize(storage, self._free, _id(x))
         return out
 
-    def _take(self, x: Tensor) -> None:
+    def take(self, x: Tensor) -> None:
         if (block := self.blocks.get(_id(x))) and block.made_of:
             self.now[block.purpose] += block.size
             block.made_of = None
@@ -124,7 +124,7 @@ class Meter(TorchDispatchMode):
             block.size = size
 
     def label(self, x: Tensor, purpose: str) -> None:
-        self._take(x)
+        self.take(x)
         if x.is_meta and (block := self.blocks.get(_id(x))):
             self.now[block.purpose] -= block.size
             self.now[purpose] += block.size

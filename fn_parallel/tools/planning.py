@@ -12,6 +12,7 @@ from torch import Tensor
 
 import fn_parallel as fp
 from fn_parallel import InputError
+from fn_parallel.core.layout import Pipeline
 from fn_parallel.core.mesh import fit
 from fn_parallel.core.resolve import declared
 from fn_parallel.core.settings import blame
@@ -84,7 +85,7 @@ def plan(
     job = replace(job, precision=job.precision or "bf16")
     with blame(spec.source):
         shape = fit(spec.mesh, gpus or spec.min_ranks)
-    first = DryMesh(shape, 0)
+    first = DryMesh(shape, 0, {})
     layouts = fp.leaves(job.model._layouts(spec, first, job.precision))
     kinds: dict[Any, int] = {}
     for stage, rank in enumerate(next(iter(layouts.values())).stages.members()):
@@ -95,9 +96,9 @@ def plan(
         ]
         # Of stages that hold the same, the first has the most micro-batches under way.
         kinds.setdefault(tuple(here), rank)
-    headers: dict[int, dict[int, Tensor]] = {}
     costs = [
-        _cost(job, step, spec, DryMesh(shape, rank), batch, headers) for rank in kinds.values()
+        _cost(job, step, spec, DryMesh(shape, rank, first.headers), batch)
+        for rank in kinds.values()
     ]
     chosen = select(job.trainable, layouts, "trainable")
     leaves = {path: _leaf(x, x.trainable and path in chosen) for path, x in layouts.items()}
@@ -124,14 +125,7 @@ def _leaf(layout: fp.Layout, trainable: bool) -> Leaf:
     )
 
 
-def _cost(
-    job: Job,
-    step: Step,
-    spec: fp.Spec,
-    mesh: DryMesh,
-    batch: Rows,
-    headers: dict[int, dict[int, Tensor]],
-) -> Cost:
+def _cost(job: Job, step: Step, spec: fp.Spec, mesh: DryMesh, batch: Rows) -> Cost:
     """Micro-batches past those that fill a pipeline add no memory, and each costs as the second."""
     meter, rows = Meter(), batch[0] if isinstance(batch, tuple) else len(next(iter(batch.values())))
     if rows < 1:
@@ -142,12 +136,12 @@ def _cost(
     with as_on_a_gpu(meter):
         state = job._blank(spec, mesh)
         layout = next(iter(fp.leaves(state.params).values())).layout
-        enough = min(count, 2 * layout.stages.size if layout.pipeline else 2)
+        enough = min(count, _filling(layout.pipeline))
         # The first step also leaves the state as every later one finds it.
         for parts in (1, *([2] if 2 < enough < count else []), enough):
             mesh.traffic = {}
             if layout.pipeline:
-                mesh.expect(layout.pipeline, parts, headers.setdefault(parts, {}))
+                mesh.expect(layout.pipeline, [min(size, rows - i * size) for i in range(parts)])
             _label(meter, state)
             meter.reset()
             part = _batch(batch, min(rows, parts * size), spec, mesh)
@@ -167,6 +161,15 @@ def _cost(
     memory = {purpose: meter.peak[purpose] for purpose in PURPOSES}
     flops += more * (two_flops - one_flops)
     return Cost(mesh.rank, layout.stages.index, meter.most, memory, meter.host, flops, traffic)
+
+
+def _filling(pipeline: Pipeline | None) -> int:
+    """Micro-batches enough for this stage to hold the most that it ever will."""
+    if pipeline is None:
+        return 2
+    stages, before = pipeline.axes.size, pipeline.axes.index
+    by_schedule = {"1f1b": stages - before, "zero_bubble": stages, "interleaved": 2 * stages}
+    return by_schedule[pipeline.schedule] + 1
 
 
 def _state_alone(step: Step, job: Job, state: fp.State, batch: fp.Batch) -> fp.State:

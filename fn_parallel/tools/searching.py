@@ -119,5 +119,5 @@ def _state_bytes(job: Job, spec: fp.Spec) -> int:
     """No more than the first rank's state, which spares the dry run of a spec that cannot fit."""
     if spec.offload != "none":
         return 0
-    state = job._blank(spec, DryMesh(fit(spec.mesh, spec.min_ranks), 0))
+    state = job._blank(spec, DryMesh(fit(spec.mesh, spec.min_ranks), 0, {}))
     return sum(x.local.nbytes for x in fp.leaves(state).values() if isinstance(x, fp.Sharded))

@@ -1,6 +1,7 @@
 """Whether a spec's numbers differ from one device's by rounding, or by a bug."""
 
 import hashlib
+import io
 import json
 import math
 import os
@@ -11,8 +12,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
+from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal
 
 import cloudpickle
@@ -88,10 +91,20 @@ def verify(
         with fp.Mesh.open(spec.mesh) as mesh:
             return work(mesh)
     with tempfile.TemporaryDirectory() as scratch:
-        file = Path(scratch, "report.json")
-        if launch(partial(_deliver, cloudpickle.dumps(work), file), spec):
+        file, packed = Path(scratch, "report.json"), io.BytesIO()
+        _Pickler(packed).dump(work)
+        if launch(partial(_deliver, packed.getvalue(), file), spec):
             raise Failure("a rank of verify failed, and its error is printed above.")
         return Report(**json.loads(file.read_text()))
+
+
+class _Pickler(cloudpickle.Pickler):
+    """For the ranks that are started here: closures by value, and every module by name."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType):  # torch has some of their own classes
+            return import_module, (value.__name__,)
+        return super().reducer_override(value)
 
 
 def _deliver(work: bytes, file: Path, mesh: fp.Mesh) -> None:

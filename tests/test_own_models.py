@@ -1,0 +1,185 @@
+"""A user's own pure model, and any nn.Module, against plain autograd on one device."""
+
+import copy
+import json
+
+import jobs
+import oracle
+import pytest
+import runs
+import torch
+from commands import in_process
+from pool import wholes
+from safetensors.torch import load_file
+from torch import nn
+
+import fn_parallel as fp
+from fn_parallel import models
+from fn_parallel.engine.buckets import Bucket
+
+ARRAYS = oracle.rows(5)
+SPECS = {
+    "2-plain": {"mesh": {"a": 2}, "batch": "a"},
+    "4-zero3": {"mesh": {"a": 4}, "batch": "a", "zero": {"stage": 3}},
+    "4-remat-offload": {
+        "mesh": {"a": 2, "b": 2},
+        "batch": "a",
+        "sequence": {"b": "ring"},
+        "zero": {"stage": 2},
+        "remat": "full",
+        "offload": "all",
+    },
+}
+
+
+class Net(nn.Module):
+    """With a tied head, a block that runs twice, buffers, and a weight read outside its block."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(oracle.VOCAB, 8), nn.Linear(8, oracle.VOCAB)
+        self.head.weight = self.embed.weight
+        self.stack = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(4))
+        self.stack[2][0].bias.requires_grad_(False)
+        self.register_buffer("shift", torch.randn(8))
+        self.register_buffer("order", torch.randperm(8))
+
+    def forward(self, tokens):
+        x = self.embed(tokens) + self.shift
+        for block in [*self.stack, self.stack[1]]:
+            x = x + block(x)[..., self.order]
+        return self.head(x * self.stack[0][0].bias)
+
+
+def gradients(spec, mesh, module, precision="fp64"):
+    model = models.from_module(module)
+    batch = fp.data.batch(ARRAYS[0], spec, mesh, *ARRAYS[1:])
+    params = model.load(spec, mesh, precision)
+    (loss, _), grads = fp.value_and_grad(model.loss, 2)(params, batch, fp.key(0))
+    return loss, wholes(grads)
+
+
+@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("kind", ["net", "gpt2", "mixtral"])
+def test_a_module_has_its_own_gradients(ranks, reference, kind, name):
+    torch.manual_seed(0)
+    module = (Net() if kind == "net" else copy.deepcopy(reference(kind).model)).double()
+    results = ranks(SPECS[name], gradients, module)
+    logits = module(ARRAYS[0]) if kind == "net" else module(ARRAYS[0]).logits
+    targets = ARRAYS[1][:, 1:].flatten()
+    total = nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), targets, reduction="sum")
+    total.backward()  # divided last, so that transformers' float32 norms round the same numbers
+    count = (targets >= 0).sum()
+    expected = {
+        n: p * 0 if p.grad is None else p.grad / count for n, p in module.named_parameters()
+    }
+    expected |= {"shift": torch.zeros(8)} if kind == "net" else {}
+    for got, grads in results:
+        assert abs(got - total / count) < 1e-10
+        oracle.assert_same(grads, {name: x.detach() for name, x in expected.items()})
+
+
+def blocks_held(spec, mesh, module):
+    most, real, present = 0, Bucket.wait, set()
+
+    def wait(bucket):
+        nonlocal most
+        real(bucket)
+        present.add(bucket)
+        most = max(most, sum(b.present and "layers" in next(iter(b.masters)) for b in present))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Bucket, "wait", wait)
+        loss, _ = gradients(spec, mesh, module, "bf16")
+    return most, loss
+
+
+def test_under_zero3_a_modules_blocks_are_held_one_at_a_time(ranks, reference):
+    llama = reference("llama", num_hidden_layers=5)
+    for most, loss in ranks(SPECS["4-zero3"], blocks_held, llama.model):
+        assert most == 1 and oracle.relative_error(loss, llama.gradients(ARRAYS)[0]) < 1e-2
+
+
+class Counting(Net):
+    def forward(self, tokens):
+        self.shift += 1
+        return super().forward(tokens)
+
+
+def refusals(spec, mesh):
+    torch.manual_seed(mesh.rank)
+    unseeded, shared = Net(), Net()
+    shared.stack[0][0].weight.data = shared.stack[1][0].weight.data
+    torch.manual_seed(0)
+    staged = fp.Spec.from_dict({"mesh": spec.mesh, "pipeline": {"axis": "a"}})
+    return {
+        "manual_seed": jobs.refusal(lambda: gradients(spec, mesh, unseeded)),
+        "share memory": jobs.refusal(lambda: gradients(spec, mesh, shared)),
+        "changes its buffer shift": jobs.refusal(lambda: gradients(spec, mesh, Counting())),
+        "mixes a batch's rows": jobs.refusal(lambda: gradients(spec, mesh, nn.BatchNorm1d(2))),
+        "pipeline": jobs.refusal(lambda: gradients(staged, mesh, Net())),
+    }
+
+
+def test_a_module_that_would_go_wrong_is_refused_on_every_rank(ranks):
+    for messages in ranks(SPECS["2-plain"], refusals):
+        assert not {cause: text for cause, text in messages.items() if cause not in str(text)}
+
+
+PURE = """
+import torch
+import fn_parallel as fp
+from fn_parallel import models
+
+small = lambda key, at: 0.3 * fp.normal(key, at)
+width = fp.Dim("mlp", 9)
+layer = {"up": fp.Param((width, 8), small), "down": fp.Param((8, width), small)}
+params = {"embed": fp.Param((fp.Dim("vocab", 37), 8), small), "layers": [layer] * 2}
+
+def block(p, x):
+    hidden = torch.tanh(fp.ops.linear(x, p["up"]))
+    return x + fp.psum(fp.ops.linear(hidden, p["down"]), p["down"].axes("mlp")), None
+
+def loss(p, batch, key):
+    table, targets = fp.gather(p["embed"]), batch["targets"].flatten()
+    x, _ = fp.scan(block, p["layers"], fp.ops.embedding(batch["tokens"].flatten(), table))
+    return fp.ops.cross_entropy(x, table, targets), (targets >= 0).sum(), None
+
+model = models.from_function(params, loss, vocab=37)
+"""
+MODULE = "from test_own_models import Net\nmodel = Net()\n"
+
+
+@pytest.mark.parametrize("code", [PURE, MODULE], ids=["pure", "module"])
+def test_a_model_in_a_file_trains_resumes_plans_verifies_and_exports(
+    ranks, reference, tmp_path, capsys, code
+):
+    (tmp_path / "mine.py").write_text(code)
+    file, out = runs.write(tmp_path, reference("llama").folder), tmp_path / "out"
+    keys = f"model={tmp_path}/mine.py", "moe={}"
+    split = SPECS["4-zero3"] | {"mesh": {"a": 2, "b": 2}, "split": {"mlp": "b", "vocab": "b"}}
+    assert in_process("train", file, *keys, f"out={tmp_path}/whole") == 0
+    ranks(split, runs.trained, file, *keys, "steps=3")
+    assert in_process("train", file, *keys) == 0
+    runs.assert_same(out, tmp_path / "whole", 1e-10)
+    assert in_process("verify", file, *keys, "precision=bf16") == 0
+    capsys.readouterr()
+    assert in_process("plan", file, *keys, "--gpus", 4, "--json") == 0
+    assert {leaf["copies"] for leaf in json.loads(capsys.readouterr().out)["leaves"].values()} == {
+        4
+    }
+
+    (tmp_path / "mine.py").unlink()
+    assert in_process("export", out, tmp_path / "hf", "--dtype", "master") == 0
+    saved = {p[7:]: x for p, x in runs.state(out).items() if p.startswith("params.")}
+    oracle.assert_same(load_file(tmp_path / "hf/model.safetensors"), saved, 0)
+    assert in_process("train", file, f"model={out}", "moe={}", f"out={tmp_path}/next") == 2
+    assert "holds no code" in capsys.readouterr().err
+
+
+def test_a_transformers_module_exports_to_a_folder_that_it_opens(reference, tmp_path):
+    module, spec, mesh = reference("gpt2").model, fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1})
+    model = models.from_module(module)
+    model.export(model.load(spec, mesh), tmp_path / "hf")
+    opened = type(module).from_pretrained(tmp_path / "hf")
+    torch.testing.assert_close(opened.state_dict(), module.state_dict(), rtol=0, atol=0)

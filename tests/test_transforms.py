@@ -1,0 +1,169 @@
+"""Transforms through sharded models, against plain autograd on transformers in float64."""
+
+import os
+
+import jobs
+import oracle
+import pytest
+import torch
+from draws import draw
+from pool import wholes
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import fn_parallel as fp
+from fn_parallel import optim
+
+SPECS = {
+    "4-zero3-experts-heads": {
+        "mesh": {"a": 2, "b": 2},
+        "batch": "a",
+        "split": {"experts": "a", "heads": "b", "vocab": "b"},
+        "zero": {"stage": 3},
+        "remat": "full",
+    },
+    "8-zero3-experts-heads-ring": {
+        "mesh": {"a": 2, "b": 2, "c": 2},
+        "batch": "a",
+        "sequence": {"b": "gather", "c": "ring"},
+        "split": {"experts": ["a", "c"], "heads": "b", "expert_mlp": "b"},
+        "zero": {"stage": 3},
+        "remat": "selective",
+    },
+}
+ARRAYS, RATE = oracle.rows(3, packed=True), 0.03
+
+
+def direction(params):
+    return fp.tree_map(torch.sin, params)
+
+
+def transformed(spec, mesh, folder):
+    model, params, batch = jobs.prepare(spec, mesh, folder, ARRAYS)
+    tangent, tx = direction(params), optim.adamw(1.0, eps=1e-3)
+
+    def loss(p):
+        return fp.evaluate(model.loss)(p, batch)[0]
+
+    def gradient(p, batch=batch):
+        return fp.value_and_grad(model.loss, 2)(p, batch)[1]
+
+    def example(*row):
+        grads = gradient(
+            params, fp.data.batch(row[0][None], spec, mesh, *[x[None] for x in row[1:]])
+        )
+        return wholes(grads), fp.global_norm(grads)
+
+    def after_a_step(start):
+        updates, _ = tx.update(gradient(start["params"]), tx.init(params), start["params"])
+        scaled = fp.tree_map(lambda x: x * start["rate"], updates)
+        return loss(optim.apply_updates(start["params"], scaled))
+
+    rate = torch.tensor(RATE, dtype=torch.float64, device=mesh.device)
+    through = fp.grad(after_a_step)({"params": params, "rate": rate})
+    each, norms = torch.vmap(example)(*ARRAYS)
+    return {
+        "grad": wholes(fp.grad(loss)(params)),
+        "jvp": {"loss": torch.func.jvp(loss, (params,), (tangent,))[1]},
+        "forward over reverse": wholes(torch.func.jvp(gradient, (params,), (tangent,))[1]),
+        "reverse over reverse": wholes(fp.vjp(gradient, params)[1](tangent)[0]),
+        "examples": each | {"norms": norms},
+        "through a step": wholes(through["params"]) | {"rate": through["rate"]},
+    }
+
+
+def by_autograd(reference):
+    model, loss = reference.trainee()
+    names, weights = zip(*model.named_parameters(), strict=True)
+
+    def gradient(value, inputs=weights):
+        return torch.autograd.grad(value, inputs, create_graph=True, materialize_grads=True)
+
+    def named(tensors):
+        found = dict(zip(weights, tensors, strict=False))
+        return oracle.by_path(model, lambda p: found.get(p, p * 0))
+
+    grads = gradient(loss(*ARRAYS))
+    slope = sum((g * w.detach().sin()).sum() for g, w in zip(grads, weights, strict=True))
+    product = named(gradient(slope))
+    rows = [reference.gradients([x[i : i + 1] for x in ARRAYS])[1] for i in range(3)]
+    rate = torch.tensor(RATE, dtype=torch.float64, requires_grad=True)
+    expected = {
+        "grad": named(grads),
+        "jvp": {"loss": slope.detach()},
+        "forward over reverse": product,
+        "reverse over reverse": product,
+        "examples": {path: torch.stack([row[path] for row in rows]) for path in rows[0]}
+        | {"norms": torch.stack([oracle.norm(row) for row in rows])},
+    }
+    # AdamW's first step, written out.
+    stepped = {
+        name: w - rate * (g / (g.abs() + 1e-3) + 0.1 * w * (w.ndim > 1))
+        for name, w, g in zip(names, weights, grads, strict=True)
+    }
+    with torch.nn.utils.stateless._reparametrize_module(model, stepped, tie_weights=True):
+        *through, by_rate = gradient(loss(*ARRAYS), (*weights, rate))
+    return expected | {"through a step": named(through) | {"rate": by_rate.detach()}}
+
+
+def check(ranks, spec, reference):
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = by_autograd(reference)
+    for got in ranks(spec, transformed, reference.folder):
+        for name in expected:
+            oracle.assert_same(got[name], expected[name])
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_each_transform_is_plain_autograds_on_one_device(ranks, reference, name):
+    check(ranks, SPECS[name], reference("qwen3_moe"))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWS", 4))))
+def test_each_transform_works_under_random_specs(ranks, reference, seed):
+    family, config, spec, *_ = draw(1000 + seed)
+    check(ranks, spec | {"pipeline": None}, reference(family, **config))
+
+
+def misuses(spec, mesh, folder):
+    model, params, batch = jobs.prepare(spec, mesh, folder, ARRAYS)
+
+    def loss(p):
+        return fp.value_and_grad(model.loss)(p, batch)[0][0]
+
+    def norm(scale):
+        return fp.global_norm(fp.tree_map(lambda x: x * scale, params))
+
+    tracked = fp.tree_map(lambda x: x.clone().requires_grad_(), params)
+    return [
+        jobs.refusal(lambda: torch.func.grad(loss)(params)),
+        jobs.refusal(lambda: torch.func.grad(lambda p: model.loss(p, batch)[0])(params)),
+        jobs.refusal(lambda: torch.func.grad(norm)(torch.tensor(2.0))),
+        jobs.refusal(lambda: loss(tracked)),
+    ]
+
+
+def test_torchs_own_reverse_mode_is_refused_where_it_would_miss_a_sum(ranks, reference):
+    spec = {"mesh": {"a": 2}, "batch": "a"}
+    for messages in ranks(spec, misuses, reference("llama").folder):
+        assert all("fp.grad" in message for message in messages)
+
+
+def compiled_around(spec, mesh, folder):
+    model, params, batch = jobs.prepare(spec, mesh, folder, ARRAYS)
+
+    def gradient(p):
+        return fp.value_and_grad(model.loss)(p, batch)[1]
+
+    functions = [
+        gradient,
+        fp.grad(lambda p: fp.evaluate(model.loss)(p, batch)[0]),
+        lambda p: torch.func.jvp(gradient, (p,), (direction(p),))[1],
+    ]
+    pairs = [(torch.compile(fn, backend="aot_eager"), fn) for fn in functions]
+    return [[wholes(fn(params)) for fn in pair] for pair in pairs]
+
+
+def test_a_users_compile_around_a_transform_changes_nothing(ranks, reference):
+    spec = {"mesh": {"a": 2}, "batch": "a", "split": {"experts": "a"}, "zero": {"stage": 3}}
+    for compiled, plain in ranks(spec, compiled_around, reference("mixtral").folder)[0]:
+        oracle.assert_same(compiled, plain)

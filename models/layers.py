@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fn_parallel import Axes, Sharded, ops
+from fn_parallel.core import fast
 from fn_parallel.core.collectives import collect, spread
 from fn_parallel.models.config import Config
 from fn_parallel.models.tree import MLP
@@ -12,6 +13,9 @@ from fn_parallel.models.tree import MLP
 def norm(x_TD: Tensor, weight_D: Sharded, bias_D: Sharded | None, eps: float) -> Tensor:
     if bias_D is None:
         return F.rms_norm(x_TD, x_TD.shape[-1:], weight_D.local, eps)
+    if fast.transformed():  # with no rows, torch's own has constants for its gradients
+        centred_TD = x_TD - x_TD.mean(-1, keepdim=True)
+        return norm(centred_TD, weight_D, None, eps) + bias_D.local
     return F.layer_norm(x_TD, x_TD.shape[-1:], weight_D.local, bias_D.local, eps)
 
 

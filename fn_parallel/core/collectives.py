@@ -84,7 +84,8 @@ def pad(x: Tensor, dim: int, size: int) -> Tensor:
     if x.shape[dim] == size:
         return x
     missing = (*x.shape[:dim], size - x.shape[dim], *x.shape[dim + 1 :])
-    return torch.cat([x, x.new_zeros(missing)], dim)
+    # With a dimension more, since `cat` drops an empty vector from its derivatives' graphs.
+    return torch.cat([x[None], x.new_zeros(1, *missing)], dim + 1)[0]
 
 
 class _LinearMap(torch.autograd.Function):

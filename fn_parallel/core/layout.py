@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -144,7 +145,9 @@ class Sharded:
 
     @property
     def local(self) -> Tensor:
-        return self.value if isinstance(self.value, Tensor) else self.value()
+        # torch builds trees with other things for their tensors, such as `vmap`'s dimensions.
+        given: Any = self.value
+        return given if isinstance(given, Tensor) or not callable(given) else given()
 
     def axes(self, name: str) -> Axes:
         """The axes that split a named dimension."""

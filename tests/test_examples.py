@@ -1,0 +1,45 @@
+"""Each example prints on several ranks what it prints on one, and does what it says."""
+
+import contextlib
+import io
+import math
+import os
+import re
+import runpy
+import sys
+from unittest import mock
+
+import pytest
+from commands import ROOT
+
+SPLIT = {
+    "custom_router": "expert_parallel",
+    "own_module": "zero3",
+    "hessian": "expert_parallel",
+    "per_example_clipping": "expert_parallel",
+    "dpo": "expert_parallel",
+}
+
+
+def script(spec, mesh, name, spec_file):
+    """As torchrun would run it, on the pool's ranks, which have torch loaded already."""
+    with (
+        mock.patch.dict(os.environ, WORLD_SIZE=str(mesh.size)),
+        mock.patch.object(sys, "argv", [name, str(spec_file)]),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
+    return [float(x) for x in re.findall(r"-?\d+\.\d+", printed.getvalue())]
+
+
+@pytest.mark.parametrize("name", SPLIT)
+def test_an_example_gives_one_devices_numbers(ranks, name):
+    specs = ROOT / "examples/specs"
+    alone = ranks({"mesh": {"a": 1}}, script, name, specs / "data_parallel.yaml")[0]
+    split = ranks({"mesh": {"a": 4}}, script, name, specs / f"{SPLIT[name]}.yaml")[0]
+    assert len(alone) >= 8 and split == pytest.approx(alone, rel=1e-3, abs=2e-3)
+    if name == "hessian":
+        assert alone[-1] == pytest.approx(alone[-2], rel=0.02) and alone[-1] > max(0, alone[0])
+    else:
+        assert alone[-1] < 0.9 * alone[0]
+    assert name != "dpo" or alone[0] == pytest.approx(math.log(2), abs=1e-4)

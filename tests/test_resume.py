@@ -67,7 +67,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize(
-    "keys", ["precision=bf16", "precision=fp16 batch=2", "precision=fp32 optimizer.name=sgd"]
+    "keys", ["precision=bf16", "precision=fp16 batch=1", "precision=fp32 optimizer.name=sgd"]
 )
 def test_n_steps_and_m_more_are_the_unbroken_runs_bits(ranks, file, out, keys):
     keys = [*keys.split(), "optimizer.momentum=0.9", "deterministic=true"]

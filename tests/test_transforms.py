@@ -118,7 +118,8 @@ def test_each_transform_is_plain_autograds_on_one_device(ranks, reference, name)
     check(ranks, SPECS[name], reference("qwen3_moe"))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWS", 4))))
+# By default, draws with ranks that have no rows, and parts that are empty.
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWS", 0))) or [6, 16])
 def test_each_transform_works_under_random_specs(ranks, reference, seed):
     family, config, spec, *_ = draw(1000 + seed)
     check(ranks, spec | {"pipeline": None}, reference(family, **config))

@@ -21,22 +21,22 @@ SPLIT = {
 }
 
 
-def script(spec, mesh, name, spec_file):
+def script(spec, mesh, *argv):
     """As torchrun would run it, on the pool's ranks, which have torch loaded already."""
     with (
         mock.patch.dict(os.environ, WORLD_SIZE=str(mesh.size)),
-        mock.patch.object(sys, "argv", [name, str(spec_file)]),
+        mock.patch.object(sys, "argv", list(map(str, argv))),
         contextlib.redirect_stdout(io.StringIO()) as printed,
     ):
-        runpy.run_path(str(ROOT / f"examples/{name}.py"), run_name="__main__")
+        runpy.run_path(str(argv[0]), run_name="__main__")
     return [float(x) for x in re.findall(r"-?\d+\.\d+", printed.getvalue())]
 
 
 @pytest.mark.parametrize("name", SPLIT)
 def test_an_example_gives_one_devices_numbers(ranks, name):
-    specs = ROOT / "examples/specs"
-    alone = ranks({"mesh": {"a": 1}}, script, name, specs / "data_parallel.yaml")[0]
-    split = ranks({"mesh": {"a": 4}}, script, name, specs / f"{SPLIT[name]}.yaml")[0]
+    file, specs = ROOT / f"examples/{name}.py", ROOT / "examples/specs"
+    alone = ranks({"mesh": {"a": 1}}, script, file, specs / "data_parallel.yaml")[0]
+    split = ranks({"mesh": {"a": 4}}, script, file, specs / f"{SPLIT[name]}.yaml")[0]
     assert len(alone) >= 8 and split == pytest.approx(alone, rel=1e-3, abs=2e-3)
     if name == "hessian":
         assert alone[-1] == pytest.approx(alone[-2], rel=0.02) and alone[-1] > max(0, alone[0])

@@ -19,8 +19,9 @@ demo: $(READY)
 	rm -rf runs/demo
 	CUDA_VISIBLE_DEVICES= $(BIN)/fn-parallel train --spec examples/specs/expert_parallel.yaml
 
+# One thread a process: the tests have more processes than a small machine has cores.
 test: $(READY)
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

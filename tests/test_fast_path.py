@@ -28,7 +28,9 @@ MOE = ALIGNED | {"moe_intermediate_size": 32, "num_experts": 3, "num_experts_per
 LENGTH = 128 if GPU else 9
 
 
-def attention_on_cpu(q, k, v, positions):
+def attention_on_cpu(q, k, v, positions, real=attention._kernel):
+    if q.is_meta:
+        return real(q, k, v, positions)
     out = attention.plain(q, k, v, positions).contiguous()
     return out, torch.zeros(q.numel() // q.shape[-1])
 

@@ -13,14 +13,13 @@ from fn_parallel import models
 
 MODEL = os.environ.get("SMOLLM2", "HuggingFaceTB/SmolLM2-135M")
 SPECS = {
-    "zero3": "mesh: {dp: 2}\nbatch: [dp]\nzero: {stage: 3}",
-    "heads": (ROOT / "examples/specs/tensor_parallel.yaml").read_text(),
+    "zero3-heads": "mesh: {dp: 2, tp: 2}\nbatch: dp\nsplit: {heads: tp}\nzero: {stage: 3}",
     "gpu": "mesh: {dp: 1}",
 }
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.parametrize("spec", ["zero3", "heads", pytest.param("gpu", marks=needs_gpu)])
+@pytest.mark.parametrize("spec", ["zero3-heads", pytest.param("gpu", marks=needs_gpu)])
 def test_the_first_loss_is_transformers_and_the_export_has_the_same_logits(tmp_path, spec):
     import transformers
 
@@ -41,7 +40,7 @@ def test_the_first_loss_is_transformers_and_the_export_has_the_same_logits(tmp_p
     assert losses[0] == pytest.approx(first, abs=2e-2 if spec == "gpu" else 1e-5)
     assert losses[0] > losses[1] > losses[2]
 
-    cli("export", "out", "hf", "--dtype", "master", cwd=tmp_path)
+    assert in_process("export", tmp_path / "out", tmp_path / "hf", "--dtype", "master") == 0
     exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
     assert exported.lm_head.weight is exported.model.embed_tokens.weight
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")

@@ -112,9 +112,10 @@ class Transformer(Model):
         halved = {key: width // 2 for key, width in widths.items() if width >= 32}
         config = {k: v for k, v in self.hf_config.items() if k not in self._family.aliases}
         try:
-            return from_config(config | halved) if halved else None
+            narrower = from_config(config | halved).balanced(**vars(self._balancing))
         except InputError:  # the heads no longer fit
             return None
+        return narrower if halved else None
 
     def _notes(self) -> list[str]:
         unused = filter(self.hf_config.get, ("router_aux_loss_coef", "aux_loss_alpha"))

@@ -135,3 +135,15 @@ def terms_of_256_and_1(spec, mesh):
 def test_replicas_sum_their_gradients_in_float32(ranks, stage):
     layout = {"mesh": {"a": 2}, "batch": "a", "zero": {"stage": stage}}
     assert ranks(layout, terms_of_256_and_1) == [[257 / 2] * 2] * 2  # bf16 has no 257
+
+
+def test_angles_and_router_logits_are_never_rounded_to_bf16(reference, monkeypatch):
+    """Attention sees distances alone, so far positions must give the loss of near ones."""
+    spec, mesh, (ids, _, near) = fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1}), oracle.rows(4, 32)
+    model, params, _ = jobs.prepare(spec, mesh, reference("mixtral").folder, [ids], "bf16")
+    seen, route = [], fp.ops.route
+    monkeypatch.setattr(fp.ops, "route", lambda x, *a, **k: (seen.append(x), route(x, *a, **k))[1])
+    for offset in (1, 5001):
+        model.logits(params, fp.data.batch(ids, spec, mesh, positions=near + offset))
+    assert oracle.relative_error(seen[2], seen[0]) < 2e-2
+    assert seen[0].dtype == torch.float32

@@ -1,44 +1,35 @@
 """Whether a spec's numbers differ from one device's by rounding, or by a bug."""
 
-import hashlib
 import io
 import json
 import math
 import os
-import shutil
 import tempfile
-import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from importlib import import_module
-from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
 import cloudpickle
-import msgspec
 import torch
 from torch import Tensor
 
 import fn_parallel as fp
 from fn_parallel import InputError
 from fn_parallel.core.errors import Failure
-from fn_parallel.core.spec import Rule
 from fn_parallel.core.trees import select
-from fn_parallel.io import cache as store
 from fn_parallel.models.model import default_precision
 from fn_parallel.tools import against as library
-from fn_parallel.tools import checks, trial, truth
+from fn_parallel.tools import trial, verdict
+from fn_parallel.tools.baseline import baseline
 from fn_parallel.tools.hard import Arrays, with_hard_ones
 from fn_parallel.tools.job import Job
 from fn_parallel.tools.launch import launch
-from fn_parallel.tools.trial import Step, Trial
-from fn_parallel.tools.truth import ALONE, Truth
+from fn_parallel.tools.trial import Step
 
-LIMIT = 4.0  # on a ratio of errors
 BYTES = 96  # for each parameter: float64 weights, gradient and moments, before and after a step
 SHOWN = 8
 
@@ -138,11 +129,11 @@ def _verify(
             select(unused, layouts, "unused"),
             with_hard_ones(batches, job.micro_batches),
         )
-        with _baseline(job, spec, mesh, steps, against, cache) as (true, reference):
+        with baseline(job, spec, mesh, steps, against, cache) as (true, reference):
             attempt = partial(trial.run, job, step, steps=steps, truth=true)
             candidate = attempt(spec, mesh)
-            ratios, faults = mesh.exchange(_judged(candidate, reference))[0]
-            blamed = _likely_axes(attempt, reference, spec, mesh) if faults else {}
+            ratios, faults = mesh.exchange(verdict.judged(candidate, reference))[0]
+            blamed = verdict.likely_axes(attempt, reference, spec, mesh) if faults else {}
     except (InputError, Failure) as error:
         refused = isinstance(error, InputError)
         return Report(spec.source, "unsupported" if refused else "failed", [str(error)], notes)
@@ -154,7 +145,7 @@ def _verify(
             f"{candidate.rerouted} choices of experts were near-ties that rounding turned "
             f"({reference.rerouted} on one device). That is no bug; they followed the truth."
         )
-    failures = [f"{text}. {_where(name, blamed)}" for name, text in faults.items()]
+    failures = [f"{text}. {verdict.where(name, blamed)}" for name, text in faults.items()]
     recipe: dict[str, list[str]] = {}
     for name, kinds in candidate.recipe.items():
         recipe[name.split()[0]] = sorted({*recipe.get(name.split()[0], []), *kinds})
@@ -183,106 +174,3 @@ def _fitted(job: Job, memory: int, notes: list[str]) -> Job:
             "in the same leaves, with smaller widths."
         )
     return replace(job, model=model)
-
-
-@contextmanager
-def _baseline(
-    job: Job,
-    spec: fp.Spec,
-    mesh: fp.Mesh,
-    steps: Sequence[Arrays],
-    against: str | None,
-    cache: str | None,
-) -> Iterator[tuple[Truth, Trial]]:
-    """The truth and the reference, which the first rank makes one after the other."""
-    folders: list[Path] = []
-    found: dict[str, Any] = {}
-    alone = fp.Mesh({"one": 1}, device=mesh.device)
-
-    def make_truth(folder: Path) -> dict[str, Any]:
-        truth.record(
-            job, steps, mesh.device, folder, library.transformers_outcome if against else None
-        )
-        return {}
-
-    def make_reference(_: Path) -> dict[str, Any]:
-        offloaded = msgspec.structs.replace(ALONE, offload=spec.offload)
-        return asdict(trial.run(job, Job.step, offloaded, alone, steps, Truth(folders[0])))
-
-    try:
-        with mesh.agree():
-            if mesh.rank == 0:
-                key = uuid.uuid4().hex if cache is None else _key(job, steps, alone, against, cache)
-                folders.append(store.entry("truth", key, make_truth)[0])
-                own = [key, job.precision, spec.offload]
-                folder, found = store.entry("reference", own, make_reference)
-                folders.append(folder)
-        yield Truth(folders[0] if folders else None), Trial(**mesh.exchange(found)[0])
-    finally:
-        for folder in folders if cache is None else ():
-            shutil.rmtree(folder)
-            folder.with_suffix(".lock").unlink()
-
-
-def _key(job: Job, steps: Sequence[Arrays], alone: fp.Mesh, against: str | None, code: str) -> Any:
-    root, device = Path(fp.__file__).parent, alone.device
-    files = [file for pattern in ("*/*.py", "ops/kernels/*.py") for file in root.glob(pattern)]
-    source = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
-    data = checks.bits(
-        [job.model.load(ALONE, alone, "fp64", job.seed), list(map(dict, steps))], alone
-    )
-    shapes = [[name, list(x.shape)] for arrays in steps for name, x in arrays.items()]
-    machine = (
-        torch.cuda.get_device_name(device) if device.type == "cuda" else torch.get_num_threads()
-    )
-    settings = [job.precision == "fp64", job.micro_batches, job.trainable, job.seed]
-    libraries = [torch.__version__, against and version(against)]
-    return [code, source, libraries, machine, settings, job.model.hf_config, data, shapes]
-
-
-def _judged(candidate: Trial, reference: Trial) -> tuple[dict[str, float], checks.Faults]:
-    """A recipe that is not the reference's makes the numbers meaningless, and comes alone."""
-    if mismatches := {
-        f"recipe {name}": f"{name} is {' and '.join(kinds)}, but {expected[0]} on one device"
-        for name, kinds in candidate.recipe.items()
-        if kinds != (expected := reference.recipe.get(name, ["absent"]))
-    }:
-        return {}, mismatches
-    ratios, faults = {}, {}
-    for name, (error, floor, *_) in candidate.errors.items():
-        least = max(reference.errors[name][0], floor, 1e-300)
-        ratios[name] = (max(error, floor, 1e-300) / least) ** 0.5 if error == error else math.inf
-    for name in sorted(ratios, key=lambda name: (name.startswith("update"), -ratios[name])):
-        if not ratios[name] <= LIMIT:
-            *_, square, product = candidate.errors[name]
-            factor = f"{product / square:.3f} times the truth" if square else "not zero"
-            faults[name] = (
-                f"{name.replace(' ', ' of ', 1)} is {factor}, with {ratios[name]:,.0f} times "
-                "the error of one device"
-            )
-    return ratios, faults | candidate.faults
-
-
-def _likely_axes(
-    attempt: Any, reference: Trial, spec: fp.Spec, mesh: fp.Mesh
-) -> dict[str, list[str]]:
-    """The faults that show with each axis alone, and under "" those that need no axis."""
-    rules = {pattern: Rule(split=rule.split) for pattern, rule in spec.leaves.items()}
-    undeclared = msgspec.structs.replace(spec, leaves=rules)
-    found = {}
-    for name in ("", *mesh.all.names):
-        axes, faults = mesh.axes(*filter(None, [name])), {}
-        shape = {axis: size if axis == name else 1 for axis, size in mesh.shape.items()}
-        if (mesh.all - axes).index == 0:
-            ranks = [mesh._ranks[member] for member in axes.members()]
-            with fp.Mesh.open(shape, ranks=ranks, device=mesh.device) as part:
-                faults = _judged(attempt(undeclared, part), reference)[1]
-        found[name] = mesh.exchange(list(faults))[0]
-    return found
-
-
-def _where(fault: str, blamed: dict[str, list[str]]) -> str:
-    axes = [axis for axis, faults in blamed.items() if fault in faults]
-    if "" in axes:
-        return "No axis is to blame: it shows on one device."
-    return f"Likely axis: {' or '.join(axes)}." if axes else "It needs several axes together."

@@ -1,0 +1,78 @@
+"""The two runs on one device that a spec is held to, and the key under which they are kept."""
+
+import hashlib
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+import fn_parallel as fp
+from fn_parallel.io import cache as store
+from fn_parallel.tools import against as library
+from fn_parallel.tools import checks, trial, truth
+from fn_parallel.tools.hard import Arrays
+from fn_parallel.tools.job import Job
+from fn_parallel.tools.trial import Trial
+from fn_parallel.tools.truth import ALONE, Truth
+
+
+@contextmanager
+def baseline(
+    job: Job,
+    spec: fp.Spec,
+    mesh: fp.Mesh,
+    steps: Sequence[Arrays],
+    against: str | None,
+    cache: str | None,
+) -> Iterator[tuple[Truth, Trial]]:
+    """The truth and the reference, which the first rank makes one after the other."""
+    folders: list[Path] = []
+    found: dict[str, Any] = {}
+    alone = fp.Mesh({"one": 1}, device=mesh.device)
+
+    def make_truth(folder: Path) -> dict[str, Any]:
+        truth.record(
+            job, steps, mesh.device, folder, library.transformers_outcome if against else None
+        )
+        return {}
+
+    def make_reference(_: Path) -> dict[str, Any]:
+        offloaded = msgspec.structs.replace(ALONE, offload=spec.offload)
+        return asdict(trial.run(job, Job.step, offloaded, alone, steps, Truth(folders[0])))
+
+    try:
+        with mesh.agree():
+            if mesh.rank == 0:
+                key = uuid.uuid4().hex if cache is None else _key(job, steps, alone, against, cache)
+                folders.append(store.entry("truth", key, make_truth)[0])
+                own = [key, job.precision, spec.offload]
+                folder, found = store.entry("reference", own, make_reference)
+                folders.append(folder)
+        yield Truth(folders[0] if folders else None), Trial(**mesh.exchange(found)[0])
+    finally:
+        for folder in folders if cache is None else ():
+            shutil.rmtree(folder)
+            folder.with_suffix(".lock").unlink()
+
+
+def _key(job: Job, steps: Sequence[Arrays], alone: fp.Mesh, against: str | None, code: str) -> Any:
+    root, device = Path(fp.__file__).parent, alone.device
+    files = [file for pattern in ("*/*.py", "ops/kernels/*.py") for file in root.glob(pattern)]
+    source = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
+    data = checks.bits(
+        [job.model.load(ALONE, alone, "fp64", job.seed), list(map(dict, steps))], alone
+    )
+    shapes = [[name, list(x.shape)] for arrays in steps for name, x in arrays.items()]
+    machine = (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else torch.get_num_threads()
+    )
+    settings = [job.precision == "fp64", job.micro_batches, job.trainable, job.seed]
+    libraries = [torch.__version__, against and version(against)]
+    return [code, source, libraries, machine, settings, job.model.hf_config, data, shapes]

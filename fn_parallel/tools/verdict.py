@@ -1,0 +1,61 @@
+"""From a candidate's errors to its faults, and the axes to blame for them."""
+
+import math
+from typing import Any
+
+import msgspec
+
+import fn_parallel as fp
+from fn_parallel.core.spec import Rule
+from fn_parallel.tools import checks
+from fn_parallel.tools.trial import Trial
+
+LIMIT = 4.0  # on a ratio of errors
+
+
+def judged(candidate: Trial, reference: Trial) -> tuple[dict[str, float], checks.Faults]:
+    """A recipe that is not the reference's makes the numbers meaningless, and comes alone."""
+    if mismatches := {
+        f"recipe {name}": f"{name} is {' and '.join(kinds)}, but {expected[0]} on one device"
+        for name, kinds in candidate.recipe.items()
+        if kinds != (expected := reference.recipe.get(name, ["absent"]))
+    }:
+        return {}, mismatches
+    ratios, faults = {}, {}
+    for name, (error, floor, *_) in candidate.errors.items():
+        least = max(reference.errors[name][0], floor, 1e-300)
+        ratios[name] = (max(error, floor, 1e-300) / least) ** 0.5 if error == error else math.inf
+    for name in sorted(ratios, key=lambda name: (name.startswith("update"), -ratios[name])):
+        if not ratios[name] <= LIMIT:
+            *_, square, product = candidate.errors[name]
+            factor = f"{product / square:.3f} times the truth" if square else "not zero"
+            faults[name] = (
+                f"{name.replace(' ', ' of ', 1)} is {factor}, with {ratios[name]:,.0f} times "
+                "the error of one device"
+            )
+    return ratios, faults | candidate.faults
+
+
+def likely_axes(
+    attempt: Any, reference: Trial, spec: fp.Spec, mesh: fp.Mesh
+) -> dict[str, list[str]]:
+    """The faults that show with each axis alone, and under "" those that need no axis."""
+    rules = {pattern: Rule(split=rule.split) for pattern, rule in spec.leaves.items()}
+    undeclared = msgspec.structs.replace(spec, leaves=rules)
+    found = {}
+    for name in ("", *mesh.all.names):
+        axes, faults = mesh.axes(*filter(None, [name])), {}
+        shape = {axis: size if axis == name else 1 for axis, size in mesh.shape.items()}
+        if (mesh.all - axes).index == 0:
+            ranks = [mesh._ranks[member] for member in axes.members()]
+            with fp.Mesh.open(shape, ranks=ranks, device=mesh.device) as part:
+                faults = judged(attempt(undeclared, part), reference)[1]
+        found[name] = mesh.exchange(list(faults))[0]
+    return found
+
+
+def where(fault: str, blamed: dict[str, list[str]]) -> str:
+    axes = [axis for axis, faults in blamed.items() if fault in faults]
+    if "" in axes:
+        return "No axis is to blame: it shows on one device."
+    return f"Likely axis: {' or '.join(axes)}." if axes else "It needs several axes together."

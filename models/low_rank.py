@@ -1,7 +1,7 @@
 """LoRA: a model whose matrices are frozen, each with a trainable product of two thin ones."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 import fn_parallel as fp
-from fn_parallel import Batch, InputError, Layout, Mesh, Param, Sharded, Spec
-from fn_parallel.core.trees import Tree, hidden_matrices, select, with_leaves
+from fn_parallel import Batch, InputError, Layout, Mesh, Param, Sharded
+from fn_parallel.core.trees import Tree, hidden_matrices, is_table, select, with_leaves
 from fn_parallel.models import peft
-from fn_parallel.models.model import Model, Wholes, drawn
+from fn_parallel.models.model import Model, Scope, Wholes, drawn
 from fn_parallel.models.transformer import Transformer
 from fn_parallel.ops.weights import Adapted
 
@@ -38,18 +38,19 @@ def lora(
     if not (1 <= rank <= MAX_RANK and 0 < alpha < math.inf):
         raise InputError(f"LoRA needs a rank from 1 to {MAX_RANK}, and an alpha above 0.")
     base = fp.leaves(model.params)
-    # Not those with a vocabulary, which the spec splits each on its own.
+    # Not tables, which the spec splits each on its own.
     matrices = {
-        path: param
+        path: param.dims
         for path, param in base.items()
-        if len(param.shape) in (2, 3)
-        and not (param.buffer or param.tied or any(dim.name == "vocab" for dim in param.dims))
+        if len(param.shape) in (2, 3) and not (param.buffer or param.tied or is_table(param.dims))
     }
-    chosen = hidden_matrices(matrices) if targets is None else select(targets, base, "targets")
-    if not (chosen := chosen & set(matrices)):
-        raise InputError(
-            "LoRA has no matrix to adapt. Give targets other than an embedding or head."
-        )
+    chosen = (
+        hidden_matrices(matrices)
+        if targets is None
+        else select(targets, matrices, "targets, of the matrices but embeddings and heads")
+    )
+    if not chosen:
+        raise InputError("LoRA has no matrix to adapt. Name some as its targets.")
     params: dict[str, Param] = {}
     for path, param in base.items():
         params[path] = replace(param, frozen=True)
@@ -64,6 +65,7 @@ def lora(
         hf_config=model.hf_config,
         _folder=model._folder,
         _files=model._files,
+        _pipelines=model._pipelines,
         _base=model,
         _rank=rank,
         _alpha=alpha,
@@ -99,14 +101,18 @@ class Lora(Model):
     def generate(self, params: Tree, *args: Any, **options: Any) -> list[list[int]]:
         return self._base.generate(self._tree(params), *args, **options)
 
-    def balanced(self, *args: Any, **weights: Any) -> Model:
-        return replace(self, _base=self._base.balanced(*args, **weights))
-
-    def update_biases(self, params: Tree, aux: Mapping[str, Tensor]) -> Tree:
-        return self._base.update_biases(params, aux)
-
-    def _accept(self, spec: Spec) -> None:
-        self._base._accept(spec)
+    def balanced(
+        self,
+        balance: float = 0.0,
+        balance_over: Scope = "micro_batch",
+        z_loss: float = 0.0,
+        bias_rate: float = 0.0,
+    ) -> Model:
+        if bias_rate:
+            raise InputError(
+                "bias_rate would change a model that LoRA freezes. Use balance instead."
+            )
+        return replace(self, _base=self._base.balanced(balance, balance_over, z_loss))
 
     def _values(self, layouts: dict[str, Layout], mesh: Mesh, seed: int) -> dict[str, Sharded]:
         if self._fill:

@@ -42,6 +42,7 @@ class Model:
     vocab: int | None = None  # how many token ids it takes, if known
     hf_config: Mapping[str, Any] = field(default_factory=dict)  # its config.json, if it has one
     _loss: Loss | None = None
+    _pipelines: bool = True  # whether its loss can run on a stage
     _fill: Callable[[dict[str, Sharded], Mesh], None] | None = None  # reads any stored weights
     _folder: Path | None = None  # with its config and tokenizer
     _files: dict[str, bytes] = field(default_factory=dict, repr=False)  # as they were when read
@@ -133,11 +134,11 @@ class Model:
         precision = precision or default_precision(mesh)
         if precision not in PRECISIONS:
             raise InputError(f'precision "{precision}" is not one of {", ".join(PRECISIONS)}.')
-        self._accept(spec)
+        if spec.pipeline and not self._pipelines:
+            raise InputError(
+                f"{spec.source}: this model is not written for a pipeline. See docs/own-model.md."
+            )
         return spec.resolve(self.params, mesh, PRECISIONS[precision])
-
-    def _accept(self, spec: Spec) -> None:
-        """Refuse a spec that the model cannot run under."""
 
     def _blank(self, spec: Spec, mesh: Mesh, precision: str | None) -> Tree:
         return map_leaves(empty, self._layouts(spec, mesh, precision))
@@ -204,14 +205,17 @@ class Model:
         return wholes
 
 
-def from_function(params: Tree, loss: Loss, vocab: int | None = None) -> Model:
+def from_function(
+    params: Tree, loss: Loss, vocab: int | None = None, *, pipelines: bool = False
+) -> Model:
     """A model of your own: a tree of `Param`s, and `loss(params, batch, key) -> (sum, count, aux)`.
 
-    `key` is None in evaluation. With `vocab`, data that has a larger token id is refused.
+    `key` is None in evaluation. With `vocab`, data that has a larger token id is refused. Say
+    `pipelines` if the loss is written to run on a stage: see `scan`.
     """
     if not all(isinstance(leaf, fp.Param) for leaf in fp.leaves(params).values() or [None]):
         raise InputError("a model's params must be a tree with a `Param` at every leaf.")
-    return Model(params=params, vocab=vocab, _loss=loss)
+    return Model(params=params, vocab=vocab, _loss=loss, _pipelines=pipelines)
 
 
 def drawn(params: dict[str, fp.Param], layouts: dict[str, Layout], seed: int) -> dict[str, Sharded]:

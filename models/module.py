@@ -7,15 +7,16 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils import _pytree as pytree
 
 import fn_parallel as fp
-from fn_parallel import Batch, InputError, Mesh, Sharded, Spec
+from fn_parallel import Batch, InputError, Mesh, Sharded
 from fn_parallel.core import fast
 from fn_parallel.core.trees import Tree, block_of
 from fn_parallel.engine.blocks import run_block
@@ -47,9 +48,10 @@ def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
         raise InputError(
             f"{shared[0]} and {shared[1]} share memory. To tie them, make them one Parameter."
         )
+    tables = _tables(module)
     params = {
         path: fp.Param(
-            tuple(x.shape),
+            (fp.Dim("tokens", len(x)), *x.shape[1:]) if id(x) in tables else tuple(x.shape),
             0.0,
             decay=x.ndim > 1,
             buffer=not isinstance(x, nn.Parameter),
@@ -73,7 +75,15 @@ def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
         _training=copy.deepcopy(module, dict(empty)),
         _evaluating=copy.deepcopy(module, dict(empty)).eval(),
         _paths=paths,
+        _pipelines=False,
     )
+
+
+def _tables(module: nn.Module) -> set[int]:
+    """The ids of its embeddings, and of a last matrix with as many rows as one: the head."""
+    found = [child.weight for child in module.modules() if isinstance(child, nn.Embedding)]
+    last = [x for x in module.parameters() if x.ndim == 2][-1:]
+    return {id(x) for x in found + last if len(x) in map(len, found)}
 
 
 def _copy(tensors: dict[str, Tensor], leaves: dict[str, Sharded], mesh: Mesh) -> None:
@@ -105,10 +115,6 @@ class Module(Model):
     _evaluating: nn.Module
     _paths: dict[str, str]  # the leaf behind each name in the state dict
 
-    def _accept(self, spec: Spec) -> None:
-        if spec.pipeline:
-            raise InputError(f"{spec.source}: an nn.Module cannot be cut into a pipeline's stages.")
-
     def loss(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Any:
         if self.vocab:
             check_ids(batch.arrays, self.vocab)
@@ -124,25 +130,36 @@ class Module(Model):
         self, module: nn.Module, params: Tree, device: torch.device, /, *args: Any, **kwargs: Any
     ) -> Any:
         leaves = {name: params[path] for name, path in self._paths.items()}
-        others = {n: x.to(device) for n, x in module.named_buffers() if n not in leaves}
         dtype = min((leaf.layout.dtype for leaf in leaves.values()), key=lambda d: d.itemsize)
-        names = list(dict.fromkeys(filter(None, map(block_of, leaves))))
-        blocks = [{n[len(b) :]: x for n, x in leaves.items() if n.startswith(b)} for b in names]
+        others = {
+            name: x.to(device, dtype if dtype.itemsize == 8 and x.is_floating_point() else x.dtype)
+            for name, x in module.named_buffers()
+            if name not in leaves
+        }
+        if dtype == torch.float64 and hasattr(module, "set_experts_implementation"):
+            cast(Any, module).set_experts_implementation("eager")  # the others lack float64
+        names = {module.get_submodule(b[:-1]): b for b in filter(None, map(block_of, leaves))}
+        blocks = [_inside(name, leaves) for name in names.values()]
         with ExitStack() as stack:
-            for name, weights, after in zip(names, blocks, [*blocks[1:], None], strict=False):
-                own = {n[len(name) :]: x for n, x in others.items() if n.startswith(name)}
-                block = module.get_submodule(name[:-1])
-                stack.enter_context(_diverted(block, weights, own, after))
+            for block, weights, after in zip(names, blocks, [*blocks[1:], None], strict=False):
+                stack.enter_context(_diverted(block, weights, _inside(names[block], others), after))
             if dtype.itemsize == 2 and device.type != "meta":  # buffers stay in float32
                 stack.enter_context(torch.autocast(device.type, dtype, cache_enabled=False))
+            if fast.transformed():  # the only backend with every derivative
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             tensors = {n: _Unread.of(x) if block_of(n) else x for n, x in leaves.items()}
             return _apply(module, tensors, others, args, kwargs)
+
+
+def _inside(prefix: str, named: dict[str, Any]) -> dict[str, Any]:
+    return {name[len(prefix) :]: x for name, x in named.items() if name.startswith(prefix)}
 
 
 @contextmanager
 def _diverted(block: nn.Module, weights: Tree, others: Tree, after: Tree) -> Iterator[None]:
     """Calls of a block go through the engine, which gathers, frees and recomputes it."""
-    inner = copy.copy(block)
+    inner = object.__new__(type(block))  # `copy` refuses a module that is parametrized
+    vars(inner).update(vars(block))
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return run_block(lambda w: _apply(inner, w, others, args, kwargs), weights, after)
@@ -155,19 +172,25 @@ def _diverted(block: nn.Module, weights: Tree, others: Tree, after: Tree) -> Ite
 
 
 def _apply(module: nn.Module, leaves: Tree, others: Tree, args: Any, kwargs: Any) -> Any:
-    given = {n: x if isinstance(x, Tensor) else fp.gather(x).local for n, x in leaves.items()}
-    buffers = [n for n, x in leaves.items() if isinstance(x, Sharded) and x.layout.buffer]
-    before = {name: given[name].clone() for name in buffers}  # the state's own must not change
-    versions = {name: x._version for name, x in before.items()}
-    tensors = given | others | before
+    tensors = {n: x if isinstance(x, Tensor) else _weight(x) for n, x in leaves.items()} | others
+    own = [n for n, x in leaves.items() if isinstance(x, Sharded) and x.layout.buffer]
+    before = {name: (tensors[name], tensors[name]._version) for name in (*own, *others)}
     result = functional_call(module, tensors, args, kwargs, tie_weights=False)
-    for name, x in before.items():
-        if tensors[name] is not x or x._version != versions[name]:
+    for name, (x, version) in before.items():
+        if tensors[name] is not x or x._version != version:
             raise InputError(
                 f"the module changes its buffer {name} as it runs, so its ranks would drift apart. "
                 "Return such statistics in the loss's aux."
             )
     return result
+
+
+def _weight(leaf: Sharded) -> Tensor:
+    x = fp.gather(leaf).local
+    if leaf.layout.buffer:
+        return x.clone()  # the state's own must not change
+    # Autocast on a CPU leaves norms alone, and they refuse a float32 input to a narrower weight.
+    return x.to(fast.wide(x.dtype)) if x.is_cpu and x.ndim == 1 else x
 
 
 class _Unread(Tensor):
@@ -183,7 +206,7 @@ class _Unread(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = pytree.tree_map_only(cls, lambda x: fp.gather(x.leaf).local, (args, kwargs))
+        args, kwargs = pytree.tree_map_only(cls, lambda x: _weight(x.leaf), (args, kwargs))
         return func(*args, **kwargs or {})
 
 

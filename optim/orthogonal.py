@@ -41,13 +41,9 @@ def muon(
 
     def init(params: Tree) -> MuonState:
         named, mesh = trainable(params), mesh_of(leaves(params))
-        paths = leaves(params)
-        chosen = hidden_matrices(paths) if matrices is None else select(matrices, paths, "matrices")
-        own = {
-            path: leaf
-            for path, leaf in named.items()
-            if path in chosen and len(as_sharded(leaf, mesh).layout.dims) in (2, 3)
-        }
+        dims = {path: as_sharded(x, mesh).layout.dims for path, x in leaves(params).items()}
+        chosen = hidden_matrices(dims) if matrices is None else select(matrices, dims, "matrices")
+        own = {path: x for path, x in named.items() if path in chosen and len(dims[path]) in (2, 3)}
         if not own:
             raise InputError("Muon has no matrix to train. Use AdamW, or name its `matrices`.")
         others = {path: leaf for path, leaf in named.items() if path not in own}

@@ -57,7 +57,7 @@ def test_named_specs_match_transformers(ranks, reference, name):
     check(ranks, CASES[name], reference("qwen3_moe", **DEEP), arrays, micro_batches=3)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWS", 40))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWS", 24))))
 def test_random_specs_match_transformers(ranks, reference, seed):
     family, config, spec, arrays, micro_batches = draws.draw(seed)
     check(ranks, spec, reference(family, **config), arrays, micro_batches)

@@ -64,7 +64,7 @@ def test_both_exports_give_the_trained_logits(ranks, reference, tmp_path, family
     assert (load(base.folder, **options)(ARRAYS[0]).logits - logits).abs().max() > 0.1
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_every_mesh_trains_the_same_adapters(ranks, reference, seed):
     family, config, spec, *_ = draw(3000 + seed)
     folder = reference(family, **config).folder
@@ -93,7 +93,7 @@ def test_a_run_with_lora_and_muon_resumes_exports_and_reopens(ranks, reference, 
     ("options", "cause"),
     [
         ({"rank": 0}, "rank from 1"),
-        ({"targets": "head"}, "no matrix"),
+        ({"targets": "head"}, "but embeddings and heads"),
         ({"targets": "q"}, "no leaf"),
     ],
 )

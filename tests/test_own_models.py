@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import fn_parallel as fp
-from fn_parallel import models
+from fn_parallel import models, optim, tools
 from fn_parallel.engine.buckets import Bucket
 
 ARRAYS = oracle.rows(5)
@@ -100,9 +100,44 @@ def test_under_zero3_a_modules_blocks_are_held_one_at_a_time(ranks, reference):
         assert most == 1 and oracle.relative_error(loss, llama.gradients(ARRAYS)[0]) < 1e-2
 
 
-class Counting(Net):
+class Awkward(nn.Module):
+    """One block twice in a list, a parametrization, and a norm after a float32 buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm = nn.Embedding(oracle.VOCAB, 8), nn.LayerNorm(8)
+        block = nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))
+        self.layers = nn.ModuleList([block, block, nn.Linear(8, oracle.VOCAB)])
+        self.register_buffer("mix", torch.randn(8, 8), persistent=False)
+
     def forward(self, tokens):
-        self.shift += 1
+        x = self.norm(self.embed(tokens) @ self.mix + self.mix[0])
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+
+def verified(spec, mesh):
+    torch.manual_seed(0)
+    job = tools.Job(models.from_module(Awkward()), optim.muon(1e-2), "bf16")
+    matrices = set(job.start(spec, mesh).opt_state.velocity)
+    return tools.verify(job, spec, [ARRAYS[0]], mesh=mesh), matrices
+
+
+def test_an_awkward_module_verifies_and_muon_leaves_its_head_alone(ranks):
+    spec = SPECS["2-plain"] | {"zero": {"stage": 3}}
+    report, matrices = ranks(spec, verified)[0]
+    assert report.passed, report
+    assert matrices and all(path.startswith("layers.0.") for path in matrices)
+
+
+class Counting(Net):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def forward(self, tokens):
+        getattr(self, self.name).mul_(1)
         return super().forward(tokens)
 
 
@@ -115,7 +150,8 @@ def refusals(spec, mesh):
     return {
         "manual_seed": jobs.refusal(lambda: gradients(spec, mesh, unseeded)),
         "share memory": jobs.refusal(lambda: gradients(spec, mesh, shared)),
-        "changes its buffer shift": jobs.refusal(lambda: gradients(spec, mesh, Counting())),
+        "changes its buffer shift": jobs.refusal(lambda: gradients(spec, mesh, Counting("shift"))),
+        "its buffer order": jobs.refusal(lambda: gradients(spec, mesh, Counting("order"))),
         "mixes a batch's rows": jobs.refusal(lambda: gradients(spec, mesh, nn.BatchNorm1d(2))),
         "pipeline": jobs.refusal(lambda: gradients(staged, mesh, Net())),
     }

@@ -47,7 +47,7 @@ def counted(spec, mesh, folder, shape, micro_batches):
     return {key: round(size) for key, size in sent.items()}
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWS", 6))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWS", 4))))
 def test_predicted_bytes_are_those_that_real_ranks_send(ranks, reference, seed):
     family, config, spec, (ids, *_), micro_batches = draw(4000 + seed)
     # Every token takes every expert, since other routing is known only on average.

@@ -33,7 +33,8 @@ def test_the_first_loss_is_transformers_and_the_export_has_the_same_logits(tmp_p
     # With pack off the text is cut to one row, so every step sees it and the loss must fall.
     run = f"model={MODEL} data.path=text.txt data.seq_len=128 data.pack=false batch=2 steps=3"
     options = {"cwd": tmp_path, "env": {} if spec == "gpu" else ON_CPU}
-    cli("train", "--spec", "spec.yaml", *run.split(), "optimizer.lr=1e-4", "out=out", **options)
+    run += " optimizer.name=sgd optimizer.lr=0.02"  # with no moments to save and check
+    cli("train", "--spec", "spec.yaml", *run.split(), "out=out", **options)
     losses = [line["loss"] for line in metrics(tmp_path / "out")]
     with torch.no_grad():
         first = source(ids[:1], labels=ids[:1]).loss.item()

@@ -149,6 +149,15 @@ def test_torchs_own_reverse_mode_is_refused_where_it_would_miss_a_sum(ranks, ref
         assert all("fp.grad" in message for message in messages)
 
 
+def by_a_plain_tensor(spec, mesh):
+    own = torch.tensor(1.0 + mesh.rank, device=mesh.device)
+    return fp.grad(lambda x: fp.psum(own * x, mesh.all))(torch.ones_like(own))
+
+
+def test_a_function_with_no_sharded_leaf_finds_its_mesh_by_its_collectives(ranks):
+    assert ranks({"mesh": {"a": 2}}, by_a_plain_tensor) == [3, 3]
+
+
 def compiled_around(spec, mesh, folder):
     model, params, batch = jobs.prepare(spec, mesh, folder, ARRAYS)
 

@@ -122,6 +122,11 @@ def unsaved(job, state, batch):
     return after._replace(key=after.key.double() if state.step == 0 else after.key), outcome
 
 
+def stuck(job, state, batch):
+    after, outcome = job.step(state, batch)
+    return after._replace(step=0), outcome
+
+
 ONE_DEVICE = "shows on one device"
 FAULTS = {
     "experts x 2": (experts_times(2), "gradient of layers.", "experts.", "2.00", "axis: ep."),
@@ -134,6 +139,7 @@ FAULTS = {
     "bf16 moments": (narrow_moments, "moments 1.mu.", "bfloat16@", "but float32@"),
     "drift": (drifting, "params.norm differs between ranks 0 and 1", "axis: tp."),
     "shared memory": (sharing, "layers.0.attn_norm and layers.0.mlp_norm share memory"),
+    "stuck": (stuck, "does not add 1 to state.step"),
     "lost in a resume": (unsaved, "key changes in a save and a load"),
 }
 
@@ -187,9 +193,20 @@ def test_a_forgotten_psum_is_caught_and_a_leaf_with_no_gradient_is_listed(ranks)
 
 def test_with_no_mesh_it_starts_its_own_ranks(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    spec = fp.Spec.from_dict(TENSOR | {"mesh": {"dp": 1, "tp": 2}})
+    spec = fp.Spec.from_dict(TENSOR | {"mesh": {"dp": 1, "tp": "auto"}})
     report = own_layer(spec, None, True, unused="spare")
-    assert report.passed and not report.notes, report
+    assert report.passed and "spare" not in str(report) and report.mesh == {"dp": 1, "tp": 2}
+
+
+def test_a_fault_that_one_device_shares_is_not_taken_for_rounding():
+    def loss(params, batch, key):
+        w = fp.gather(params["w"]).local
+        w = 2 * w - w.detach() if w.dtype == torch.bfloat16 else w
+        return (w * batch["x"]).square().sum(), 1, None
+
+    job = tools.Job(models.from_function({"w": fp.Param((4,), 1.0)}, loss), optim.sgd(0.1), "bf16")
+    report = tools.verify(job, fp.Spec(mesh={"a": 1}), [{"x": torch.ones(2, 4)}])
+    assert not report.passed and "gradient of w is 2.000 times" in report.failures[0]
 
 
 def honest(spec, mesh, precision, seed=0, **options):
@@ -258,12 +275,14 @@ def test_a_model_that_is_too_large_is_narrowed_and_the_report_says_so():
 
 def test_the_truth_may_be_transformers_which_shows_a_wrong_model(reference, tmp_path, monkeypatch):
     file = runs.write(tmp_path, reference("qwen3_moe").folder)
-    assert in_process("verify", file, "precision=fp32", "--against", "transformers") == 0
+    (tmp_path / "spec.yaml").write_text("mesh: {a: 1}")
+    words = "verify", file, "--spec", tmp_path / "spec.yaml", "--against", "transformers"
+    assert in_process(*words, "precision=fp32") == 0
     monkeypatch.setattr("fn_parallel.models.layers.F.silu", torch.nn.functional.gelu)
     monkeypatch.setattr(
         "transformers.activations.SiLUActivation.forward", lambda _, x: x * x.sigmoid()
     )
-    assert in_process("verify", file, "seed=1", "--against", "transformers") == 1
+    assert in_process(*words, "seed=1") == 1
 
 
 def test_several_specs_give_a_table_as_json(reference, tmp_path):

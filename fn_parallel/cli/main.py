@@ -27,6 +27,7 @@ from fn_parallel.tools.launch import available, launch
 Words = Annotated[list[str] | None, typer.Argument(metavar="[RUN.yaml] [key=value]...")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
 EVERYWHERE = Spec(mesh={"dp": "auto"}, batch=["dp"])
+vars(EVERYWHERE)["source"] = "the default spec"
 
 app = typer.Typer(
     help="Train dense and mixture-of-experts language models on any mesh.",

@@ -1,6 +1,8 @@
 """The `plan` command."""
 
 import re
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "ti
 
 
 def plan(run: Run, spec: fp.Spec, gpus: int | None, write: Path | None, as_json: bool) -> None:
-    planned = tools.plan(job_of(run, model_of(run)), spec, (run.batch, run.data.seq_len), gpus=gpus)
+    planned = tools.plan(_job(run), spec, (run.batch, run.data.seq_len), gpus=gpus)
     _write(planned.spec, write)
     print(_json(planned) if as_json else _text(planned))
 
@@ -30,7 +32,7 @@ def search(run: Run, gpus: int, memory: str, write: Path | None, as_json: bool) 
     found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([mgt]i?b)", memory.strip().lower())
     if not found:
         raise InputError(f'--memory "{memory}" is not a size such as 80GiB or 141GB.')
-    job, room = job_of(run, model_of(run)), int(float(found[1]) * UNITS[found[2]])
+    job, room = _job(run), int(float(found[1]) * UNITS[found[2]])
     with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("Planning each mesh", total=1)
         shape = run.batch, run.data.seq_len
@@ -53,6 +55,11 @@ def search(run: Run, gpus: int, memory: str, write: Path | None, as_json: bool) 
         f"within a node of {searching.NODE} and {searching.BETWEEN / 1e9:.0f} GB/s between, and "
         f"{searching.HEADROOM:.0%} of the memory to use."
     )
+
+
+def _job(run: Run) -> tools.Job:
+    with redirect_stdout(sys.stderr):  # a user's file may print, and the output may be JSON
+        return job_of(run, model_of(run))
 
 
 def _write(spec: fp.Spec, file: Path | None) -> None:

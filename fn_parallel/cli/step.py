@@ -39,7 +39,10 @@ def _imported(file: Path, seed: int) -> models.Model:
     sys.path.insert(0, str(file.resolve().parent))
     sys.modules[found.name] = module = importlib.util.module_from_spec(found)
     torch.manual_seed(seed)  # so that every rank builds the same nn.Module
-    found.loader.exec_module(module)
+    try:
+        found.loader.exec_module(module)
+    except SyntaxError as error:
+        raise InputError(f"{error.filename}: line {error.lineno}: {error.msg}.") from None
     model = getattr(module, "model", None)
     if not isinstance(model, models.Model | torch.nn.Module):
         raise InputError(

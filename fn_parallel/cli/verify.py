@@ -1,12 +1,11 @@
 """The `verify` command."""
 
-import hashlib
+import math
 import sys
-import sysconfig
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -29,26 +28,23 @@ def verify(
     run: Run, specs: Sequence[fp.Spec], longest: int, against: Any, as_json: bool, world: fp.Mesh
 ) -> None:
     """Each spec in turn, on as many of the world's ranks as it needs."""
-    with world.agree():
-        job = job_of(run, model_of(run))
-    length = min(longest, run.data.seq_len)
-    dataset = data.load(structs.replace(run.data, seq_len=length), job.model, run.tokenizer, world)
-    steps = islice(schedule(dataset, run.batch, run.seed if run.data.shuffle else None), STEPS)
-    names = "input_ids", "labels", "positions", "real"
-    batches = [dict(zip(names, dataset.take(rows), strict=True)) for rows in steps]
-    reports = []
+    length, reports = min(longest, run.data.seq_len), []
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        with world.agree():
+            job = job_of(run, model_of(run))
+        batches = _batches(run, job, length, world)
+    # What a user's file computes with cannot be known, so its runs on one device are not kept.
+    keys = map(settings.dump, filter(None, (run.optimizer, run.moe, run.lora)))
+    cache = None if run.model.endswith(".py") else "".join(keys)
     for spec in specs:
-        spread = world.size // spec.min_ranks if "auto" in spec.mesh.values() else 1
-        ranks, found = spec.min_ranks * max(1, spread), None
+        ranks, found = spec.ranks_in(world.size), None
         if ranks > world.size:
             found = tools.Report(
                 spec.source, "not run", [f"it needs {ranks} ranks, of {world.size}."]
             )
         elif world.rank < ranks:
             with fp.Mesh.open(spec.mesh, ranks=range(ranks)) as mesh:
-                found = tools.verify(
-                    job, spec, batches, mesh=mesh, against=against, cache=_code(run)
-                )
+                found = tools.verify(job, spec, batches, mesh=mesh, against=against, cache=cache)
         report = tools.Report(**world.exchange(found and vars(found))[0])
         cut = [f"rows were cut to {length} tokens; --max-seq-len sets that."]
         reports.append(replace(report, notes=report.notes + cut * (length < run.data.seq_len)))
@@ -64,14 +60,15 @@ def verify(
         )
 
 
-def _code(run: Run) -> str:
-    """All that a job from a run file computes with, beside this package and its weights."""
-    keys = run.optimizer, run.moe, run.lora or run.moe
-    installed = tuple(sysconfig.get_paths().values())
-    files = [getattr(module, "__file__", None) or "" for module in list(sys.modules.values())]
-    own = [Path(f) for f in sorted(files) if f.endswith(".py") and not f.startswith(installed)]
-    sources = [f.read_bytes() for f in own if f.is_file()] if run.model.endswith(".py") else []
-    return "".join(map(settings.dump, keys)) + hashlib.sha256(b"".join(sources)).hexdigest()
+def _batches(run: Run, job: tools.Job, length: int, world: fp.Mesh) -> list[dict[str, Any]]:
+    """The run's first steps that have targets."""
+    dataset = data.load(structs.replace(run.data, seq_len=length), job.model, run.tokenizer, world)
+    idle, seed = dataset.without_targets(), run.seed if run.data.shuffle else None
+    early = islice(schedule(dataset, run.batch, seed), 100)
+    if not (steps := [rows for rows in early if not idle.issuperset(rows)][:STEPS]):
+        raise InputError(f"rows of {length} tokens have no targets. Raise --max-seq-len.")
+    names = "input_ids", "labels", "positions", "real"
+    return [dict(zip(names, dataset.take(rows), strict=True)) for rows in steps]
 
 
 def _json(reports: list[tools.Report]) -> str:
@@ -84,10 +81,19 @@ def _text(reports: list[tools.Report]) -> str:
         return f"{max(ratios):.2f}" if ratios else ""
 
     kinds = "loss", "norm", "gradient", "update"
-    rows = [(x.spec, x.status, *[worst(x, kind) for kind in kinds]) for x in reports]
+    rows = [
+        (
+            x.spec,
+            math.prod(x.mesh.values()) if x.mesh else "",
+            x.status,
+            *[worst(x, k) for k in kinds],
+        )
+        for x in reports
+    ]
     lines = [] if reports[1:] else [str(reports[0])]
     if not reports[1:] and reports[0].recipe:
         kept = [f"{what} {' and '.join(how)}" for what, how in reports[0].recipe.items()]
         lines.append(f"  Recipe: {', '.join(kept)}.")
+        lines.append(f"  One device's gradient is off by {reports[0].noise:.2g} of its norm.")
     about = "Errors against float64, over one device's; of leaves, the worst. Rounding gives 1."
-    return "\n".join([*lines, "", table(["spec", "result", *kinds], rows), about])
+    return "\n".join([*lines, "", table(["spec", "ranks", "result", *kinds], rows), about])

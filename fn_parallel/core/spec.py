@@ -133,6 +133,11 @@ class Spec(Settings, frozen=True, dict=True):
         """The ranks in the mesh, counting an "auto" axis as 1."""
         return math.prod(size for size in self.mesh.values() if isinstance(size, int))
 
+    def ranks_in(self, available: int) -> int:
+        """How many it takes, of some that an "auto" axis may spread over."""
+        spread = available // self.min_ranks if "auto" in self.mesh.values() else 1
+        return self.min_ranks * max(1, spread)
+
     @property
     def source(self) -> str:
         """What messages call this spec."""

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fn_parallel.core import tape
+from fn_parallel.core import reverse, tape
 from fn_parallel.core.mesh import Axes
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -76,6 +76,7 @@ def receive(axes: Axes, index: int) -> Transfer:
 
 
 def _start(axes: Axes, lane: str, out: Tensor, launch: Callable[[Any], Any]) -> Transfer:
+    reverse.using(axes.mesh)
     taped = lane == "model"
     work = None if taped and tape.replaying() else launch(axes.mesh.group(axes, lane))
     return Transfer(work, out, taped)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, dataclass_transform
 from torch.utils import _pytree as pytree
 
 from fn_parallel.core.errors import InputError, suggest
-from fn_parallel.core.layout import Sharded
+from fn_parallel.core.layout import Dim, Sharded
 
 Tree = Any
 T = TypeVar("T")
@@ -88,10 +88,16 @@ def block_of(path: str) -> str | None:
     return found[0] if found else None
 
 
-def hidden_matrices(paths: Iterable[str]) -> set[str]:
-    """Those in blocks, but for routers under our name and under transformers'."""
+def hidden_matrices(dims: Mapping[str, tuple[Dim, ...]]) -> set[str]:
+    """The paths of blocks' matrices, less tables, and routers by our name or others'."""
     routers = ".router", ".router.weight", ".gate.weight"
-    return {path for path in paths if block_of(path) and not path.endswith(routers)}
+    inside = {path for path in dims if block_of(path) and not path.endswith(routers)}
+    return {path for path in inside if len(dims[path]) in (2, 3) and not is_table(dims[path])}
+
+
+def is_table(dims: tuple[Dim, ...]) -> bool:
+    """An embedding or a head. A module's has "tokens", which no spec can split."""
+    return any(dim.name in ("vocab", "tokens") for dim in dims)
 
 
 def _is_leaf(x: Any) -> bool:

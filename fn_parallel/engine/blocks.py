@@ -12,8 +12,9 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn, set_checkpoint_e
 from fn_parallel.core import fast, tape, transfers
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Layout, Pipeline, Sharded
+from fn_parallel.core.reverse import check_derivatives
 from fn_parallel.core.trees import Tree, map_leaves
-from fn_parallel.engine.transforms import NO_PIPELINE, check_derivatives
+from fn_parallel.engine.transforms import NO_PIPELINE
 from fn_parallel.engine.workspace import Slot, Unit
 
 Block = Callable[..., tuple[Tensor, Any]]

@@ -13,11 +13,12 @@ from fn_parallel.core.collectives import psum
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Pipeline, Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Axes, Mesh
+from fn_parallel.core.reverse import check_derivatives, following_the_rule
 from fn_parallel.core.trees import Tree, leaves, tree_map, with_leaves
 from fn_parallel.engine.blocks import gather
 from fn_parallel.engine.fusion import scaled, widened
 from fn_parallel.engine.pipeline import execute, sum_over_stages
-from fn_parallel.engine.transforms import NO_PIPELINE, check_derivatives, following_the_rule
+from fn_parallel.engine.transforms import NO_PIPELINE
 from fn_parallel.engine.workspace import Workspace
 
 Result = tuple[Tensor, Any, Tree]  # sum, count, aux

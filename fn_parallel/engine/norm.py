@@ -10,9 +10,9 @@ from fn_parallel.core import fast, transfers
 from fn_parallel.core.collectives import psum
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import as_sharded, mesh_of
+from fn_parallel.core.reverse import check_derivatives
 from fn_parallel.core.trees import Tree, leaves
 from fn_parallel.engine.fusion import factored
-from fn_parallel.engine.transforms import check_derivatives
 
 
 @torch.compiler.disable

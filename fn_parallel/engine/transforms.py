@@ -5,25 +5,20 @@ each an equal share, and an argument's copies add theirs up. Forward mode and `v
 thing, and `torch.func` has them.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
-from types import MappingProxyType
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fn_parallel.core import fast
 from fn_parallel.core.collectives import psum
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Mesh
+from fn_parallel.core.reverse import following_the_rule
 from fn_parallel.core.trees import Tree, leaves, map_leaves, tree_map
 
 NO_PIPELINE = "a pipeline has a first derivative only, from value_and_grad. Use a spec without one."
-# The depths of the running transforms that follow the rule, and the meshes used within each.
-_OURS: ContextVar[Mapping[int, set[Mesh]]] = ContextVar("ours", default=MappingProxyType({}))
 
 
 @torch.compiler.disable
@@ -77,24 +72,3 @@ def grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
         return (gradient, *aux) if has_aux else gradient
 
     return run
-
-
-@contextmanager
-def following_the_rule(meshes: set[Mesh]) -> Iterator[None]:
-    """Vouch for the innermost reverse-mode transform."""
-    token = _OURS.set({**_OURS.get(), max(fast.levels("Grad")): meshes})
-    try:
-        yield
-    finally:
-        _OURS.reset(token)
-
-
-def check_derivatives(x: Tensor, mesh: Mesh) -> None:
-    """Refuse to let a value of the whole mesh be differentiated as if it were one rank's."""
-    for meshes in _OURS.get().values():
-        meshes.add(mesh)
-    if mesh.size > 1 and torch.is_grad_enabled() and fast.tracking(x) - set(_OURS.get()):
-        raise InputError(
-            "torch's own reverse mode would leave out the sums over ranks. "
-            "Use fp.grad, fp.vjp or fp.value_and_grad."
-        )

@@ -135,6 +135,8 @@ def _attention(
     q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, *_: Any, **__: Any
 ) -> Tensor:
     """The meta device would hold all the scores, which a GPU's kernels never do."""
+    if q.ndim < 4:
+        return _attention(q[None], k[None], v[None], attn_mask)[0]
     k, v = (
         x.repeat_interleave(q.shape[1] // x.shape[1], 1) if x.shape[1] < q.shape[1] else x
         for x in (k, v)

@@ -24,9 +24,9 @@ SIGNALS = signal.SIGTERM, signal.SIGUSR1, signal.SIGINT
 
 
 def available(specs: Sequence[Spec]) -> int:
-    """The ranks to have for running some specs in turn: torchrun's, or as many as are of use."""
+    """The ranks for some specs in turn: torchrun's, or those of use. "auto" is 2 on CPUs."""
     gpus = torch.cuda.device_count()
-    wanted = [gpus if gpus and "auto" in x.mesh.values() else x.min_ranks for x in specs]
+    wanted = [spec.ranks_in(gpus or 2 * spec.min_ranks) for spec in specs]
     possible = [ranks for ranks in wanted if ranks <= (gpus or MAX_CPU_RANKS)]
     return int(os.environ.get("WORLD_SIZE", max(possible, default=1)))
 
@@ -39,8 +39,7 @@ def launch(job: Work, spec: Spec) -> int:
             fit(spec.mesh, int(os.environ["WORLD_SIZE"]))
             ranks = 1
         else:
-            spread = gpus // spec.min_ranks if "auto" in spec.mesh.values() else 1
-            ranks = spec.min_ranks * max(1, spread)
+            ranks = spec.ranks_in(gpus)
         here = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
         if here > (gpus or MAX_CPU_RANKS):
             room = f"{gpus} GPUs" if gpus else f"a limit of {MAX_CPU_RANKS} CPU ranks"

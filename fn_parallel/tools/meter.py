@@ -14,6 +14,8 @@ from torch import Tensor
 from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fn_parallel import InputError
+
 aten = torch.ops.aten
 SMALL = 2**10  # floats on the host
 # What memory is for, by the function that asks for it. The rest is activations.
@@ -96,7 +98,10 @@ class Meter(TorchDispatchMode):
         key = func, _signature(args), _signature(tuple(kwargs.items()))
         if key not in self.shapes:
             on_meta = kwargs | ({"device": "meta"} if "device" in kwargs else {})
-            self.shapes[key] = _outline(func(*_on_meta(args), **on_meta))
+            try:
+                self.shapes[key] = _outline(func(*_on_meta(args), **on_meta))
+            except NotImplementedError:
+                raise InputError(f"cannot plan {func}, whose shape depends on the data.") from None
         return _made(self.shapes[key], device)
 
     def _counted(self, out: Any, inputs: list[Tensor], made_of: list[Tensor] | None) -> Any:

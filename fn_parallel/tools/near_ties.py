@@ -25,9 +25,11 @@ class _Watch(TorchDispatchMode):
         out = func(*args, **kwargs or {})
         if func is torch.ops.fn_parallel.top_k.default:
             return self.choose(args[0], out)
-        if func is torch.ops.aten.topk.default and args[0].ndim == 2 and not args[2:4]:
-            chosen = self.choose(args[0], out[1])
-            return args[0].gather(1, chosen), chosen
+        if func is torch.ops.aten.topk.default and (scores := args[0]).ndim > 1:
+            dim, largest = args[2] if args[2:] else -1, args[3] if args[3:] else True
+            if largest and dim in (-1, scores.ndim - 1):
+                rows = self.choose(scores.flatten(0, -2), out[1].flatten(0, -2))
+                return scores.gather(-1, rows.view_as(out[1])), rows.view_as(out[1])
         return out
 
     def choose(self, scores_TE: Tensor, chosen_TK: Tensor) -> Tensor:

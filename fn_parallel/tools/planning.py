@@ -25,7 +25,7 @@ from fn_parallel.tools.meter import Meter
 from fn_parallel.tools.trial import Step
 
 PURPOSES = "weights", "gradients", "optimizer", "activations", "buffers"
-Rows = tuple[int, int] | Mapping[str, Tensor]
+Rows = tuple[int, ...] | Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -75,14 +75,16 @@ class Plan:
 
 
 def plan(
-    job: Job, spec: fp.Spec, batch: Rows, *, gpus: int | None = None, step: Step = Job.step
+    job: Job, spec: fp.Spec, batch: Rows | Tensor, *, gpus: int | None = None, step: Step = Job.step
 ) -> Plan:
     """What a step costs on GPUs. It starts no ranks and reads no weights.
 
-    `batch` is the rows and positions of a step's token ids, or other arrays with rows first.
+    `batch` is the rows and positions of a step's token ids, or a batch as `verify` takes one.
     `gpus` gives an "auto" axis its size. Tokens are taken to choose experts evenly.
     """
     job = replace(job, precision=job.precision or "bf16")
+    ids: Any = batch.get("input_ids") if isinstance(batch, Mapping) else batch
+    rows: Any = batch if ids is None else tuple(getattr(ids, "shape", ids))
     with blame(spec.source):
         shape = fit(spec.mesh, gpus or spec.min_ranks)
     first = DryMesh(shape, 0, {})
@@ -97,8 +99,7 @@ def plan(
         # Of stages that hold the same, the first has the most micro-batches under way.
         kinds.setdefault(tuple(here), rank)
     costs = [
-        _cost(job, step, spec, DryMesh(shape, rank, first.headers), batch)
-        for rank in kinds.values()
+        _cost(job, step, spec, DryMesh(shape, rank, first.headers), rows) for rank in kinds.values()
     ]
     chosen = select(job.trainable, layouts, "trainable")
     leaves = {path: _leaf(x, x.trainable and path in chosen) for path, x in layouts.items()}

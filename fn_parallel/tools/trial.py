@@ -59,6 +59,8 @@ def run(
             state, outcome = _taken(job, step, held.pop(), batch_of(arrays, spec, mesh))
         trial.rerouted += len(set().union(*mesh.exchange(list(following.moved))))
         trial.recipe = trial.recipe or checks.recipe(state, outcome, mesh)
+        if state.step != number:
+            faults["step"] = "the step does not add 1 to state.step, so keys would repeat"
         faults |= checks.replicas(state, outcome, mesh)
         grads = {p: x for p, x in fp.leaves(outcome.grads).items() if x.layout.trainable}
         grads, after = (_on_first(tree, mesh) for tree in (grads, fp.leaves(state.params)))

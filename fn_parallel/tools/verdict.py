@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import msgspec
+import torch
 
 import fn_parallel as fp
 from fn_parallel.core.spec import Rule
@@ -34,6 +35,25 @@ def judged(candidate: Trial, reference: Trial) -> tuple[dict[str, float], checks
                 "the error of one device"
             )
     return ratios, faults | candidate.faults
+
+
+def noise(reference: Trial, dtype: torch.dtype) -> tuple[float, list[str]]:
+    """The relative error of one device's gradient, and any signs that it is not rounding.
+
+    The ratios could not show a fault that the reference shares.
+    """
+    sums = {name: x for name, x in reference.errors.items() if name.startswith("gradient")}
+    error, size = (sum(x[i] for x in sums.values()) for i in (0, 2))
+    share, bound = (error / (size or 1)) ** 0.5, 3 * torch.finfo(dtype).eps ** 0.5
+    # Rounding scatters a gradient. An error that lies along it is a wrong scale.
+    failures = [
+        f"on one device, {name.replace(' ', ' of ', 1)} is {product / square:.3f} times the truth."
+        for name, (error, floor, square, product) in sums.items()
+        if (product - square) ** 2 > square * max(0.9 * error, floor, bound**2 * square) > 0
+    ]
+    if not share <= bound:
+        failures.append(f"on one device, the gradient is off by {share:.2g} of its norm.")
+    return share, failures
 
 
 def likely_axes(

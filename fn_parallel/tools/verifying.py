@@ -20,14 +20,15 @@ from torch import Tensor
 import fn_parallel as fp
 from fn_parallel import InputError
 from fn_parallel.core.errors import Failure
+from fn_parallel.core.mesh import fit
 from fn_parallel.core.trees import select
-from fn_parallel.models.model import default_precision
+from fn_parallel.models.model import PRECISIONS, default_precision
 from fn_parallel.tools import against as library
 from fn_parallel.tools import trial, verdict
 from fn_parallel.tools.baseline import baseline
 from fn_parallel.tools.hard import Arrays, with_hard_ones
 from fn_parallel.tools.job import Job
-from fn_parallel.tools.launch import launch
+from fn_parallel.tools.launch import available, launch
 from fn_parallel.tools.trial import Step
 
 BYTES = 96  # for each parameter: float64 weights, gradient and moments, before and after a step
@@ -45,6 +46,8 @@ class Report:
     # The candidate's error over the reference's: "loss", "norm", "gradient PATH", "update PATH".
     ratios: dict[str, float] = field(default_factory=dict)
     recipe: dict[str, list[str]] = field(default_factory=dict)  # such as "moments": ["float32@cpu"]
+    mesh: dict[str, int] = field(default_factory=dict)  # as it ran
+    noise: float | None = None  # the relative error of the reference's whole gradient
 
     @property
     def passed(self) -> bool:
@@ -75,16 +78,22 @@ def verify(
     `unused` declares leaves that may get no gradient. With `cache`, a text that changes whenever
     the job's code does, the one-device runs are kept. A model is narrowed to fit `memory` bytes.
     """
+    if against not in (None, "transformers"):
+        raise InputError(f'the truth can come from "transformers", not from "{against}".')
+    select(job.trainable, fp.leaves(job.model.params), "trainable")
     work = partial(_verify, job, spec, batches, step, unused, against, cache, memory)
     if mesh is not None:
         return work(mesh)
-    if spec.min_ranks == 1 or "WORLD_SIZE" in os.environ:
+    ranks = spec.ranks_in(available([spec]))
+    if ranks == 1 or "WORLD_SIZE" in os.environ:
         with fp.Mesh.open(spec.mesh) as mesh:
             return work(mesh)
     with tempfile.TemporaryDirectory() as scratch:
         file, packed = Path(scratch, "report.json"), io.BytesIO()
         _Pickler(packed).dump(work)
-        if launch(partial(_deliver, packed.getvalue(), file), spec):
+        if launch(
+            partial(_deliver, packed.getvalue(), file), fp.Spec(mesh={**fit(spec.mesh, ranks)})
+        ):
             raise Failure("a rank of verify failed, and its error is printed above.")
         return Report(**json.loads(file.read_text()))
 
@@ -119,8 +128,6 @@ def _verify(
     try:
         job = replace(job, precision=job.precision or default_precision(mesh))
         job = _fitted(job, mesh.exchange(memory or _memory(mesh.device))[0], notes)
-        if against not in (None, "transformers"):
-            raise InputError(f'the truth can come from "transformers", not from "{against}".')
         if against:
             job = replace(job, model=library.comparable(job.model))
             notes.append("the truth is transformers', with no dropout and no balancing.")
@@ -145,11 +152,17 @@ def _verify(
             f"{candidate.rerouted} choices of experts were near-ties that rounding turned "
             f"({reference.rerouted} on one device). That is no bug; they followed the truth."
         )
-    failures = [f"{text}. {verdict.where(name, blamed)}" for name, text in faults.items()]
+    if mesh.size == 1:
+        notes.append("the mesh has one rank, so nothing was split.")
+    if len(steps) == len(batches):
+        notes.append("hard batches are made only from token ids, so there were none.")
+    noise, failures = verdict.noise(reference, PRECISIONS[job.precision or ""])
+    failures += [f"{text}. {verdict.where(name, blamed)}" for name, text in faults.items()]
     recipe: dict[str, list[str]] = {}
     for name, kinds in candidate.recipe.items():
         recipe[name.split()[0]] = sorted({*recipe.get(name.split()[0], []), *kinds})
-    return Report(spec.source, "failed" if faults else "passed", failures, notes, ratios, recipe)
+    status: Any = "failed" if failures else "passed"
+    return Report(spec.source, status, failures, notes, ratios, recipe, dict(mesh.shape), noise)
 
 
 def _memory(device: torch.device) -> int:

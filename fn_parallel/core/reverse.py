@@ -1,0 +1,40 @@
+"""Which of the running reverse-mode transforms follow the rule, and so make the sums over ranks."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import MappingProxyType
+
+import torch
+from torch import Tensor
+
+from fn_parallel.core import fast
+from fn_parallel.core.errors import InputError
+from fn_parallel.core.mesh import Mesh
+
+# Their depths, and the meshes used within each.
+_OURS: ContextVar[Mapping[int, set[Mesh]]] = ContextVar("ours", default=MappingProxyType({}))
+
+
+@contextmanager
+def following_the_rule(meshes: set[Mesh]) -> Iterator[None]:
+    """Vouch for the innermost one, and collect the meshes that are used under it."""
+    token = _OURS.set({**_OURS.get(), max(fast.levels("Grad")): meshes})
+    try:
+        yield
+    finally:
+        _OURS.reset(token)
+
+
+def using(mesh: Mesh) -> None:
+    for meshes in _OURS.get().values():
+        meshes.add(mesh)
+
+
+def check_derivatives(x: Tensor, mesh: Mesh) -> None:
+    """Refuse to let a value of the whole mesh be differentiated as if it were one rank's."""
+    if mesh.size > 1 and torch.is_grad_enabled() and fast.tracking(x) - set(_OURS.get()):
+        raise InputError(
+            "torch's own reverse mode would leave out the sums over ranks. "
+            "Use fp.grad, fp.vjp or fp.value_and_grad."
+        )

@@ -31,6 +31,7 @@ CASES = {
         "split": TENSOR | {"experts": "c"},
         "remat": "selective",
     },
+    "4-1f1b-all_to_all": {"mesh": FOUR, "sequence": {"a": "all_to_all"}, "pipeline": {"axis": "b"}},
     "2-1f1b": {"mesh": TWO, "pipeline": {"axis": "a", "layers": [1, 4]}},
     "4-interleaved-zero3": {
         "mesh": FOUR,

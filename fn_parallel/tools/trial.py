@@ -32,9 +32,9 @@ HALVINGS = 32  # of fp16's loss scale, before a step is given up
 class Trial:
     """The errors are known on the first rank alone."""
 
-    # Summed over the steps: the squares of the error, of its floor and of the truth, and the
+    # For each step: the squares of the error, of its floor and of the truth, and the
     # product with the truth. A scalar's error can be near zero by luck, hence the floor.
-    errors: dict[str, list[float]] = field(default_factory=dict)
+    errors: dict[str, list[list[float]]] = field(default_factory=dict)
     recipe: dict[str, list[str]] = field(default_factory=dict)
     faults: checks.Faults = field(default_factory=dict)
     rerouted: int = 0
@@ -102,7 +102,7 @@ class _Judge:
             torch.finfo(dtype).eps,
             max(EXACT, 2 * torch.finfo(fast.wide(dtype)).eps),
         )
-        self.errors: dict[str, list[float]] = {}
+        self.errors: dict[str, list[list[float]]] = {}
         self.learning: set[str] = set()  # the leaves that got a gradient
         self.moving: set[str] = set()
 
@@ -138,8 +138,7 @@ class _Judge:
 
     def _add(self, name: str, x: Tensor, true: Tensor, floor: Tensor, unit: Tensor) -> None:
         terms = (x - true).square().sum(), floor.square(), true.square().sum(), (x * true).sum()
-        sums = zip(self.errors.get(name, [0.0] * 4), terms, strict=True)
-        self.errors[name] = [so_far + float(x) / (float(unit) ** 2 or 1) for so_far, x in sums]
+        self.errors.setdefault(name, []).append([float(x) / (float(unit) ** 2 or 1) for x in terms])
 
     def untrained(self) -> checks.Faults:
         stuck = sorted(self.learning - self.moving)

@@ -14,6 +14,19 @@ from fn_parallel.tools.trial import Trial
 LIMIT = 4.0  # on a ratio of errors
 
 
+def pooled(trial: Trial, reference: Trial) -> dict[str, list[float]]:
+    """Each quantity's sums over the steps. A step in which one device is noisy counts for less.
+
+    A row of one token repeated can be so for a trained model, and would hide what the others show.
+    """
+    gradients = [steps for name, steps in reference.errors.items() if name.startswith("gradient")]
+    noises = [sum(max(x[:2]) for x in leaves) or 1 for leaves in zip(*gradients, strict=True)]
+    return {
+        name: [sum(x[i] / n for x, n in zip(steps, noises, strict=True)) for i in range(4)]
+        for name, steps in trial.errors.items()
+    }
+
+
 def judged(candidate: Trial, reference: Trial) -> tuple[dict[str, float], checks.Faults]:
     """A recipe that is not the reference's makes the numbers meaningless, and comes alone."""
     if mismatches := {
@@ -23,12 +36,13 @@ def judged(candidate: Trial, reference: Trial) -> tuple[dict[str, float], checks
     }:
         return {}, mismatches
     ratios, faults = {}, {}
-    for name, (error, floor, *_) in candidate.errors.items():
-        least = max(reference.errors[name][0], floor, 1e-300)
+    own, usual = pooled(candidate, reference), pooled(reference, reference)
+    for name, (error, floor, *_) in own.items():
+        least = max(usual[name][0], floor, 1e-300)
         ratios[name] = (max(error, floor, 1e-300) / least) ** 0.5 if error == error else math.inf
     for name in sorted(ratios, key=lambda name: (name.startswith("update"), -ratios[name])):
         if not ratios[name] <= LIMIT:
-            *_, square, product = candidate.errors[name]
+            *_, square, product = own[name]
             factor = f"{product / square:.3f} times the truth" if square else "not zero"
             faults[name] = (
                 f"{name.replace(' ', ' of ', 1)} is {factor}, with {ratios[name]:,.0f} times "
@@ -42,7 +56,9 @@ def noise(reference: Trial, dtype: torch.dtype) -> tuple[float, list[str]]:
 
     The ratios could not show a fault that the reference shares.
     """
-    sums = {name: x for name, x in reference.errors.items() if name.startswith("gradient")}
+    sums = {
+        name: x for name, x in pooled(reference, reference).items() if name.startswith("gradient")
+    }
     error, size = (sum(x[i] for x in sums.values()) for i in (0, 2))
     share, bound = (error / (size or 1)) ** 0.5, 3 * torch.finfo(dtype).eps ** 0.5
     # Rounding scatters a gradient. An error that lies along it is a wrong scale.

@@ -144,7 +144,9 @@ def _verify(
     except (InputError, Failure) as error:
         refused = isinstance(error, InputError)
         return Report(spec.source, "unsupported" if refused else "failed", [str(error)], notes)
-    idle = [name.split(" ", 1) for name, sums in reference.errors.items() if not sums[2]]
+    idle = [
+        name.split(" ", 1) for name, x in verdict.pooled(reference, reference).items() if not x[2]
+    ]
     if paths := [rest[0] for kind, *rest in idle if kind == "gradient" and rest[0] not in declared]:
         notes.append(f"trainable, but with no gradient in any step: {', '.join(paths)}.")
     if candidate.rerouted:

@@ -1,6 +1,6 @@
 """An MoE trained from scratch on the bytes of a text, by us and by transformers with torch.optim.
 
-python -m benchmarks.curve TEXT --width 64 --steps 300 --picture curve.png
+python -m benchmarks.curve TEXT --width 64 --length 64 --steps 300 --picture curve.png
 """
 
 import argparse

@@ -14,4 +14,22 @@ if not torch.cuda.is_available() and find_spec("triton"):
         patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
+    patched = set()
+
+    def patch_once(fn, patch=interpreter._patch_lang):
+        """The interpreter patches the language anew at each inner call. Once a launch will do."""
+        if fn not in patched:
+            patched.add(fn)
+            return patch(fn)
+
+    def launch(*args, run=interpreter.GridExecutor.__call__, **kwargs):
+        patched.clear()
+        return run(*args, **kwargs)
+
     interpreter._patch_lang_tensor = patch_with_index
+    interpreter._patch_lang = patch_once
+    interpreter.GridExecutor.__call__ = launch
+    # Outside debug mode, it computes a check for overflow and then drops the result.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )

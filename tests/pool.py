@@ -1,5 +1,6 @@
 """A pool of real ranks that all tests share: Gloo on CPUs, or NCCL ranks that share the GPUs."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -59,6 +60,7 @@ class Pool:
 
 
 def serve(rank, port, pipe):
+    gc.freeze()  # or each full collection walks all of torch
     torch.set_num_threads(1)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="8")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))

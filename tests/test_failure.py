@@ -50,12 +50,12 @@ class Launch:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 
-    def until(self, condition):
+    def until(self, condition, pause=0.02):
         deadline = time.monotonic() + 240
         while not condition():
             assert self.process.poll() is None or condition(), self.log.read_text()
             assert time.monotonic() < deadline, self.log.read_text()
-            time.sleep(0.001)
+            time.sleep(pause)
 
     def end(self, seconds=BOUND):
         """The exit status and the output, once no process is left."""
@@ -132,7 +132,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_unbroken_bits(ranks, launc
             if kill % 2:
                 time.sleep(chance.uniform(0, 0.1))
             else:
-                job.until(lambda: any(out.glob("checkpoints/.*.partial/shard-*")))
+                job.until(lambda: any(out.glob("checkpoints/.*.partial/shard-*")), pause=0.001)
         victim = [None, pid(1), job.process.pid, pid(0)][kill % 4]
         os.kill(victim, signal.SIGKILL) if victim else os.killpg(job.process.pid, signal.SIGKILL)
         status, said = job.end()

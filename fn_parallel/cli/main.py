@@ -1,5 +1,6 @@
 """The command line."""
 
+import gc
 import importlib.util
 import os
 import sys
@@ -23,6 +24,8 @@ from fn_parallel.core.errors import Failure
 from fn_parallel.io import cache
 from fn_parallel.tools import failure
 from fn_parallel.tools.launch import available, launch
+
+gc.freeze()  # or every full collection, and the exit, walks all that torch has imported
 
 Words = Annotated[list[str] | None, typer.Argument(metavar="[RUN.yaml] [key=value]...")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]

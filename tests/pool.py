@@ -1,6 +1,5 @@
 """A pool of real ranks that all tests share: Gloo on CPUs, or NCCL ranks that share the GPUs."""
 
-import gc
 import multiprocessing
 import os
 import pickle
@@ -16,6 +15,7 @@ import torch.distributed as dist
 import fn_parallel as fp
 
 SECONDS = 240
+PRELOAD = ["fn_parallel.cli.main", "torch._inductor.compile_fx", "pytest"]  # once, for all ranks
 
 
 class Pool:
@@ -44,7 +44,7 @@ class Pool:
         if not self.workers:
             self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["fn_parallel.models", "fn_parallel.optim", "pytest"])
+        context.set_forkserver_preload(PRELOAD)
         for rank in range(len(self.workers), size):
             ours, theirs = context.Pipe()
             process = context.Process(target=serve, args=(rank, self.store.port, theirs))
@@ -60,7 +60,6 @@ class Pool:
 
 
 def serve(rank, port, pipe):
-    gc.freeze()  # or each full collection walks all of torch
     torch.set_num_threads(1)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="8")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))

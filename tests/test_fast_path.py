@@ -12,6 +12,7 @@ import jobs
 import oracle
 import pytest
 import torch
+import triton.language as tl
 from pool import wholes
 from torch._dynamo.utils import counters
 
@@ -19,6 +20,7 @@ import fn_parallel as fp
 from fn_parallel import models, optim
 from fn_parallel.core import fast
 from fn_parallel.ops import attention
+from fn_parallel.ops.kernels import rows, swiglu
 
 GPU = torch.cuda.is_available()
 HALF = "bf16" if GPU else "fp16"
@@ -62,6 +64,8 @@ def fast_path():
         if not GPU:
             stack.enter_context(mock.patch.object(fast, "on_gpu", lambda x: True))
             stack.enter_context(torch.compiler.set_stance(force_backend="aot_eager"))
+            # The interpreter pays by the program. The kernel's own test has its true block size.
+            stack.enter_context(mock.patch.object(swiglu, "ROWS", tl.constexpr(rows.TILE)))
         yield lambda: (counters["stats"]["unique_graphs"], sum(counters["graph_break"].values()))
 
 

@@ -1,14 +1,18 @@
 """The acceptance table: `verify` of a Mixtral under many specs and precisions, over several seeds.
 
-torchrun --nproc-per-node 8 -m benchmarks.acceptance [SEEDS]
+    torchrun --nproc-per-node 8 -m benchmarks.acceptance [--ranks 4] [--seeds 5]
+
+The data axis fills `--ranks`, and cases run side by side on the ranks that there are.
 """
 
+import argparse
 import sys
 from typing import Any
 
 import torch
 
 import fn_parallel as fp
+from benchmarks.ranks import share_gpus
 from fn_parallel import models, optim, tools
 from fn_parallel.cli.tables import table
 
@@ -23,8 +27,8 @@ CONFIG = {
     "num_local_experts": 8,
     "initializer_range": 0.05,
 }
-ROWS = {"mesh": {"dp": 4}, "batch": "dp"}
-EXPERTS = {"mesh": {"dp": 2, "ep": 2}, "batch": ["dp", "ep"], "split": {"experts": "ep"}}
+ROWS = {"mesh": {"dp": "auto"}, "batch": "dp"}
+EXPERTS = {"mesh": {"dp": "auto", "ep": 2}, "batch": ["dp", "ep"], "split": {"experts": "ep"}}
 DENSE = dict.fromkeys(["heads", "vocab"], "tp")
 TENSOR = {"mesh": {"tp": 2}, "split": DENSE | {"expert_mlp": "tp"}}
 ONE, TWO, THREE = ({"zero": {"stage": stage}} for stage in (1, 2, 3))
@@ -44,26 +48,26 @@ def positions(method: str) -> dict[str, Any]:
 
 def stages(schedule: str) -> dict[str, Any]:
     pipeline = {"axis": "pp", "schedule": schedule}
-    return {"mesh": {"pp": 2, "dp": 2}, "batch": "dp", "pipeline": pipeline}
+    return {"mesh": {"pp": 2, "dp": "auto"}, "batch": "dp", "pipeline": pipeline}
 
 
 CASES: list[tuple[str, str, dict[str, Any]]] = [
     ("one device", "bf16", {"mesh": {"dp": 1}}),
-    ("data 4", "fp32", ROWS),
-    ("data 4, ZeRO-1", "bf16", ROWS | ONE),
-    ("data 4, ZeRO-2", "fp16", ROWS | TWO),
-    ("data 4, ZeRO-3, full recomputation", "bf16", ROWS | THREE | {"remat": "full"}),
-    ("data 4, ZeRO-1, optimizer offloaded", "bf16", ROWS | ONE | {"offload": "optimizer"}),
-    ("data 4, ZeRO-3, all offloaded", "fp16", ROWS | THREE | {"offload": "all"}),
+    ("data", "fp32", ROWS),
+    ("data, ZeRO-1", "bf16", ROWS | ONE),
+    ("data, ZeRO-2", "fp16", ROWS | TWO),
+    ("data, ZeRO-3, full recomputation", "bf16", ROWS | THREE | {"remat": "full"}),
+    ("data, ZeRO-1, optimizer offloaded", "bf16", ROWS | ONE | {"offload": "optimizer"}),
+    ("data, ZeRO-3, all offloaded", "fp16", ROWS | THREE | {"offload": "all"}),
     ("tensor 2", "bf16", TENSOR),
     ("tensor 2, gathered positions", "fp32", TENSOR | {"sequence": {"tp": "gather"}}),
-    ("data 2 x experts 2, ZeRO-1", "bf16", EXPERTS | ONE),
-    ("data 2 x experts 2, selective recomputation", "fp16", EXPERTS | {"remat": "selective"}),
-    ("data 2 x experts and all-to-all positions 2", "bf16", positions("all_to_all")),
-    ("data 2 x experts and ring 2, ZeRO-2", "bf16", positions("ring") | TWO),
-    ("1F1B 2 x data 2, ZeRO-1", "bf16", stages("1f1b") | ONE),
-    ("interleaved 2 x data 2, ZeRO-3", "fp32", stages("interleaved") | THREE),
-    ("zero-bubble 2 x data 2", "fp16", stages("zero_bubble")),
+    ("data x experts 2, ZeRO-1", "bf16", EXPERTS | ONE),
+    ("data x experts 2, selective recomputation", "fp16", EXPERTS | {"remat": "selective"}),
+    ("data x experts and all-to-all positions 2", "bf16", positions("all_to_all")),
+    ("data x experts and ring 2, ZeRO-2", "bf16", positions("ring") | TWO),
+    ("1F1B 2 x data, ZeRO-1", "bf16", stages("1f1b") | ONE),
+    ("interleaved 2 x data, ZeRO-3", "fp32", stages("interleaved") | THREE),
+    ("zero-bubble 2 x data", "fp16", stages("zero_bubble")),
     ("1F1B 2 x experts 2 x tensor 2, ZeRO-1, recomputation", "bf16", ALL | ONE),
 ]
 
@@ -76,27 +80,38 @@ def report(keys: dict[str, Any], precision: str, seed: int, mesh: fp.Mesh) -> to
     return tools.verify(job, fp.Spec.from_dict(keys), list(rows), mesh=mesh, cache="acceptance 1")
 
 
+def cells(reports: list[tools.Report]) -> list[str]:
+    for each in reports:
+        if not each.passed:
+            print(each, file=sys.stderr)
+    ratios = [pair for each in reports for pair in each.ratios.items()]
+    worst = [
+        f"{max((x for what, x in ratios if what.startswith(kind)), default=0):.2f}"
+        for kind in ("loss", "norm", "gradient", "update")
+    ]
+    return [f"{sum(each.passed for each in reports)} of {len(reports)}", *worst]
+
+
 def main() -> None:
-    seeds, lines = int(sys.argv[1]) if sys.argv[1:] else 5, []
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, default=4)
+    parser.add_argument("--seeds", type=int, default=5)
+    args, found = parser.parse_args(), {}
+    share_gpus()
     with fp.Mesh.open({"all": "auto"}) as world:
-        for name, precision, keys in CASES:
-            ranks, reports = fp.Spec.from_dict(keys).min_ranks, []
-            if world.rank < ranks <= world.size:
-                with fp.Mesh.open(keys["mesh"], ranks=range(ranks)) as mesh:
-                    reports = [report(keys, precision, seed, mesh) for seed in range(seeds)]
-            world.exchange(None)
-            ratios = [pair for each in reports for pair in each.ratios.items()]
-            worst = [
-                f"{max((x for what, x in ratios if what.startswith(kind)), default=0):.2f}"
-                for kind in ("loss", "norm", "gradient", "update")
-            ]
-            passed = f"{sum(each.passed for each in reports)} of {seeds}" if reports else "not run"
-            lines.append((name, precision, passed, *worst))
-            for each in reports:
-                if world.rank == 0 and not each.passed:
-                    print(name, each, file=sys.stderr)
-        if world.rank == 0:
-            print(table(["spec", "in", "passed", "loss", "norm", "gradient", "update"], lines))
+        for i, (name, precision, keys) in enumerate(CASES):
+            size = fp.Spec.from_dict(keys).ranks_in(args.ranks)
+            groups = [range(first, first + size) for first in range(0, world.size - size + 1, size)]
+            if groups and world.rank in (ranks := groups[i % len(groups)]):
+                with fp.Mesh.open(keys["mesh"], ranks=ranks) as mesh:
+                    reports = [report(keys, precision, seed, mesh) for seed in range(args.seeds)]
+                if mesh.rank == 0:
+                    found[name] = cells(reports)
+                    print(f"{name}:", *found[name], file=sys.stderr)
+        found = {name: row for some in world.exchange(found) for name, row in some.items()}
+    if world.rank == 0:
+        lines = [(name, kind, *found.get(name, ["not run", *[""] * 4])) for name, kind, _ in CASES]
+        print(table(["spec", "in", "passed", "loss", "norm", "gradient", "update"], lines))
 
 
 if __name__ == "__main__":

@@ -8,10 +8,14 @@ from benchmarks import workloads
 from benchmarks.workloads import Step, Workload
 from fn_parallel import models, optim
 
+ALONE = fp.Spec(mesh={"dp": 1})
+
 
 def build(workload: Workload, rows: int) -> Step:
-    spec = fp.Spec(mesh={"dp": 1})
-    mesh = fp.Mesh.open(spec.mesh, device=workload.device)
+    return build_on(workload, rows, ALONE, fp.Mesh.open(ALONE.mesh, device=workload.device))
+
+
+def build_on(workload: Workload, rows: int, spec: fp.Spec, mesh: fp.Mesh) -> Step:
     model = models.from_config(workload.config)
     params = model.load(spec, mesh, workload.precision)
     params.embed.local.mul_(workload.embedding_std / workloads.INIT_STD)
@@ -38,7 +42,8 @@ def build(workload: Workload, rows: int) -> Step:
     def step(tokens: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal state
         arrays = {"tokens": tokens[:, :-1], "targets": tokens[:, 1:]} | fixed
-        state, loss = train_step(state, fp.Batch(arrays, mesh.axes(), targets=workload.tokens))
+        batch = fp.Batch(arrays, spec.row_axes(mesh), targets=workload.tokens)
+        state, loss = train_step(state, batch)
         return loss, state.opt_state[0].norm
 
     return step

@@ -5,7 +5,6 @@
 The ranks may share one GPU. That shows what overlaps what, but nothing about a link's speed.
 """
 
-import os
 import sys
 
 import torch
@@ -13,6 +12,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 import fn_parallel as fp
+from benchmarks.ranks import share_gpus
 from benchmarks.workloads import WORKLOADS
 from fn_parallel import models
 
@@ -27,10 +27,7 @@ MATMULS = ("nvjet", "gemm", "_matmul", "_gate_and_up", "_weight_gradient", "sdpa
 
 
 def main() -> None:
-    if int(os.environ["LOCAL_WORLD_SIZE"]) > torch.cuda.device_count():
-        # NCCL takes ranks that share a GPU if each claims a host of its own.
-        os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_SOCKET_IFNAME="lo")
-        os.environ.update(NCCL_IB_DISABLE="1", NCCL_NVLS_ENABLE="0")
+    share_gpus()
     spec, model = fp.Spec.from_dict(SPEC), models.from_config(CONFIG)
     with fp.Mesh.open(spec.mesh) as mesh:
         params = model.load(spec, mesh)

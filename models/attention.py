@@ -9,7 +9,7 @@ from fn_parallel.models.config import Config
 from fn_parallel.models.context import Context, Place
 from fn_parallel.models.layers import affine, biased, norm
 from fn_parallel.models.tree import Attention, LatentAttention
-from fn_parallel.ops.attention import local_attention
+from fn_parallel.ops.attention import Mask, attend
 from fn_parallel.ops.sequence import key_heads, split_attention, take_heads
 
 LATENT_EPS = 1e-6  # whatever the config says for the other norms
@@ -30,18 +30,17 @@ def attention(
     project = _projected if isinstance(p, Attention) else _latent
     q, k, v = project(p, x_BSD, c, angles)  # type: ignore[arg-type]
     q = q if place.score_gain == 1 else q * place.score_gain
-    dropout = None
-    if place.keys_B is not None and c.dropout.attention:
+    rate, seeds_BH = c.dropout.attention, None
+    if place.keys_B is not None and rate:
         heads_H = torch.arange(q.shape[2], device=q.device) + p.o.span("heads").start
-        dropout = c.dropout.attention, fold_in(place.keys_B[:, None], heads_H)
+        seeds_BH = fold_in(place.keys_B[:, None], heads_H)
+    mask = Mask(at.positions_BS, place.window, rate, seeds_BH)
     if place.cache is not None:
         out = place.cache.attend(q, k, v, at.positions_BS, place.window)
     elif split:
-        out = split_attention(
-            (q, k, v), at.positions_BS, place.window, dropout, at.sequence, joined
-        )
+        out = split_attention((q, k, v), mask, at.sequence, joined)
     else:
-        out = local_attention(q, k, v, at.positions_BS, place.window, dropout)
+        out = attend(q, k, v, mask)
     y_BSD = psum(reduce_scatter(ops.linear(out.flatten(2), p.o), joined, 1), heads - joined)
     return biased(y_BSD.flatten(0, 1), p.o_bias)
 

@@ -11,7 +11,8 @@ from fn_parallel.core.collectives import all_gather, all_to_all
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Layout, Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Axes
-from fn_parallel.core.trees import Tree, hidden_matrices, leaves, select, tree_map, with_leaves
+from fn_parallel.core.params import zeros_like
+from fn_parallel.core.trees import Tree, hidden_matrices, leaves, select, with_leaves
 from fn_parallel.engine.fusion import elementwise
 from fn_parallel.optim.schedules import Schedule
 from fn_parallel.optim.transforms import AdamState, Transformation, adamw, trainable
@@ -47,7 +48,7 @@ def muon(
         if not own:
             raise InputError("Muon has no matrix to train. Use AdamW, or name its `matrices`.")
         others = {path: leaf for path, leaf in named.items() if path not in own}
-        return MuonState(tree_map(torch.zeros_like, own), rest.init(others))
+        return MuonState(zeros_like(own), rest.init(others))
 
     def update(grads: Tree, state: MuonState, params: Tree) -> tuple[Tree, MuonState]:
         named, weights, mesh = trainable(grads), leaves(params), mesh_of(leaves(params))

@@ -10,7 +10,8 @@ from torch import Tensor
 from fn_parallel.core import fast
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Sharded
-from fn_parallel.core.trees import Tree, leaves, select, tree_map, with_leaves
+from fn_parallel.core.params import zeros_like
+from fn_parallel.core.trees import Tree, leaves, select, with_leaves
 from fn_parallel.engine.fusion import added, elementwise, pending, scaled
 from fn_parallel.engine.norm import global_norm
 from fn_parallel.optim.schedules import Schedule
@@ -158,7 +159,8 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
     for path, weight in trainable(params).items():
         new[path] = added(weight, named[path])
         if pending(new[path]) and weight.donated:
-            new[path].value.working_dtype = weight.layout.dtype
+            resident = weight.layout.offload != "all"
+            new[path].value.working_dtype = weight.layout.dtype if resident else None
         elif pending(new[path]):
             new[path].value = new[path].local
     return with_leaves(params, new)
@@ -192,4 +194,4 @@ def _decays(leaf: Sharded | Tensor) -> bool:
 
 
 def _zeros(params: Tree) -> dict[str, Any]:
-    return tree_map(torch.zeros_like, trainable(params))
+    return zeros_like(trainable(params))

@@ -58,12 +58,17 @@ def plain(experts_TK, inputs, dtype):
     return [y_TD.detach(), *torch.autograd.grad(y_TD, leaves, dy_TD)]
 
 
+def writing(buffer, add):
+    return lambda product, *factors: product(buffer, *factors, add)
+
+
 def fused(experts_TK, inputs, pairs=None, into=None):
     dy_TD, x_TD, weights_TK, *matrices = inputs
     into = into or [(w.new_empty(w.shape, dtype=torch.float32), False) for w in matrices]
     pairs = pairs or experts_TK.numel()
     y_TD, saved = experts.forward(x_TD, experts_TK, weights_TK, *matrices, pairs)
-    gradients = experts.backward(dy_TD, x_TD, weights_TK, *matrices, saved, into)
+    writes = [target and writing(*target) for target in into]
+    gradients = experts.backward(dy_TD, x_TD, weights_TK, *matrices, saved, writes)
     return [y_TD, *gradients, *(target and target[0] for target in into)]
 
 
@@ -148,7 +153,7 @@ def test_backward_changes_none_of_its_inputs():
     dy_TD, x_TD, weights_TK, *matrices = inputs = draw(experts_TK)
     _, saved = experts.forward(x_TD, experts_TK, weights_TK, *matrices, experts_TK.numel())
     before = [x.clone() for x in inputs + saved]
-    into = [(w.float(), False) for w in matrices]
+    into = [writing(w.float(), False) for w in matrices]
     experts.backward(dy_TD, x_TD, weights_TK, *matrices, saved, into)
     torch.testing.assert_close(inputs + saved, before, rtol=0, atol=0, equal_nan=True)
 
@@ -198,7 +203,7 @@ def test_each_kernel_alone_is_accurate():
 
     for transpose, matrix in [(False, down_EDF), (True, gate_EFD)]:
         out = matrix.float()
-        grouped.weight_gradient(x_TD, hidden, layout, out, False, transpose=transpose)
+        grouped.weight_gradient(hidden, transpose, out, x_TD, layout.starts, layout.tokens_R, False)
         check(out.mT if transpose else out, outer, x_TD[t], hidden[row])
 
     operands = dhidden[row], *both[:, row], weight

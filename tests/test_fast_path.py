@@ -1,7 +1,7 @@
 """Compiled blocks, kernels and the fused optimizer, held to their plain twins.
 
-On a GPU this is the real thing. Without one, the same graphs are traced and run as they are, the
-kernels run in Triton's interpreter (in fp16, as it has no bf16), and only attention is replaced.
+On a GPU this is the real thing. Without one, the same graphs are traced and run as they are, and
+the kernels run in Triton's interpreter (in fp16, as it has no bf16).
 """
 
 import warnings
@@ -19,7 +19,6 @@ from torch._dynamo.utils import counters
 import fn_parallel as fp
 from fn_parallel import models, optim
 from fn_parallel.core import fast
-from fn_parallel.ops import attention
 from fn_parallel.ops.kernels import rows, swiglu
 
 GPU = torch.cuda.is_available()
@@ -28,31 +27,6 @@ ALIGNED = {"hidden_size": 48, "head_dim": 16, "intermediate_size": 32, "num_hidd
 # Every token takes every expert, so that rounding cannot change a choice.
 MOE = ALIGNED | {"moe_intermediate_size": 32, "num_experts": 3, "num_experts_per_tok": 3}
 LENGTH = 128 if GPU else 9
-
-
-def attention_on_cpu(q, k, v, positions, real=attention._kernel):
-    if q.is_meta:
-        return real(q, k, v, positions)
-    out = attention.plain(q, k, v, positions).contiguous()
-    return out, torch.zeros(q.numel() // q.shape[-1])
-
-
-def attention_backward_on_cpu(dout, q, k, v, out, lse, positions):
-    scale, groups = q.shape[-1] ** -0.5, q.shape[2] // k.shape[2]
-    k, v = (x.repeat_interleave(groups, 2) for x in (k, v))
-    dout, q, k, v = (x.float().transpose(1, 2) for x in (dout, q, k, v))
-    document = (positions == 0).cumsum(1)[:, None]
-    seen = (document[..., None] == document[..., None, :]).tril()
-    p = (q @ k.mT * scale).masked_fill(~seen, -torch.inf).softmax(-1)
-    dp = dout @ v.mT
-    ds = p * (dp - (dp * p).sum(-1, keepdim=True)) * scale
-    dk, dv = (x.unflatten(1, (-1, groups)).sum(2) for x in (ds.mT @ q, p.mT @ dout))
-    return [x.transpose(1, 2).to(out.dtype).contiguous() for x in (ds @ k, dk, dv)]
-
-
-if not GPU:
-    attention._kernel = attention_on_cpu
-    attention._backward.register_kernel("cpu", attention_backward_on_cpu)
 
 
 @contextmanager
@@ -77,6 +51,7 @@ def fast_gradients(spec, mesh, folder, arrays):
 
 SPECS = {
     "1-single": {"mesh": {"a": 1}},
+    "2-gathered-keys": {"mesh": {"a": 2}, "sequence": {"a": "gather"}, "offload": "optimizer"},
     "4-experts-zero3": {
         "mesh": {"a": 2, "b": 2},
         "batch": ["a", "b"],
@@ -89,14 +64,37 @@ SPECS = {
         "split": dict.fromkeys(["heads", "mlp", "vocab", "experts"], "b"),
         "zero": {"stage": 3},
     },
+    "4-ring-zero_bubble-streamed": {
+        "mesh": {"a": 2, "b": 2},
+        "sequence": {"a": "ring"},
+        "pipeline": {"axis": "b", "schedule": "zero_bubble"},
+        "offload": "all",
+    },
 }
 
 
+EVERY_EXPERT = {"num_experts_per_tok": 3, "n_routed_experts": 3, "n_group": 1, "topk_group": 1}
+CONFIGS = {
+    "llama": ALIGNED | {"tie_word_embeddings": True},
+    "qwen3_moe": MOE,
+    "gpt2": {"hidden_size": 48, "n_positions": LENGTH},
+    "qwen2": ALIGNED | {"sliding_window": LENGTH // 3},
+    "deepseek_v3": ALIGNED | EVERY_EXPERT | {"moe_intermediate_size": 32},
+}
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+OTHERS = [("1-single", "gpt2"), ("1-single", "deepseek_v3"), ("2-gathered-keys", "qwen2")]
+
+
 @pytest.mark.parametrize(
-    ("spec", "family"), [("1-single", "llama"), *((spec, "qwen3_moe") for spec in SPECS)]
+    ("spec", "family"),
+    [
+        ("1-single", "llama"),
+        *((spec, "qwen3_moe") for spec in SPECS if spec != "2-gathered-keys"),
+        *(pytest.param(*case, marks=needs_gpu) for case in OTHERS),
+    ],
 )
 def test_compiled_gradients_match_transformers(ranks, reference, spec, family):
-    config = MOE if family == "qwen3_moe" else ALIGNED | {"tie_word_embeddings": True}
+    config = CONFIGS[family]
     # Six rows in two micro-batches leave one of four ranks without any, and so uncompiled.
     count = 6 if "experts" in spec else 4
     model, arrays = reference(family, **config), oracle.rows(count, LENGTH, packed=True)
@@ -105,7 +103,9 @@ def test_compiled_gradients_match_transformers(ranks, reference, spec, family):
     assert results[0][1][0] > 0
     for got, _ in results:
         assert oracle.relative_error(got["loss"], loss) < 5e-3
-        errors = {path: oracle.relative_error(got["grads"][path], x) for path, x in grads.items()}
+        # A selection bias has no gradient, and neither has a bias on keys that are not rotated.
+        real = {path: x for path, x in grads.items() if x.norm() > 1e-12}
+        errors = {path: oracle.relative_error(got["grads"][path], x) for path, x in real.items()}
         assert all(x.dtype == torch.float32 for x in got["grads"].values())
         assert oracle.relative_error(got["norms"][2], oracle.norm(got["grads"])) < 1e-5
         assert max(errors.values()) < (5e-2 if GPU else 1e-2), errors
@@ -153,7 +153,7 @@ def test_one_graph_serves_all_layers_and_steps_and_the_host_never_waits(ranks, r
     assert not waits
 
 
-@pytest.mark.skipif(not GPU, reason="needs a GPU")
+@needs_gpu
 def test_split_experts_never_recompile_and_wait_once_a_layer(ranks, reference):
     spec = {"mesh": {"a": 2}, "batch": "a", "split": {"experts": "a"}, "zero": {"stage": 3}}
     for seen, waits in ranks(spec, three_steps, reference("qwen3_moe", **SPARSE).folder):

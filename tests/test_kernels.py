@@ -9,7 +9,8 @@ import torch.nn.functional as F
 import fn_parallel as fp
 from fn_parallel import ops
 from fn_parallel.core import fast
-from fn_parallel.ops import attention, loss, rotary
+from fn_parallel.ops import attention, loss, masked, rotary
+from fn_parallel.ops.attention import Mask
 
 GPU = torch.cuda.is_available()
 DEVICE, HALF = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float16)
@@ -84,23 +85,42 @@ def test_top_k_kernel_chooses_as_torch_does(tokens, experts, k):
     assert chosen.equal(torch.arange(k, device=DEVICE).expand(tokens, k))
 
 
-@needs_gpu
-@pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize(("length", "size"), [(9, 16), (131, 64), (256, 128)])
-def test_fused_attention(length, size, packed):
-    positions = torch.arange(length).repeat(3, 1)
-    if packed:
-        positions[1] %= 5
-    # Left to itself the math backend computes in float32, and so is no twin in the same dtype.
-    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
-    try:
-        assert_as_accurate(
-            lambda *qkv: ops.causal_attention(*qkv, positions),
-            lambda *qkv: attention.plain(*qkv, positions),
-            [draw(3, length, heads, size) for heads in (6, 2, 2)],
-        )
-    finally:
-        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
+def masks(length, heads):
+    """Each kind, with the number of its queries and of its keys."""
+    whole = torch.arange(length).repeat(2, 1)
+    packed = torch.stack([whole[0] % (length - 4), whole[1] % 5])
+    seeds = fp.fold_in(fp.key(0), torch.arange(2 * heads, device=DEVICE)).view(2, heads)
+    some = torch.cat([whole[0, : length // 3], whole[0, -length // 4 :]])
+    return {
+        "whole": (Mask(whole), length, length),
+        "packed": (Mask(packed), length, length),
+        "window": (Mask(packed, length // 2), length, length),
+        "dropout": (Mask(packed, None, 0.3, seeds), length, length),
+        "gathered": (Mask(packed, length // 2, 0.1, seeds, some, whole[0]), len(some), length),
+    }
+
+
+SHAPES = [(9, 2, 2, 10, 7), (101, 2, 1, 24, 16)]  # positions, both kinds of head, both sizes
+SHAPES += [(531, 6, 2, 64, 64), (512, 6, 2, 128, 128), (300, 2, 2, 192, 128)] * GPU
+
+
+@pytest.mark.parametrize("kind", masks(9, 1))
+@pytest.mark.parametrize("shape", SHAPES)
+def test_fused_attention(shape, kind):
+    length, heads, key_heads, size, value_size = shape
+    mask, queries, keys = masks(length, heads)[kind]
+    inputs = [draw(2, queries, heads, size), draw(2, keys, key_heads, size)]
+
+    def twin(*qkv):
+        with mock.patch.object(fast, "wide", lambda dtype: dtype):  # or it would be in float32
+            return masked.partial(*qkv, mask.sight(masked.HOST))[0]
+
+    assert_as_accurate(
+        lambda *qkv: attention.attend(*qkv, mask),
+        twin,
+        [*inputs, draw(2, keys, key_heads, value_size)],
+        truth=lambda *qkv: attention.plain(*qkv, mask),
+    )
 
 
 @needs_gpu
@@ -116,6 +136,14 @@ def test_kernels_reach_past_two_to_the_31_elements():
     assert got.equal(rotary_kernel.forward(x[end], *tail))
     got = rotary_kernel.backward(x, x, cos, sin, weight, 1e-6)[0][end]
     assert got.equal(rotary_kernel.backward(x[end], x[end], *tail)[0])
+
+    positions = torch.arange(64).repeat(2**13 + 1, 1) % 41
+    q = torch.randn(2**13 + 1, 64, 32, 128, device=DEVICE, dtype=HALF).requires_grad_()
+    passes = []
+    for rows in slice(None), slice(-1, None):
+        out = attention.attend(*[q[rows]] * 3, Mask(positions[rows]))
+        passes.append(torch.cat([out[-1], torch.autograd.grad(out, q, q[rows])[0][-1]]))
+    assert torch.equal(*passes)
 
     logits = x.view(-1, 4096)
     columns, small = torch.randint(4096, (len(logits),), device=DEVICE), logits[-3:].clone()

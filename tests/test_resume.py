@@ -22,6 +22,7 @@ from fn_parallel.cli.step import Trainer
 from fn_parallel.core.errors import Failure
 from fn_parallel.io import checkpoint
 
+DROPOUT = {"attention_dropout": 0.1}
 SINGLE = {"mesh": {"dp": 1}}
 ZERO = {"mesh": {"dp": 2}, "batch": "dp", "zero": {"stage": 1}}
 SPLIT = {
@@ -35,7 +36,7 @@ SPLIT = {
 @pytest.fixture
 def file(tmp_path, reference, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return runs.write(tmp_path, reference("mixtral").folder)
+    return runs.write(tmp_path, reference("mixtral", **DROPOUT).folder)
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ def out(file):
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory, reference):
-    file = runs.write(tmp_path_factory.mktemp("unbroken"), reference("mixtral").folder)
+    file = runs.write(tmp_path_factory.mktemp("unbroken"), reference("mixtral", **DROPOUT).folder)
     assert in_process("train", file) == 0
     return file.parent / "out"
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from test_traffic import Recorder
 
 from fn_parallel.ops import masked, ring
+from fn_parallel.ops.attention import Mask
 from fn_parallel.ops.sequence import split_attention
 
 RANKS, LENGTH = 4, 48
@@ -30,7 +31,7 @@ def logged(spec, mesh):
         mock.patch.object(ring, "TILE", 4),
     ):
         positions = torch.arange(LENGTH)[None]
-        out = split_attention(tuple(own), positions, None, None, sequence, mesh.axes())
+        out = split_attention(tuple(own), Mask(positions), sequence, mesh.axes())
         out.square().sum().backward()
     expected = F.scaled_dot_product_attention(
         *whole.requires_grad_().transpose(2, 3), is_causal=True

@@ -17,6 +17,7 @@ from fn_parallel.cli.out import Saver
 from fn_parallel.cli.progress import progress
 from fn_parallel.cli.step import Trainer
 from fn_parallel.core.errors import Failure
+from fn_parallel.io import checkpoint
 from fn_parallel.tools.launch import catching
 
 LAG = {"cuda": 1}  # steps left unread, by the type of device
@@ -62,6 +63,7 @@ def loop(
     assert run.steps is not None
     held = [x.local.nbytes for x in fp.leaves(state).values() if isinstance(x, fp.Sharded)]
     clock, lag = stop.Clock(deadline, sum(held)), LAG.get(mesh.device.type, 0)
+    checkpoint.reserve(state)
     queued: list[Reading] = []
     previous = Reading({}, mesh.device)
     with ExitStack() as stack:

@@ -31,8 +31,12 @@ def normal(key: Tensor, positions: Tensor) -> Tensor:
 
 def dropout(x: Tensor, rate: float, key: Tensor, positions: Tensor) -> Tensor:
     """Zero a share of the elements, and scale up the rest. Keys and positions broadcast to `x`."""
-    kept = fold_in(key, positions) >= int(rate * 2**64) - 2**63
-    return torch.where(kept, x / (1 - rate), 0)
+    return torch.where(fold_in(key, positions) >= threshold(rate), x / (1 - rate), 0)
+
+
+def threshold(rate: float) -> int:
+    """The key below which a share `rate` of all keys lie."""
+    return int(rate * 2**64) - 2**63
 
 
 def _mix(x: Tensor) -> Tensor:

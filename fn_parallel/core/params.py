@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fn_parallel.core import fast, keys
+from fn_parallel.core import fast, host, keys
 from fn_parallel.core.layout import Dim, Layout, Sharded
-from fn_parallel.core.trees import Tree, leaves, with_leaves
+from fn_parallel.core.trees import Tree, leaves, map_leaves, tree_map, with_leaves
 
 DRAW = 2**22  # elements drawn at a time, since a draw takes several int64 temporaries
 
@@ -48,8 +48,21 @@ def initialize(params: Tree, layouts: Tree, key: Tensor) -> Tree:
 
 def empty(layout: Layout) -> Sharded:
     """An uninitialised master weight."""
-    dtype, device = fast.wide(layout.dtype), layout.device
-    return Sharded(torch.empty(layout.local_shape, dtype=dtype, device=device), layout)
+    shape, dtype, device = layout.local_shape, fast.wide(layout.dtype), layout.mesh.device
+    if layout.offload != "none":
+        return Sharded(host.pinned(shape, dtype, device), layout)
+    return Sharded(torch.empty(shape, dtype=dtype, device=device), layout)
+
+
+def zeros_like(tree: Tree) -> Tree:
+    """Fresh optimizer state for some master weights, pinned if they are."""
+
+    def zeros(leaf: Sharded | Tensor) -> Tree:
+        if isinstance(leaf, Sharded) and leaf.layout.offload != "none" and not fast.transformed():
+            return tree_map(Tensor.zero_, empty(leaf.layout))
+        return tree_map(torch.zeros_like, leaf)
+
+    return map_leaves(zeros, tree)
 
 
 def _draw(param: Param, layout: Layout, key: Tensor) -> Sharded:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fn_parallel.core import fast
 
+Write = Callable[..., None]  # as `GradientSum.write` is
 _BY_ID: "WeakValueDictionary[int, GradientSum]" = WeakValueDictionary()
 
 
@@ -50,7 +51,7 @@ class GradientSum:
         if self.deferred is None:
             return run()
         # A compiled graph reuses a tensor's memory once the op that reads it has returned.
-        factors = tuple(x.clone() if fast.applies(x) else x.detach() for x in factors)
+        factors = tuple(map(Tensor.clone if fast.applies(factors[0]) else Tensor.detach, factors))
         self.deferred.append(run)
 
     def so_far(self) -> Tensor:
@@ -76,6 +77,11 @@ class GradientSum:
         """Hand over the sum, and start again from zero."""
         total, self.total = self.so_far() if self.total is None else self.total, None
         return total
+
+
+def overwriting(buffer: Tensor) -> Write:
+    """For a weight that has no sum."""
+    return lambda product, *factors: product(buffer, *factors, False)
 
 
 def token() -> Tensor:

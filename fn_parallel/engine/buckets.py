@@ -1,13 +1,13 @@
 """Leaves that travel together: one gather for their weights, one reduction for their gradients."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from fn_parallel.core import fast, transfers
+from fn_parallel.core import fast, host, transfers
 from fn_parallel.core.collectives import pad
 from fn_parallel.core.layout import Layout, Sharded
 from fn_parallel.core.sums import GradientSum
@@ -52,30 +52,40 @@ class Bucket:
             if self.kind.trainable
         }
         self.present = False
-        self.arriving: transfers.Transfer | None = None
+        self.arriving: Callable[[], list[Tensor]] | None = None
         self.reduced: Tensor | None = None
 
     def fetch(self) -> None:
-        """Start the gather, unless the weights are here or on their way."""
-        if self.present or self.arriving or self.kind.stored.size == 1:
+        """Start the upload and the gather, unless the weights are here or on their way."""
+        if self.present or self.arriving or (self.kind.stored.size == 1 and not self.streamed):
             return
-        parts = [
-            pad(working_copy(leaf), leaf.layout.stored_dim, _share(leaf.layout))
-            for leaf in self.masters.values()
-        ]
-        flat = _join([part.reshape(1, -1) for part in parts])
-        self.arriving = transfers.all_gather(flat, self.kind.stored, "state")
+        if not self.streamed:
+            self.arriving = self._start_gather()
+            return
+        with host.beside(self.kind.mesh.device, "weights") as wait:
+            slices = self._start_gather()()
+
+        def arrive() -> list[Tensor]:
+            wait()
+            return slices
+
+        self.arriving = arrive
+
+    def _start_gather(self) -> Callable[[], list[Tensor]]:
+        parts = [working_copy(leaf) for leaf in self.masters.values()]
+        if self.kind.stored.size == 1:
+            return lambda: parts
+        pairs = zip(parts, self.layouts, strict=True)
+        flat = _join([pad(x, at.stored_dim, _share(at)).reshape(1, -1) for x, at in pairs])
+        transfer = transfers.all_gather(flat, self.kind.stored, "state")
+        return lambda: list(map(_from_parts, self._unpack(transfer.wait()), self.layouts))
 
     def wait(self) -> None:
         """Have the weights here."""
         if self.present:
             return
         self.fetch()
-        if self.arriving:
-            pieces = self._unpack(self.arriving.wait())
-            slices = [_from_parts(*pair) for pair in zip(pieces, self.layouts, strict=True)]
-        else:
-            slices = [working_copy(leaf) for leaf in self.masters.values()]
+        slices = (self.arriving or self._start_gather())()
         self.present, self.arriving = True, None
         for path, x in zip(self.masters, slices, strict=True):
             if path in self.weights:
@@ -105,8 +115,7 @@ class Bucket:
         """Sum the gradients over the replicas, yielding whenever a collective is in flight."""
         stored, copies = self.kind.stored, self.kind.copies
         scatter = stored.size > 1 and (last or self.kind.zero >= 2 or self.streamed)
-        unload = self.streamed or (last and self.kind.offload != "none")
-        if not self.sums or not (scatter or unload or (last and copies.size > 1)):
+        if not self.sums or not (scatter or self.streamed or (last and copies.size > 1)):
             return
         sums = zip(self.sums.values(), self.layouts, strict=True)
         flat = _join([_to_parts(total.take(), layout) for total, layout in sums])
@@ -116,15 +125,28 @@ class Bucket:
             yield
             flat = transfer.wait()
             del transfer
-        if self.reduced is not None:
-            flat = fast.to_device(self.reduced, flat.device).add_(flat)
-        self.reduced = flat
+        if self.streamed:
+            yield from self._unload(flat, last)
+            return
+        self.reduced = flat if self.reduced is None else self.reduced.add_(flat)
         if last and copies.size > 1:
-            transfer = transfers.all_reduce(flat, copies, "state")
+            transfer = transfers.all_reduce(self.reduced, copies, "state")
             yield
             transfer.wait()
-        if unload:
-            self.reduced = flat.cpu()
+
+    def _unload(self, flat: Tensor, last: bool) -> Iterator[None]:
+        """The rest of `reduce`, for a sum that waits on the host."""
+        with host.beside(flat.device, "gradients") as wait:
+            if self.reduced is not None:
+                flat += self.reduced.to(flat.device, non_blocking=True)
+            if last and self.kind.copies.size > 1:
+                transfers.all_reduce(flat, self.kind.copies, "state").wait()
+            if self.reduced is None:
+                self.reduced = flat.to("cpu", non_blocking=True)
+            else:
+                self.reduced.copy_(flat, non_blocking=True)
+        yield
+        wait()
 
     def gradients(self) -> dict[str, Tensor]:
         """This rank's part of each gradient, once the last reduction is over."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any
 from weakref import ref
@@ -19,11 +19,13 @@ from torch import Tensor
 
 from fn_parallel.core import fast
 from fn_parallel.core.layout import Sharded
+from fn_parallel.engine.offload import in_pieces
 
 Rule = Callable[..., tuple[Tensor, ...]]
 Scalar = float | Tensor
 Operand = Sharded | Scalar
 Program = tuple[tuple[Rule, tuple[int, ...]], ...]  # each rule, with the registers that it reads
+Outputs = tuple[tuple[int, torch.dtype | None], ...]  # registers, each with any type to cast to
 LANES = 32  # a fixed last dimension lets one kernel with wide loads serve every size
 CPU_PIECE = 2**17  # elements taken at a time, so that the temporaries stay in cache
 
@@ -64,12 +66,13 @@ def elementwise(rule: Rule, leaves: Sequence[Any], *scalars: Scalar, results: in
     layout = leaves[0].layout
     if not layout.held:  # empty, as most leaves are on any one stage of a pipeline
         return [Sharded(leaves[0].local, layout) for _ in range(results)]
-    if layout.offload != "none":
-        scalars = tuple(x.cpu() if isinstance(x, Tensor) else x for x in scalars)
     operands = (*leaves, *scalars)
     tensors = [_value(x) for x in operands if not pending(x)]
     if fast.transformed() or any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
-        return [Sharded(x, layout) for x in rule(*map(_value, operands))]
+        values = list(map(_value, operands))
+        if layout.offload != "none":
+            values = [x.cpu() if isinstance(x, Tensor) else x for x in values]
+        return [Sharded(x, layout) for x in rule(*values)]
     ready = [x for x in leaves if not pending(x)]
     call = Call(rule, operands, [(x, x.local._version) for x in ready])
     sources = [Pending(call, index) for index in range(results)]
@@ -113,8 +116,9 @@ def working_copy(master: Sharded) -> Tensor:
     x, source = master.local.detach(), master.value
     if isinstance(source, Pending) and source.working and source.working[1] == x._version:
         x = source.working[0].detach()
-    x = x.to(master.layout.dtype)
-    return x if master.layout.offload == "none" else fast.to_device(x, master.layout.mesh.device)
+    if master.layout.offload != "none":
+        x = x.to(master.layout.mesh.device, non_blocking=True)
+    return x.to(master.layout.dtype)
 
 
 def trace(sources: Sequence[Pending]) -> tuple[list[Call], list[Sharded]]:
@@ -141,35 +145,56 @@ def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None
     numbers = tuple(x for x in scalars if not isinstance(x, Tensor))
     program, registers = _assemble(calls, [*leaves, *tensors], len(numbers))
     wanted = [x for x in registers if x.index or x in sources]
-    if _on_host(calls, wanted, spare):
+    layout, values = leaves[0].layout, [leaf.local for leaf in leaves]
+    if layout.offload == "none" and _on_host(calls, wanted, spare):
         return
-    outputs = [(registers[x], None) for x in wanted]
-    values = [leaf.local for leaf in leaves]
     first = values[0]
     dtype = fast.wide(first.dtype)
     alike = all(x.is_contiguous() and fast.wide(x.dtype) == dtype for x in values)
     free = [i for i, leaf in enumerate(leaves) if leaf in spare and values[i].dtype == dtype]
     reused = tuple(free[: len(wanted)]) if alike else ()
     results = [values[i] for i in reused]
+    copied = [x for x in wanted if x.working_dtype not in (None, dtype)]
+    copied = copied if fast.on_gpu(first) or layout.offload != "none" else []
+    outputs = [(registers[x], None) for x in wanted]
+    casts = [(registers[x], x.working_dtype) for x in copied]
+    run = partial(_pass, program, (*outputs, *casts), tensors, numbers)
     with torch.no_grad():
-        if fast.on_gpu(first) and alike and first.numel() % LANES == 0 and first.numel() > LANES:
-            copied = [x for x in wanted if x.working_dtype not in (None, dtype)]
-            rows = [x.view(-1, LANES).detach() for x in values]
-            for x in rows:
-                torch._dynamo.maybe_mark_dynamic(x, 0)
-            casts = [(registers[x], x.working_dtype) for x in copied]
-            vector, fused = _on_device(numbers, dtype, first.device), fast.compiled(_run, None)
-            fresh = fused(program, (*outputs, *casts), [*rows, *tensors], vector, reused)
-            results += [x.view(first.shape) for x in fresh]
-            for source, copy in zip(copied, results[len(wanted) :], strict=True):
-                source.working = copy, results[wanted.index(source)]._version
-        elif len(reused) == len(wanted) and first.is_cpu:
+        if layout.offload != "none":
+            device, new = layout.mesh.device, [None] * (len(wanted) - len(reused))
+            copies = [torch.empty(first.shape, dtype=cast, device=device) for _, cast in casts]
+            _on_device(numbers, dtype, device)  # cached now, ahead of the streams that share it
+            results = in_pieces(partial(run, ()), values, [*results, *new, *copies], device)
+        elif len(reused) == len(wanted) and first.is_cpu and not fast.on_gpu(first):
             for pieces in zip(*[x.view(-1).split(CPU_PIECE) for x in values], strict=True):
-                _run(program, outputs, [*pieces, *tensors], numbers, reused)
+                run(reused, pieces)
         else:
-            results += _run(program, outputs, [*values, *tensors], numbers, reused)
-    for source, result in zip(wanted, results[: len(wanted)], strict=True):
+            results += run(reused, values)
+    for source, result in zip(wanted, results, strict=False):
         source.state = result
+    for source, copy in zip(copied, results[len(wanted) :], strict=True):
+        source.working = copy, source()._version
+
+
+def _pass(
+    program: Program,
+    outputs: Outputs,
+    scalars: list[Tensor],
+    numbers: tuple[float, ...],
+    reused: tuple[int, ...],
+    values: Sequence[Tensor],
+) -> list[Tensor]:
+    """`_run`, as one kernel where the tensors suit it."""
+    first, dtype = values[0], fast.wide(values[0].dtype)
+    alike = all(x.is_contiguous() and fast.wide(x.dtype) == dtype for x in values)
+    if not (fast.on_gpu(first) and alike and first.numel() % LANES == 0 and first.numel() > LANES):
+        return _run(program, outputs, [*values, *scalars], numbers, reused)
+    rows = [x.view(-1, LANES).detach() for x in values]
+    for x in rows:
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+    vector = _on_device(numbers, dtype, first.device)
+    fresh = fast.compiled(_run, None)(program, outputs, [*rows, *scalars], vector, reused)
+    return [x.view(first.shape) for x in fresh]
 
 
 def _on_host(calls: list[Call], wanted: list[Pending], spare: Collection[Sharded]) -> bool:
@@ -228,7 +253,7 @@ def _assemble(
 
 def _run(
     program: Program,
-    outputs: Sequence[tuple[int, torch.dtype | None]],
+    outputs: Outputs,
     tensors: list[Tensor],
     numbers: Any,
     reused: tuple[int, ...],

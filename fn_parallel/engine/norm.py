@@ -33,6 +33,7 @@ def global_norm(tree: Tree, order: float = 2.0) -> Tensor:
         dtype = torch.promote_types(dtype, x.dtype)
         copies = leaf.layout.copies.size * len(leaf.layout.holders)
         if leaf.layout.trainable and leaf.layout.held:
+            x = x if leaf.layout.offload == "none" else x.to(mesh.device)
             group = groups.setdefault((copies, x.device, *map(id, factors)), (copies, factors, []))
             group[2].append(_norm(x, order))
     total = torch.zeros((), dtype=torch.float64, device=mesh.device)

@@ -11,6 +11,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
+from fn_parallel.core import host
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.trees import block_of
 from fn_parallel.engine.buckets import Bucket, into_buckets
@@ -186,6 +187,8 @@ class Workspace:
         """The gradient of each trainable leaf that is here, summed over this stage."""
         while self.in_flight:
             self._reduce(self.current, [])
+        for device in {x.mesh.device for x in self.layouts.values() if x.offload != "none"}:
+            host.settle(device)
         return {path: x for bucket in self.buckets for path, x in bucket.gradients().items()}
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
+from threading import Thread
 from typing import Any, cast
 
 import msgspec
@@ -103,6 +104,19 @@ def save(
     if not background:
         saving.wait()
     return saving
+
+
+def reserve(tree: Tree) -> None:
+    """Pin a snapshot's memory in the background. torch keeps it, and no save then waits for it."""
+    parts = (x.local for file in _in_files(_tensors(leaves(tree))[1]) for x in file.values())
+    sizes = [x.nbytes for x in parts if x.is_cuda]
+
+    def run(device: int) -> None:
+        with torch.cuda.device(device):
+            [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in sizes]
+
+    if sizes:
+        Thread(target=run, args=[torch.cuda.current_device()]).start()
 
 
 def _in_files(tensors: Parts) -> list[Parts]:

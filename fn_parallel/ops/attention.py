@@ -1,15 +1,38 @@
 """Causal attention within documents."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fn_parallel.core import fast, tape
 from fn_parallel.ops import masked
 
 aten = torch.ops.aten
+WIDEST = 256  # head that a fused kernel takes
+
+
+class Mask(NamedTuple):
+    """What decides the keys that a query sees. All but the `seeds` are on the host."""
+
+    positions_BS: Tensor  # of whole rows
+    window: int | None = None
+    rate: float = 0.0  # of dropout
+    seeds_BH: Tensor | None = None  # its key for each row and query head
+    queries_S: Tensor | None = None  # their columns, in order, if they are not whole rows
+    keys_S: Tensor | None = None
+
+    def causal(self) -> bool:
+        """Whether each row is one whole document, all of which its last query sees."""
+        simple = self.window is None and self.seeds_BH is None and self.queries_S is None
+        return simple and bool(self.positions_BS.numpy()[:, 1:].all())
+
+    def sight(self, device: torch.device) -> masked.Sight:
+        dropout = None if self.seeds_BH is None else (self.rate, self.seeds_BH)
+        whole = masked.Sight.of(fast.to_device(self.positions_BS, device), self.window, dropout)
+        if self.queries_S is None or self.keys_S is None:
+            return whole
+        return whole.part(*(fast.to_device(x, device) for x in (self.queries_S, self.keys_S)))
 
 
 def causal_attention(
@@ -20,120 +43,126 @@ def causal_attention(
     A query sees at most `window` keys, its own included. The positions stay on the host, where
     they pick the kernel with no wait and no recompilation.
     """
-    return local_attention(q_BSHK, k_BSGK, v_BSGK, positions_BS, window, None)
+    return attend(q_BSHK, k_BSGK, v_BSGK, Mask(positions_BS, window))
 
 
-def local_attention(
-    q_BSHK: Tensor,
-    k_BSGK: Tensor,
-    v_BSGK: Tensor,
-    positions_BS: Tensor,
-    window: int | None,
-    dropout: masked.Dropout | None,
-) -> Tensor:
-    size, narrower = q_BSHK.shape[3], q_BSHK.shape[3] - v_BSGK.shape[3]
-    if narrower > 0:  # fused kernels want values as wide as keys
-        v_BSGK = F.pad(v_BSGK, (0, narrower))
-        return local_attention(q_BSHK, k_BSGK, v_BSGK, positions_BS, window, dropout)[
-            ..., :-narrower
-        ]
-    window = window if window is not None and window < q_BSHK.shape[1] else None
-    suits = size % 8 == 0 and size <= 256 and not narrower and window is None and dropout is None
-    if fast.applies(q_BSHK) and suits:
-        return _Fused.apply(q_BSHK, k_BSGK, v_BSGK, positions_BS)
-    return plain(q_BSHK, k_BSGK, v_BSGK, positions_BS, window, dropout)
+def attend(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, mask: Mask) -> Tensor:
+    positions_BS, window, *rest = mask
+    window = window if window is not None and window < positions_BS.shape[1] else None
+    if fuses(q_BSHK, v_BSGK):
+        return _Fused.apply(q_BSHK, k_BSGK, v_BSGK, positions_BS, window, *rest)
+    return plain(q_BSHK, k_BSGK, v_BSGK, mask._replace(window=window))
+
+
+def fuses(q_BSHK: Tensor, v_BSGK: Tensor) -> bool:
+    return fast.applies(q_BSHK) and max(q_BSHK.shape[3], v_BSGK.shape[3]) <= WIDEST
 
 
 @torch.compiler.disable
-def plain(
-    q_BSHK: Tensor,
-    k_BSGK: Tensor,
-    v_BSGK: Tensor,
-    positions_BS: Tensor,
-    window: int | None = None,
-    dropout: masked.Dropout | None = None,
-) -> Tensor:
-    causal = not (window or dropout or fast.transformed()) and _whole_rows(positions_BS)
-    sight = None if causal else masked.Sight.of(positions_BS, window, dropout)
-    return masked.attend(q_BSHK, k_BSGK, v_BSGK, sight)
+def plain(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, mask: Mask) -> Tensor:
+    causal = not fast.transformed() and mask.causal()
+    return masked.attend(q_BSHK, k_BSGK, v_BSGK, None if causal else mask.sight(masked.HOST))
 
 
-def _whole_rows(positions_BS: Tensor) -> bool:
-    return bool(positions_BS.numpy()[:, 1:].all())
-
-
-def _cudnn_serves(q_BSHK: Tensor, positions_BS: Tensor) -> bool:
-    """cuDNN is the faster from Hopper on, but here it takes only rows that are one document."""
-    suits = q_BSHK.shape[1] >= 128 and q_BSHK.shape[3] <= 128
-    return suits and not fast.before_hopper(q_BSHK.device) and _whole_rows(positions_BS)
-
-
-def _documents(positions_BS: Tensor, device: torch.device) -> tuple[Tensor, Tensor, int, int]:
-    """Flash attention's arguments for queries and keys: the bounds, and the longest length."""
-    starts_BS = positions_BS == 0
-    starts_BS[:, 0] = True
-    bounds = F.pad(starts_BS.flatten().nonzero()[:, 0], (0, 1), value=starts_BS.numel()).int()
-    on_device, longest = fast.to_device(bounds, device), int(bounds.diff().max())
-    return on_device, on_device, longest, longest
+def _cudnn_serves(q_BSHK: Tensor, v_BSGK: Tensor, mask: Mask) -> bool:
+    """cuDNN is the faster from Hopper on, for the plainest mask. Its backward pass has atomics."""
+    _, length, _, size = q_BSHK.shape
+    suits = length >= 128 and size == v_BSGK.shape[3] and size % 8 == 0 and size <= 128
+    card = not (q_BSHK.is_cpu or fast.before_hopper(q_BSHK.device))
+    return suits and card and not torch.are_deterministic_algorithms_enabled() and mask.causal()
 
 
 @torch.library.custom_op("fn_parallel::attention", mutates_args=())
-def _forward(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    return tape.keep(lambda: _kernel(q, k, v, positions))
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dtype: torch.dtype,
+    positions: Tensor,
+    window: int | None,
+    rate: float,
+    seeds: Tensor | None,
+    queries: Tensor | None,
+    keys: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The fused output in `dtype`, and the scores' logsumexp as [B, H, S]."""
+    mask = Mask(positions, window, rate, seeds, queries, keys)
+    return tape.keep(lambda: _kernel(q.contiguous(), k.contiguous(), v.contiguous(), dtype, mask))
 
 
-def _kernel(q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
-    if _cudnn_serves(q, positions):
-        heads_first = (x.transpose(1, 2) for x in (q, k, v))
-        out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*heads_first, None, True, 0.0, True)
-        return out.transpose(1, 2).contiguous(), lse.flatten()
-    packed = (x.flatten(0, 1) for x in (q, k, v))
-    documents = _documents(positions, q.device)
-    out, lse, *_ = aten._flash_attention_forward(*packed, *documents, 0.0, True, False)
-    return out.view(q.shape), lse.flatten()
+def _kernel(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, mask: Mask) -> Any:
+    if not _cudnn_serves(q, v, mask):
+        from fn_parallel.ops.kernels import attention
+
+        return attention.forward(q, k, v, mask.sight(q.device), dtype)
+    heads_first = (x.transpose(1, 2) for x in (q, k, v))
+    out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*heads_first, None, True, 0.0, True)
+    return out.transpose(1, 2).contiguous(), lse.view(out.shape[:3])
 
 
-@torch.library.custom_op("fn_parallel::attention_backward", mutates_args=(), device_types="cuda")
-def _backward(
-    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, positions: Tensor
+@torch.library.custom_op("fn_parallel::attention_backward", mutates_args=())
+def backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    positions: Tensor,
+    window: int | None,
+    rate: float,
+    seeds: Tensor | None,
+    queries: Tensor | None,
+    keys: Tensor | None,
 ) -> list[Tensor]:
-    tensors = [x.contiguous() for x in (dout, q, k, v, out)]
-    rows, length, heads, _ = q.shape
+    """The gradients of `q`, `k` and `v`, in the dtype of `out`."""
+    dout, q, k, v, out, lse = (x.contiguous() for x in (dout, q, k, v, out, lse))
+    mask = Mask(positions, window, rate, seeds, queries, keys)
+    if not _cudnn_serves(q, v, mask):
+        from fn_parallel.ops.kernels import attention
+
+        return attention.backward(dout, q, k, v, out, lse, mask.sight(q.device))
     seed = q.new_empty((), dtype=torch.int64)  # read only with dropout
-    if _cudnn_serves(q, positions):
-        grads = aten._scaled_dot_product_cudnn_attention_backward(
-            *(x.transpose(1, 2) for x in tensors),
-            *(lse.view(rows, heads, length, 1), seed, seed),
-            *(None, None, None, length, length, 0.0, True),
-        )
-        return [x.transpose(1, 2).contiguous() for x in grads]
-    grads = aten._flash_attention_backward(
-        *(x.flatten(0, 1) for x in tensors),
-        lse.view(heads, rows * length),
-        *_documents(positions, q.device),
-        *(0.0, True, q.new_empty(2, dtype=torch.uint64), seed),
+    grads = aten._scaled_dot_product_cudnn_attention_backward(
+        *(x.transpose(1, 2) for x in (dout, q, k, v, out)),
+        *(lse[..., None], seed, seed),
+        *(None, None, None, q.shape[1], q.shape[1], 0.0, True),
     )
-    return [x.unflatten(0, (rows, length)).contiguous() for x in grads]
+    return [x.transpose(1, 2).contiguous() for x in grads]
 
 
-@_forward.register_fake
-def _(q: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.numel() // q.shape[-1], dtype=torch.float32)
+@forward.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, *_: Any) -> tuple[Tensor, Tensor]:
+    rows, length, heads = q.shape[:3]
+    lse = q.new_empty(rows, heads, length, dtype=torch.float32)
+    return q.new_empty(rows, length, heads, v.shape[3], dtype=dtype), lse
 
 
-_backward.register_fake(lambda _, q, k, v, *__: [x.new_empty(x.shape) for x in (q, k, v)])
+backward.register_fake(lambda _, q, k, v, out, *__: [out.new_empty(x.shape) for x in (q, k, v)])
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, positions: Tensor) -> Tensor:
-        out, lse = _forward(q, k, v, positions)
-        ctx.save_for_backward(q, k, v, out, lse, positions)
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        positions: Tensor,
+        window: int | None,
+        rate: float,
+        seeds: Tensor | None,
+        queries: Tensor | None,
+        keys: Tensor | None,
+    ) -> Tensor:
+        out, lse = forward(q, k, v, q.dtype, positions, window, rate, seeds, queries, keys)
+        ctx.save_for_backward(q, k, v, out, lse, positions, seeds, queries, keys)
+        ctx.window, ctx.rate = window, rate
         return out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> Any:
         fast.refuse_second_order()
-        dq, dk, dv = _backward(dout, *ctx.saved_tensors)
-        return dq, dk, dv, None
+        *tensors, seeds, queries, keys = ctx.saved_tensors
+        dq, dk, dv = backward(dout, *tensors, ctx.window, ctx.rate, seeds, queries, keys)
+        return dq, dk, dv, *[None] * 6

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fn_parallel.core import fast
 from fn_parallel.core.layout import Sharded
-from fn_parallel.core.sums import GradientSum, token
+from fn_parallel.core.sums import GradientSum, Write, overwriting, token
 from fn_parallel.ops.ragged import ragged_linear
 from fn_parallel.ops.weights import grouped_linear
 
@@ -94,17 +94,17 @@ def _backward(
     """dx and dweights, then for each wanted matrix a token if it has a sink, else its gradient."""
     from fn_parallel.ops.kernels import experts
 
-    into: list[tuple[Tensor, bool] | None] = []
+    into: list[Write | None] = []
     results = []
     for matrix, sink, want in zip(matrices, sinks, wanted, strict=True):
         if not want:
             into.append(None)
         elif sink is None:
             results.append(matrix.new_empty(matrix.shape, dtype=torch.float32))
-            into.append((results[-1], False))
+            into.append(overwriting(results[-1]))
         else:
             results.append(token())
-            into.append(GradientSum.of(sink).target())
+            into.append(GradientSum.of(sink).write)
     x, gate, up, down = [t.contiguous() for t in (x, *matrices)]
     return [*experts.backward(dy, x, weights, gate, up, down, saved, into), *results]
 

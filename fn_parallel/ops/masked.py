@@ -11,11 +11,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fn_parallel.core import fast, keys
 
 Dropout = tuple[float, Tensor]  # the rate, and a key for each row and query head
+HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class Sight:
-    """Each query sees the keys from column `first` to its own. The columns are on the host."""
+    """Each query sees the keys from column `first` to its own."""
 
     queries_BS: Tensor
     first_BS: Tensor
@@ -25,7 +26,7 @@ class Sight:
     @classmethod
     def of(cls, positions_BS: Tensor, window: int | None, dropout: Dropout | None) -> Self:
         """For whole rows, in which a position of 0 starts a document."""
-        columns_S = torch.arange(positions_BS.shape[1])
+        columns_S = torch.arange(positions_BS.shape[1], device=positions_BS.device)
         first_BS = torch.where(positions_BS == 0, columns_S, 0).cummax(1).values
         if window is not None:
             first_BS = first_BS.maximum(columns_S - window + 1)

@@ -7,18 +7,13 @@ from fn_parallel.core import fast
 from fn_parallel.core.collectives import all_gather, all_to_all
 from fn_parallel.core.mesh import Axes
 from fn_parallel.core.sequence import Sequence
-from fn_parallel.ops import masked, ring
-from fn_parallel.ops.attention import local_attention
+from fn_parallel.ops import ring
+from fn_parallel.ops.attention import Mask, attend
 
 
 @torch.compiler.disable
 def split_attention(
-    qkv: tuple[Tensor, Tensor, Tensor],
-    positions_BS: Tensor,
-    window: int | None,
-    dropout: masked.Dropout | None,
-    sequence: Sequence,
-    joined: Axes,
+    qkv: tuple[Tensor, Tensor, Tensor], mask: Mask, sequence: Sequence, joined: Axes
 ) -> Tensor:
     """The output for the tokens of `qkv`: this rank's, already gathered along `joined`."""
     (q, k, v), swap, heads = qkv, sequence.all_to_all, qkv[0].shape[2]
@@ -27,22 +22,23 @@ def split_attention(
         serving = [key_heads(share, heads // max(1, k.shape[2])) for share in shares]
         kv = _to_heads(torch.cat([k, v], -1), serving, swap)
         q, (k, v) = _to_heads(q, shares, swap), kv.split([k.shape[3], v.shape[3]], -1)
-        dropout = dropout and (dropout[0], dropout[1][:, shares[swap.index]])
-    rest = sequence.gather - joined
-    if rest.size == sequence.ring.size == 1:
-        out = local_attention(q, k, v, positions_BS, window, dropout)
-    else:
-        length = positions_BS.shape[1]
-        sight = masked.Sight.of(positions_BS, window, dropout).part(
-            sequence.columns(length, joined, swap),
-            sequence.columns(length, joined, swap, rest, sequence.ring),
-        )
+        if mask.seeds_BH is not None:
+            mine = swap.span(heads)
+            mask = mask._replace(seeds_BH=mask.seeds_BH[:, mine.start : mine.stop])
+    rest, length = sequence.gather - joined, mask.positions_BS.shape[1]
+    if rest.size > 1 or sequence.ring.size > 1:
         k, v = (all_gather(x, rest, 1) for x in (k, v))
-        if sequence.ring.size == 1 or fast.transformed():
-            k, v = (all_gather(x, sequence.ring, 1) for x in (k, v))
-            out = masked.attend(q, k, v, sight)
-        else:
-            out = ring.attention(q, k, v, sight, sequence.ring)
+        keys_S = sequence.columns(length, joined, swap, rest, sequence.ring)
+        keys_NS, order_NS = keys_S.view(sequence.ring.size, -1).sort()
+        if not keys_NS.flatten().equal(keys_S):  # the order is the same all round a ring
+            k, v = (x.index_select(1, fast.to_device(order_NS[0], x.device)) for x in (k, v))
+        queries_S = sequence.columns(length, joined, swap)
+        mask = mask._replace(queries_S=queries_S, keys_S=keys_NS.flatten())
+    if sequence.ring.size == 1 or fast.transformed():
+        k, v = (all_gather(x, sequence.ring, 1) for x in (k, v))
+        out = attend(q, k, v, mask)
+    else:
+        out = ring.attention(q, k, v, mask, sequence.ring)
     return _to_positions(out, shares, swap) if swap.size > 1 else out
 
 

@@ -117,7 +117,6 @@ def as_on_a_gpu(meter: Meter) -> Iterator[None]:
     stand_ins = [
         (fast, "on_gpu", lambda x: x.is_meta),
         (fast, "compiled", compiled),
-        (fusion, "CPU_PIECE", 2**62),
         (KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None),
         (grouped, "_stacked", lambda *_: (None, 0)),
         (torch.UntypedStorage, "resize_", resize),

@@ -193,9 +193,9 @@ def _flops(func: Any, args: Any) -> int:
         return 2 * args[first].numel() * args[first + 1].shape[-1]
     match func._schema.name:
         case "fn_parallel::attention":
-            return 2 * args[0].numel() * args[0].shape[1]
+            return 2 * args[0].numel() * args[1].shape[1]
         case "fn_parallel::attention_backward":
-            return 5 * args[0].numel() * args[0].shape[1]
+            return 5 * args[1].numel() * args[2].shape[1]
         case "aten::_scaled_dot_product_efficient_attention":  # under a mask, it skips nothing
             return 4 * args[0].numel() * args[1].shape[2]
         case "aten::_scaled_dot_product_efficient_attention_backward":

@@ -8,12 +8,13 @@ F multiples of 8. The router's weights are float32.
 """
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from threading import Thread
 
 import torch
 from torch import Tensor
 
+from fn_parallel.core.sums import Write, overwriting
 from fn_parallel.ops.kernels import grouped, rows, swiglu
 from fn_parallel.ops.kernels.rows import sum_rows, take_rows
 
@@ -55,24 +56,25 @@ def backward(
     up_EFD: Tensor,
     down_EDF: Tensor,
     saved: Sequence[Tensor],
-    into: Sequence[tuple[Tensor, bool] | None],
+    into: Sequence[Write | None],
 ) -> tuple[Tensor, Tensor]:
     """`dx_TD` and `dweights_TK`.
 
-    `into` says where the gradients of gate, up and down go: each is None for a frozen matrix, or
-    a contiguous tensor of any float type and whether to add to it rather than overwrite it.
+    `into` takes the gradients of gate, up and down: each is None for a frozen matrix, or is like
+    `GradientSum.write`, with a contiguous buffer of any float type.
     """
     gate_up_2RF, layout = saved[0], rows.Layout(*saved[1:])
     dy_TD, weights_TK = dy_TD.contiguous(), weights_TK.contiguous()
     hidden_RF, dgate_up_2RF, dweights_TK = swiglu.backward(
         grouped.matmul(dy_TD, (down_EDF,), layout, gather=True), gate_up_2RF, weights_TK, layout
     )
+    where = layout.starts, layout.tokens_R
     if into[2] is not None:
-        grouped.weight_gradient(dy_TD, hidden_RF, layout, *into[2], transpose=False)
+        into[2](partial(grouped.weight_gradient, hidden_RF, False), dy_TD, *where)
     del hidden_RF
-    for i, target in enumerate(into[:2]):
-        if target is not None:
-            grouped.weight_gradient(x_TD, dgate_up_2RF[i], layout, *target, transpose=True)
+    for i, write in enumerate(into[:2]):
+        if write is not None:
+            write(partial(grouped.weight_gradient, dgate_up_2RF[i], True), x_TD, *where)
     dx_RD = grouped.matmul(dgate_up_2RF, (gate_EFD, up_EFD), layout)
     del dgate_up_2RF
     return sum_rows(dx_RD, layout.slots_TK), dweights_TK
@@ -90,7 +92,7 @@ def compile_ahead(F: int, D: int, K: int, dtype: torch.dtype, device: torch.devi
             )
             gate, up, down = x.new_zeros(1, F, D), x.new_zeros(1, F, D), x.new_zeros(1, D, F)
             _, saved = forward(x, weights.long(), weights, gate, up, down, K)
-            into = [(w.float(), False) for w in (gate, up, down)]
+            into = [overwriting(w.float()) for w in (gate, up, down)]
             backward(x, x, weights, gate, up, down, saved, into)
 
     Thread(target=run).start()

@@ -274,7 +274,13 @@ def _weight_gradient(
 
 
 def weight_gradient(
-    x_TD: Tensor, h_RF: Tensor, layout: rows.Layout, out: Tensor, add: bool, *, transpose: bool
+    h_RF: Tensor,
+    transpose: bool,
+    out: Tensor,
+    x_TD: Tensor,
+    starts: Tensor,
+    tokens_R: Tensor,
+    add: bool,
 ) -> None:
     """Write or add `x[tokens].T @ h` over each expert's rows to `out`: EDF, or EFD transposed."""
     D, F = x_TD.shape[1], h_RF.shape[1]
@@ -284,8 +290,8 @@ def weight_gradient(
         x_TD,
         _blocks(h_RF, depth, width),
         _blocks(out, *block),
-        layout.starts,
-        layout.tokens_R,
+        starts,
+        tokens_R,
         int(add),
         D,
         F,

@@ -1,0 +1,74 @@
+"""What saving and reading data take from training on a GPU.
+
+    python -m benchmarks.stalls [--layers 4]
+
+The model is the `dense` workload's, and its rows are packed from documents of random lengths.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import fn_parallel as fp
+from benchmarks.ours import ALONE
+from benchmarks.workloads import WORKLOADS
+from fn_parallel import models, optim, tools
+from fn_parallel.io import checkpoint
+
+
+def timed(action: Callable[[], Any], into: list[float]) -> Any:
+    torch.cuda.synchronize()
+    start, result = time.perf_counter(), action()
+    torch.cuda.synchronize()
+    into.append(1e3 * (time.perf_counter() - start))
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=4)
+    work = WORKLOADS["dense"].with_layers(parser.parse_args().layers)
+    job = tools.Job(models.from_config(work.config), optim.adamw(1e-4), "bf16", 2)
+    step = fp.donate(lambda state, batch: job.step(state, batch)[0])
+    names = "a step", "reading its rows", "a plain copy", "a save's stall", "a step during a save"
+    steps, reads, copies, stalls, during = ms = [list[float]() for _ in names]
+    with fp.Mesh.open(ALONE.mesh) as mesh, tempfile.TemporaryDirectory() as folder:
+        rng = np.random.default_rng(0)
+        ids = rng.integers(1, work.config["vocab_size"], 2**24, np.int32)
+        np.save(file := Path(folder, "ids.npy"), ids * (rng.random(len(ids)) > 1 / 2000))
+        rows = fp.data.read(file, work.seq_len, eos=0)
+        batches = fp.data.batches(rows, ALONE, mesh, work.batch, seed=0)
+        state = job.start(ALONE, mesh)
+        checkpoint.reserve(state)  # as `train` does
+
+        def train(into: list[float]) -> None:
+            nonlocal state
+            batch = timed(lambda: next(batches), reads)
+            state = timed(lambda: step(state, batch), into)
+
+        for i in range(12):
+            train(steps if i > 2 else [])
+        for i in range(2):
+            saving = timed(partial(fp.save, state, f"{folder}/{i}", background=True), stalls)
+            while not saving.done():
+                train(during)
+        held = [x.local for x in fp.leaves(state).values() if isinstance(x, fp.Sharded)]
+        pinned = [torch.empty(x.shape, pin_memory=True) for x in held]
+        for _ in range(3):
+            timed(lambda: torch._foreach_copy_(pinned, held, non_blocking=True), copies)
+    print(f"The state is {sum(x.nbytes for x in held) / 2**30:.1f} GiB.")
+    print("| | times | median ms | most ms |\n| --- | ---: | ---: | ---: |")
+    for name, each in zip(names, ms, strict=True):
+        print(f"| {name} | {len(each)} | {statistics.median(each):.1f} | {max(each):.1f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Pinned host memory, and the streams that copy to and from it beside the compute."""
+
+import math
+import mmap
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fn_parallel.core import fast
+
+
+def pinned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A host tensor for `device`. torch's own pinned memory would round it up to a power of 2."""
+    if device.type != "cuda" or not math.prod(shape) or fast.transformed():
+        return torch.empty(shape, dtype=dtype)
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    pages.madvise(mmap.MADV_HUGEPAGE)
+    x = torch.frombuffer(pages, dtype=dtype).zero_()  # touched on all cores, not the driver's one
+    torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(x.data_ptr(), x.nbytes, 0))
+    weakref.finalize(x.untyped_storage(), _unpin, x.data_ptr(), device).atexit = False
+    return x.view(tuple(shape)).detach()
+
+
+def _unpin(address: int, device: torch.device) -> None:
+    torch.cuda.synchronize(device)
+    torch.cuda.cudart().cudaHostUnregister(address)
+
+
+@contextmanager
+def beside(device: torch.device, lane: object) -> Iterator[Callable[[], None]]:
+    """Queue the body on a lane's own stream, after the work so far. Yields the wait for its end.
+
+    A tensor made outside and read in the body must outlive that wait.
+    """
+    if device.type != "cuda":
+        yield lambda: None
+        return
+    stream, end = _stream(device, lane), torch.cuda.Event()
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        yield end.wait
+        end.record()
+
+
+def settle(device: torch.device) -> None:
+    """Wait until the host can read and write what the streams were copying."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+@cache
+def _stream(device: torch.device, lane: object) -> Any:
+    return torch.cuda.Stream(device)

@@ -96,10 +96,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=4)
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--only", nargs="+", default=[""], help="words in the cases to run")
     args, found = parser.parse_args(), {}
     share_gpus()
     with fp.Mesh.open({"all": "auto"}) as world:
-        for i, (name, precision, keys) in enumerate(CASES):
+        chosen = [case for case in CASES if any(word in case[0] for word in args.only)]
+        for i, (name, precision, keys) in enumerate(chosen):
             size = fp.Spec.from_dict(keys).ranks_in(args.ranks)
             groups = [range(first, first + size) for first in range(0, world.size - size + 1, size)]
             if groups and world.rank in (ranks := groups[i % len(groups)]):

@@ -8,6 +8,7 @@ Without a GPU it only predicts. "large" needs 110 GiB on the host.
 import argparse
 import gc
 import math
+import os
 import statistics
 import time
 from dataclasses import replace
@@ -77,6 +78,8 @@ def main() -> None:
     names = parser.parse_args().cases or list(CASES)
     if unknown := set(names) - set(CASES):
         parser.error(f"no such case: {', '.join(unknown)}")
+    # Split experts allocate other sizes in every layer, which would fragment a full card.
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     print("| case | predicted GiB | peak GiB | ms | tokens/s a rank |\n| --- |", "---: | " * 4)
     for name in names:
         workload, rows, keys = CASES[name]

@@ -11,6 +11,7 @@ from fn_parallel.models.layers import affine, biased, norm
 from fn_parallel.models.tree import Attention, LatentAttention
 from fn_parallel.ops.attention import Mask, attend
 from fn_parallel.ops.sequence import key_heads, split_attention, take_heads
+from fn_parallel.ops.weights import linears
 
 LATENT_EPS = 1e-6  # whatever the config says for the other norms
 
@@ -57,9 +58,12 @@ def _projected(p: Attention, x_BSD: Tensor, c: Config, angles: Angles) -> Qkv:
         weight = None if head_norm is None else head_norm.local
         return x if angles is None else ops.rotate(x, *angles, weight, c.norm_eps)
 
-    q_BSHK = rotate(_by_head(affine(x_BSD, p.q, p.q_bias), c.head_dim), p.q_norm)
-    k_BSGK = rotate(_by_head(affine(x_BSD, p.k, p.k_bias), c.head_dim), p.k_norm)
-    v_BSGK = _by_head(affine(x_BSD, p.v, p.v_bias), c.head_dim)
+    def by_head(y_TO: Tensor, bias: Sharded | None) -> Tensor:
+        return _by_head(biased(y_TO.unflatten(0, x_BSD.shape[:2]), bias), c.head_dim)
+
+    q, k, v = linears(x_BSD.flatten(0, 1), p.q, p.k, p.v)
+    q_BSHK, k_BSGK = rotate(by_head(q, p.q_bias), p.q_norm), rotate(by_head(k, p.k_bias), p.k_norm)
+    v_BSGK = by_head(v, p.v_bias)
     if p.k.axes("heads").size < p.q.axes("heads").size:  # key heads that do not divide are whole
         wanted = key_heads(list(p.q.span("heads")), c.heads // c.kv_heads)
         k_BSGK, v_BSGK = take_heads(k_BSGK, wanted), take_heads(v_BSGK, wanted)

@@ -8,6 +8,7 @@ from fn_parallel.core import fast
 from fn_parallel.core.collectives import collect, spread
 from fn_parallel.models.config import Config
 from fn_parallel.models.tree import MLP
+from fn_parallel.ops.mlp import swiglu
 
 
 def norm(x_TD: Tensor, weight_D: Sharded, bias_D: Sharded | None, eps: float) -> Tensor:
@@ -23,10 +24,13 @@ def mlp(p: MLP, x_TD: Tensor, c: Config, token_axes: Axes) -> Tensor:
     x_TD = spread(x_TD, p.down.axes("mlp"), token_axes)
     if p.gate is None:
         approximate = "tanh" if c.activation == "gelu_tanh" else "none"
-        hidden_TF = F.gelu(affine(x_TD, p.up, p.up_bias), approximate=approximate)
+        y_TD = ops.linear(F.gelu(affine(x_TD, p.up, p.up_bias), approximate=approximate), p.down)
+    elif p.up_bias is None:
+        y_TD = swiglu(x_TD, p.gate, p.up, p.down)
     else:
         hidden_TF = F.silu(affine(x_TD, p.gate, p.gate_bias)) * affine(x_TD, p.up, p.up_bias)
-    y_TD = collect(ops.linear(hidden_TF, p.down), p.down.axes("mlp"), token_axes)
+        y_TD = ops.linear(hidden_TF, p.down)
+    y_TD = collect(y_TD, p.down.axes("mlp"), token_axes)
     return biased(y_TD, p.down_bias)
 
 

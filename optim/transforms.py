@@ -107,7 +107,8 @@ def _adamw(
 
 def _adamw_in_place(grad: Tensor, mu: Tensor, nu: Tensor, weight: Tensor, *numbers: Any) -> None:
     mu_rate, nu_rate, eps, size, decay = numbers
-    late = [torch.tensor(1e30)]  # a step with no bias left to correct: the numbers have done that
+    # A step with no bias left to correct: the numbers have done that.
+    late = [torch.tensor(1e30, device=weight.device)]
     torch._fused_adamw_(
         *([weight], [grad], [mu], [nu], [], late),
         lr=-size,

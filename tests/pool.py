@@ -15,7 +15,9 @@ import torch.distributed as dist
 import fn_parallel as fp
 
 SECONDS = 240
-PRELOAD = ["fn_parallel.cli.main", "torch._inductor.compile_fx", "pytest"]  # once, for all ranks
+PRELOAD = ["fn_parallel.cli.main", "pytest"]  # once, for all ranks
+if not torch.cuda.is_available():  # importing it starts CUDA, which a forked rank cannot then use
+    PRELOAD.append("torch._inductor.compile_fx")
 
 
 class Pool:

@@ -74,12 +74,13 @@ SPECS = {
 
 
 EVERY_EXPERT = {"num_experts_per_tok": 3, "n_routed_experts": 3, "n_group": 1, "topk_group": 1}
+LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 20, "v_head_dim": 16}
 CONFIGS = {
     "llama": ALIGNED | {"tie_word_embeddings": True},
     "qwen3_moe": MOE,
     "gpt2": {"hidden_size": 48, "n_positions": LENGTH},
     "qwen2": ALIGNED | {"sliding_window": LENGTH // 3},
-    "deepseek_v3": ALIGNED | EVERY_EXPERT | {"moe_intermediate_size": 32},
+    "deepseek_v3": ALIGNED | EVERY_EXPERT | LATENT | {"moe_intermediate_size": 32},
 }
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 OTHERS = [("1-single", "gpt2"), ("1-single", "deepseek_v3"), ("2-gathered-keys", "qwen2")]
@@ -143,6 +144,21 @@ def three_steps(spec, mesh, folder):
 
 
 SPARSE = MOE | {"num_experts": 4, "num_experts_per_tok": 2}
+
+
+def dropped(spec, mesh, folder, precision):
+    with fast_path():
+        return jobs.gradients(spec, mesh, folder, oracle.rows(4, LENGTH), 1, precision)["grads"]
+
+
+@needs_gpu
+def test_compiled_dropout_draws_the_plain_paths_masks(ranks, reference):
+    rates = dict.fromkeys(["embd_pdrop", "attn_pdrop", "resid_pdrop"], 0.2)
+    folder = reference("gpt2", **CONFIGS["gpt2"], **rates).folder
+    (got,), (exact,) = (ranks(SPECS["1-single"], dropped, folder, x) for x in (HALF, "fp64"))
+    assert (
+        max(oracle.relative_error(got[p], x) for p, x in exact.items() if x.norm() > 1e-12) < 5e-2
+    )
 
 
 def test_one_graph_serves_all_layers_and_steps_and_the_host_never_waits(ranks, reference):

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 import fn_parallel as fp
 from fn_parallel import ops
 from fn_parallel.core import fast
-from fn_parallel.ops import attention, loss, masked, rotary
+from fn_parallel.core.sums import GradientSum
+from fn_parallel.ops import attention, loss, masked, mlp, rotary
 from fn_parallel.ops.attention import Mask
 
 GPU = torch.cuda.is_available()
@@ -59,13 +60,27 @@ def test_rotary_kernel(shape, normed):
     assert_as_accurate(through(ops.rotate), through(rotary.plain), inputs)
 
 
+class Drain(torch.autograd.Function):
+    """The sink of a weight's sum, which hands that sum to autograd as the weight's gradient."""
+
+    @staticmethod
+    def forward(ctx, w, total):
+        ctx.total = total
+        return total.sink.clone()
+
+    @staticmethod
+    def backward(ctx, _):
+        return ctx.total.take(), None
+
+
 def as_head(w):
     described = fp.Param((fp.Dim("vocab", len(w)), w.shape[1]), 0.0)
     return fp.Sharded(w, fp.Spec(mesh={"a": 1}).resolve(described, fp.Mesh({"a": 1}), w.dtype))
 
 
 @pytest.mark.parametrize(("tokens", "vocab"), [(5, 3), (37, 1001), (9, 40_003)])
-def test_loss_kernel(tokens, vocab):
+def test_loss_kernel(tokens, vocab, monkeypatch):
+    monkeypatch.setattr(fast, "beats_cublas", lambda device: False)
     targets = torch.randint(vocab, (tokens,), device=DEVICE)
     targets[1::3], targets[0] = -100, vocab - 1
     with mock.patch.object(loss, "CHUNK", 8 * vocab):
@@ -75,6 +90,43 @@ def test_loss_kernel(tokens, vocab):
             [draw(tokens, 24), draw(vocab, 24)],
             truth=lambda x, w: F.cross_entropy(x @ w.mT, targets, reduction="sum"),
         )
+
+
+@pytest.mark.parametrize("gain", [1, 16], ids=["usual", "logits that overflow"])
+@pytest.mark.parametrize(("tokens", "vocab", "size"), [(5, 3, 8), (133, 515, 72), (37, 512, 64)])
+def test_the_heads_matmul_gives_the_loss(tokens, vocab, size, gain, monkeypatch):
+    """It needs bf16's range. The interpreter lacks that type, and has float32 stand in."""
+    targets = torch.randint(vocab, (tokens,), device=DEVICE)
+    targets[1::3], targets[0] = -100, vocab - 1
+    inputs = [draw(tokens, size) * gain, draw(vocab, size) / 2]
+    monkeypatch.setattr(fast, "applies", lambda x: True)
+
+    def fused(x, w):
+        return ops.cross_entropy(x, as_head(w), targets)
+
+    def truth(x, w):
+        return F.cross_entropy(x @ w.mT, targets, reduction="sum")
+
+    if GPU:
+        assert_as_accurate(fused, lambda x, w: loss.plain(x, as_head(w), targets), inputs, truth)
+    else:
+        exact = results(truth, inputs, torch.float64)
+        for got, expected in zip(results(fused, inputs, torch.float32), exact, strict=True):
+            assert (got - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize(("tokens", "size", "width"), [(3, 8, 8), (131, 72, 264), (9, 64, 256)])
+def test_swiglu_kernels(tokens, size, width):
+    def fused(x, *matrices):
+        sums = [GradientSum(w.shape, w.dtype, w.device) for w in matrices]
+        sinks = [Drain.apply(w, total) for w, total in zip(matrices, sums, strict=True)]
+        return mlp.swiglu(x, *map(fp.Sharded, matrices, [None] * 3, sinks))
+
+    def plain(x, gate, up, down):
+        return (F.silu(x @ gate.mT) * (x @ up.mT)) @ down.mT
+
+    shapes = (width, size), (width, size), (size, width)
+    assert_as_accurate(fused, plain, [draw(tokens, size), *(draw(*shape) / 4 for shape in shapes)])
 
 
 @pytest.mark.parametrize(("tokens", "experts", "k"), [(1, 1, 1), (37, 5, 5), (70, 130, 8)])
@@ -125,7 +177,9 @@ def test_fused_attention(shape, kind):
 
 @needs_gpu
 def test_kernels_reach_past_two_to_the_31_elements():
+    from fn_parallel.ops.kernels import head
     from fn_parallel.ops.kernels import loss as loss_kernel
+    from fn_parallel.ops.kernels import mlp as mlp_kernels
     from fn_parallel.ops.kernels import rotary as rotary_kernel
 
     x = torch.randn(1, 2**19 + 3, 32, 128, device=DEVICE, dtype=HALF)
@@ -144,6 +198,21 @@ def test_kernels_reach_past_two_to_the_31_elements():
         out = attention.attend(*[q[rows]] * 3, Mask(positions[rows]))
         passes.append(torch.cat([out[-1], torch.autograd.grad(out, q, q[rows])[0][-1]]))
     assert torch.equal(*passes)
+
+    del q, out, passes
+    few, w = draw(2**18 + 3, 64), draw(3, 8192, 64) / 8
+    targets, down = torch.randint(8192, (len(few),), device=DEVICE), w[2].view(64, 8192)
+
+    def dense(rows):
+        hidden, both = mlp_kernels.forward(few[rows], w[0], w[1])
+        grads, terms = mlp_kernels.backward(few[rows], down, both), hidden[-3:].clone()
+        return (
+            terms,
+            grads[:, -3:].clone(),
+            head.forward(few[rows], w[0], targets[rows])[1][-3:].clone(),
+        )
+
+    torch.testing.assert_close(dense(slice(None)), dense(slice(-3, None)))
 
     logits = x.view(-1, 4096)
     columns, small = torch.randint(4096, (len(logits),), device=DEVICE), logits[-3:].clone()

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import runs
 import torch
-from commands import ROOT, in_process, metrics
+from commands import ROOT, cli, in_process, metrics
 from pool import wholes
 
 import fn_parallel as fp
@@ -80,6 +80,20 @@ def test_n_steps_and_m_more_are_the_unbroken_runs_bits(ranks, file, out, keys):
     if "precision=fp16" in keys:  # an overflow before the stop moved the scale
         assert metrics(out)[3]["loss_scale"] < 2**16 and metrics(out)[0]["grad_norm"] is None
         assert not metrics(out)[-1]["skipped"]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize(("precision", "rate"), [("bf16", 0.1), ("fp16", 0.1), ("bf16", 0.0)])
+def test_on_a_gpu_so_are_those_of_fused_kernels_compiled_anew(tmp_path, reference, precision, rate):
+    sizes = {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 128}
+    file = runs.write(tmp_path, reference("qwen3_moe", **sizes, attention_dropout=rate).folder)
+    rows = torch.randint(37, (19, 1024), generator=torch.manual_seed(0)).tolist()
+    (tmp_path / "rows.jsonl").write_text("\n".join(json.dumps({"input_ids": x}) for x in rows))
+    keys = f"precision={precision}", "data.seq_len=1024", "deterministic=true"
+    for i, more in enumerate([f"out={tmp_path}/whole", "steps=3", "steps=8"]):
+        cli("train", file, *keys, more, env={"TORCHINDUCTOR_CACHE_DIR": f"{tmp_path}/cache-{i}"})
+    runs.assert_same(tmp_path / "out", tmp_path / "whole")
+    assert not metrics(tmp_path / "out")[-1].get("skipped")
 
 
 def test_a_run_continues_under_any_spec_and_sees_the_same_rows(ranks, file, out, unbroken):

@@ -59,6 +59,12 @@ def before_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0)
 
 
+@torch.compiler.assume_constant_result
+def beats_cublas(device: torch.device) -> bool:
+    """Whether our fused dense matmuls are the faster. They are tuned for Hopper alone."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+
+
 @lru_cache(maxsize=32)
 def compiled(fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
     limit = torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS)

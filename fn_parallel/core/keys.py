@@ -1,6 +1,7 @@
 """Random numbers as a pure function of a key and an element's global position."""
 
 import hashlib
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,11 @@ def fold_in(key: Tensor, data: int | str | Tensor) -> Tensor:
     """An independent key for each value of `data`: a step, a name, or a tensor of positions."""
     if isinstance(data, str):
         data = int.from_bytes(hashlib.sha256(data.encode()).digest()[:8], signed=True)
-    return _mix(_mix(torch.as_tensor(data, dtype=torch.int64)) ^ key)
+    if isinstance(data, int):
+        return _mix(key ^ _mix(data))
+    data = torch.as_tensor(data, dtype=torch.int64)
+    # Inductor would take sums with an `arange` for index arithmetic, and do them in 32 bits.
+    return _mix(_mix(data ^ 0 if torch.compiler.is_compiling() else data) ^ key)
 
 
 def uniform(key: Tensor, positions: Tensor) -> Tensor:
@@ -39,17 +44,17 @@ def threshold(rate: float) -> int:
     return int(rate * 2**64) - 2**63
 
 
-def _mix(x: Tensor) -> Tensor:
-    """SplitMix64's bijection. int64 arithmetic wraps as uint64's would."""
-    x = x + _signed(0x9E3779B97F4A7C15)
-    x = (x ^ _shift(x, 30)) * _signed(0xBF58476D1CE4E5B9)
-    x = (x ^ _shift(x, 27)) * _signed(0x94D049BB133111EB)
+def _mix(x: Any) -> Any:
+    """SplitMix64's bijection, of a tensor or an int. int64 arithmetic wraps as uint64's would."""
+    x = _signed(x + _signed(0x9E3779B97F4A7C15))
+    x = _signed((x ^ _shift(x, 30)) * _signed(0xBF58476D1CE4E5B9))
+    x = _signed((x ^ _shift(x, 27)) * _signed(0x94D049BB133111EB))
     return x ^ _shift(x, 31)
 
 
-def _shift(x: Tensor, bits: int) -> Tensor:
+def _shift(x: Any, bits: int) -> Any:
     return (x >> bits) & ((1 << 64 - bits) - 1)
 
 
-def _signed(x: int) -> int:
-    return (x + 2**63) % 2**64 - 2**63
+def _signed(x: Any) -> Any:
+    return (x + 2**63) % 2**64 - 2**63 if isinstance(x, int) else x

@@ -45,10 +45,10 @@ def scan(
     def start() -> Tensor:
         return x() if callable(x) else x
 
-    leaves = [_sharded(layer) for layer in layers]
-    pipeline = leaves[0][0].layout.pipeline if leaves and leaves[0] else None
-    if pipeline is None:
+    first = _sharded(layers[0]) if layers else []
+    if not first or (pipeline := first[0].layout.pipeline) is None:
         return _run(block, layers, start(), args)
+    leaves = [_sharded(layer) for layer in layers]
     stats: list[Any] = [None] * len(layers)
 
     def run(chunk: int, x: Tensor | None) -> Tensor:

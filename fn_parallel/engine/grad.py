@@ -14,7 +14,7 @@ from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Pipeline, Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Axes, Mesh
 from fn_parallel.core.reverse import check_derivatives, following_the_rule
-from fn_parallel.core.trees import Tree, leaves, tree_map, with_leaves
+from fn_parallel.core.trees import Tree, leaves, tree_map
 from fn_parallel.engine.blocks import gather
 from fn_parallel.engine.fusion import scaled, widened
 from fn_parallel.engine.pipeline import execute, sum_over_stages
@@ -55,9 +55,12 @@ def value_and_grad(
         if any(leaf.layout.mesh is not rows.mesh for leaf in masters.values()):
             raise InputError("the parameters and the batch must all be on the same mesh.")
 
+        _, structure = pytree.tree_flatten(params, lambda leaf: isinstance(leaf, Sharded))
+
         def like_params(named: Masters) -> Tree:
-            plain = {p: x.local for p, x in named.items() if not isinstance(given[p], Sharded)}
-            return with_leaves(params, named | plain)
+            return structure.unflatten(
+                [named[p] if isinstance(x, Sharded) else named[p].local for p, x in given.items()]
+            )
 
         def forward(weights: Masters, micro_batch: Any) -> Result:
             return _checked(loss(like_params(weights), micro_batch, *args))

@@ -13,7 +13,7 @@ from fn_parallel.core.mesh import Axes
 from fn_parallel.core.sums import GradientSum, token
 from fn_parallel.ops.weights import linear, write_product
 
-CHUNK = 2**29  # logits held at a time: 1 GiB in 16 bits
+CHUNK = 2**29  # logits held at a time, 1 GiB in 16 bits; or half of all, up to 4 times this
 CPU_ROWS = 256  # enough for a matmul to run at speed
 
 
@@ -89,6 +89,29 @@ def _chunk(logits: Tensor, targets: Tensor, head: Sharded, wanted: bool) -> tupl
     return torch.where(counted, lse - picked, 0), logits
 
 
+def _head_serves(x_TD: Tensor) -> bool:
+    suits = x_TD.dtype != torch.float16 and x_TD.shape[1] % 8 == 0
+    return suits and fast.applies(x_TD) and fast.beats_cublas(x_TD.device)
+
+
+@torch.library.custom_op("fn_parallel::head", mutates_args=())
+def _head(x: Tensor, w: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`_chunk` from the hidden states, with the gradient as a matrix and a factor for each row."""
+    from fn_parallel.ops.kernels import head
+
+    loss, dlogits, factor = head.forward(
+        x.contiguous(), w.contiguous(), targets.clamp(0, len(w) - 1)
+    )
+    counted = targets != IGNORE
+    return torch.where(counted, loss, 0), dlogits, torch.where(counted, factor, 0)[:, None]
+
+
+def _gpu_rows(tokens: int, width: int) -> int:
+    """Each chunk adds to the head's whole gradient, so fewer are faster."""
+    logits = min(max(CHUNK, tokens * width // 2), 4 * CHUNK)
+    return 1 << max(1, logits // width).bit_length() - 1
+
+
 class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -105,16 +128,25 @@ class _Chunked(torch.autograd.Function):
         dw = w.new_empty(w.shape, dtype=wide) if wanted and ctx.needs_input_grad[1] else None
         # From the widest slice, so that all ranks take as many chunks.
         widest = -(-head.layout.shape[0] // ctx.axes.size)
-        rows = 1 << max(1, CHUNK // widest).bit_length() - 1 if fast.on_gpu(x) else CPU_ROWS
-        losses = []
+        rows = _gpu_rows(len(x), widest) if fast.on_gpu(x) else CPU_ROWS
+        losses, fused = [], wanted and ctx.axes.size == 1 and _head_serves(x)
         for start in range(0, max(1, len(x)), rows):
             cut = slice(start, start + rows)
-            loss, dlogits = _chunk(x[cut] @ w.mT, targets[cut], head, wanted)
+            part, factor = x[cut], None
+            if fused:
+                loss, dlogits, factor = _head(part, w, targets[cut])
+            else:
+                loss, dlogits = _chunk(part @ w.mT, targets[cut], head, wanted)
             losses.append(loss)
             if dx is not None:
                 torch.mm(dlogits, w, out=dx[cut])
+                if factor is not None:
+                    dx[cut].mul_(factor)
             if dw is not None:
-                write_product(dw, dlogits.mT, x[cut], add=start > 0)
+                part = (
+                    part if factor is None else torch.mul(part, factor, out=torch.empty_like(part))
+                )
+                write_product(dw, dlogits.mT, part, add=start > 0)
             del dlogits
         ctx.dx, ctx.dw, ctx.dtype = dx, dw, w.dtype
         return torch.cat(losses).sum()

@@ -56,6 +56,13 @@ def linear(x_TI: Tensor, weight_OI: Sharded, wide: bool = False) -> Tensor:
     return _Linear.apply(x_TI, w_OI, weight_OI.sink, wide)
 
 
+def linears(x_TI: Tensor, a_OI: Sharded, b_OI: Sharded, c_OI: Sharded) -> tuple[Tensor, ...]:
+    """Three `linear`s of one input, whose gradient the matmuls themselves add up."""
+    if a_OI.sink is None or b_OI.sink is None or c_OI.sink is None or not fast.applies(x_TI):
+        return linear(x_TI, a_OI), linear(x_TI, b_OI), linear(x_TI, c_OI)
+    return _Linears.apply(x_TI, a_OI.local, b_OI.local, c_OI.local, a_OI.sink, b_OI.sink, c_OI.sink)
+
+
 def grouped_linear(x_PI: Tensor, weight_EOI: Sharded, sizes: list[int]) -> Tensor:
     """`linear` of each run of `sizes[e]` rows with matrix e."""
     if isinstance(p := weight_EOI, Adapted):
@@ -99,12 +106,12 @@ def write_product(out: Tensor, a: Tensor, b: Tensor, add: bool) -> None:
 
 
 @torch.library.custom_op("fn_parallel::add_weight_gradient", mutates_args=())
-def _add_weight_gradient(sink: Tensor, dy_TO: Tensor, x_TI: Tensor) -> Tensor:
+def add_weight_gradient(sink: Tensor, dy_TO: Tensor, x_TI: Tensor) -> Tensor:
     GradientSum.of(sink).write(write_product, dy_TO.mT, x_TI)
     return token()
 
 
-_add_weight_gradient.register_fake(lambda *_: token())
+add_weight_gradient.register_fake(lambda *_: token())
 
 
 @torch.library.custom_op("fn_parallel::wide_product", mutates_args=())
@@ -115,6 +122,18 @@ def _wide_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 _wide_product.register_fake(lambda a, b: a.new_empty(len(a), b.shape[1], dtype=fast.wide(a.dtype)))
+
+
+@torch.library.custom_op("fn_parallel::input_gradient", mutates_args=())
+def input_gradient(dys: list[Tensor], ws: list[Tensor]) -> Tensor:
+    """The sum of each `dy @ w`. The first is best the thinnest: it alone reads no sum."""
+    dx_TI = dys[0] @ ws[0]
+    for dy_TO, w_OI in zip(dys[1:], ws[1:], strict=True):
+        dx_TI.addmm_(dy_TO, w_OI)
+    return dx_TI
+
+
+input_gradient.register_fake(lambda dys, ws: dys[0] @ ws[0])
 
 
 class _Linear(torch.autograd.Function):
@@ -128,8 +147,31 @@ class _Linear(torch.autograd.Function):
         fast.refuse_second_order()
         x, w, sink = ctx.saved_tensors
         dy = dy.to(w.dtype)
-        done = _add_weight_gradient(sink, dy, x) if ctx.needs_input_grad[2] else None
+        done = add_weight_gradient(sink, dy, x) if ctx.needs_input_grad[2] else None
         return dy @ w if ctx.needs_input_grad[0] else None, None, done, None
+
+
+class _Linears(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        a: Tensor,
+        b: Tensor,
+        c: Tensor,
+        a_sink: Tensor,
+        b_sink: Tensor,
+        c_sink: Tensor,
+    ) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x, a, b, c, a_sink, b_sink, c_sink)
+        return x @ a.mT, x @ b.mT, x @ c.mT
+
+    @staticmethod
+    def backward(ctx: Any, da: Tensor, db: Tensor, dc: Tensor) -> Any:
+        fast.refuse_second_order()
+        x, a, b, c, *sinks = ctx.saved_tensors
+        done = [add_weight_gradient(s, dy, x) for s, dy in zip(sinks, (da, db, dc), strict=True)]
+        return input_gradient([dc, db, da], [c, b, a]), None, None, None, *done
 
 
 class _Grouped(torch.autograd.Function):

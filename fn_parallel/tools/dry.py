@@ -96,8 +96,6 @@ def as_on_a_gpu(meter: Meter) -> Iterator[None]:
     """The fast paths' own code runs. Only the compiler and the kernels' launches are left out."""
     from triton.runtime.jit import KernelInterface
 
-    from fn_parallel.ops.kernels import grouped
-
     def compiled(fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
         def run(*args: Any) -> Any:
             with mock.patch.object(meter, "compiled", True):
@@ -118,7 +116,6 @@ def as_on_a_gpu(meter: Meter) -> Iterator[None]:
         (fast, "on_gpu", lambda x: x.is_meta),
         (fast, "compiled", compiled),
         (KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None),
-        (grouped, "_stacked", lambda *_: (None, 0)),
         (torch.UntypedStorage, "resize_", resize),
         (F, "scaled_dot_product_attention", _attention),
     ]

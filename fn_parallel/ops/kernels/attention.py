@@ -30,9 +30,9 @@ class Tiling(NamedTuple):
 
 # For the output, the queries' gradient and the keys', by the widest head that they serve.
 HOPPER = {
-    64: (Tiling(128, 64, 3, 4), Tiling(128, 64, 3, 8), Tiling(64, 64, 3, 4)),
-    128: (Tiling(128, 64, 3, 8), Tiling(128, 64, 3, 8), Tiling(128, 32, 3, 8)),
-    256: (Tiling(128, 64, 2, 8), Tiling(128, 32, 2, 8), Tiling(64, 32, 2, 4)),
+    64: (Tiling(128, 64, 3, 8), Tiling(64, 64, 3, 4), Tiling(64, 64, 3, 4)),
+    128: (Tiling(128, 128, 3, 8), Tiling(128, 64, 3, 8), Tiling(64, 32, 3, 4)),
+    256: (Tiling(128, 64, 2, 8), Tiling(128, 32, 2, 8), Tiling(128, 32, 2, 8)),
 }
 PORTABLE = (Tiling(32, 32, 2, 4),) * 3  # under 99 KiB of shared memory
 

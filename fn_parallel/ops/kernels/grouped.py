@@ -7,30 +7,23 @@ Before Hopper there is no copy engine, and Triton lowers each descriptor to unpi
 single elements. Those cards take the plain twin.
 """
 
-from typing import NamedTuple
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fn_parallel.ops.kernels import rows
+from fn_parallel.ops.kernels.tiles import (
+    Tiling,
+    blocks,
+    halves,
+    place,
+    processors,
+    sigmoid,
+    stacked,
+)
 
-TILE = tl.constexpr(rows.TILE)
-# Programs that run together cover this many tiles of rows, so that they share weights in L2.
-BAND = tl.constexpr(8)
-
-
-class Tiling(NamedTuple):
-    """A program's share of a matmul: TILE x width outputs, `depth` terms of each sum at a time."""
-
-    width: int
-    depth: int
-    stages: int
-    warps: int
-
-
+TILE, BAND = tl.constexpr(rows.TILE), tl.constexpr(8)
 HOPPER = Tiling(width=256, depth=64, stages=4, warps=8)  # up to 225 KiB of shared memory
 PORTABLE = Tiling(width=128, depth=32, stages=4, warps=8)  # under 99 KiB
 
@@ -38,44 +31,6 @@ PORTABLE = Tiling(width=128, depth=32, stages=4, warps=8)  # under 99 KiB
 def _tiling(device: torch.device) -> Tiling:
     hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     return HOPPER if hopper else PORTABLE
-
-
-def _processors(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 3  # the interpreter
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-def _blocks(x: Tensor, *block: int) -> TensorDescriptor:
-    return TensorDescriptor.from_tensor(x, [1] * (x.ndim - len(block)) + list(block))
-
-
-def _stacked(a: Tensor, b: Tensor, block: list[int]) -> tuple[TensorDescriptor, int]:
-    """Describe two tensors as one, without a copy, and say whether `b` comes first in it.
-
-    The new leading dimension's stride is the distance between them, which cannot be negative.
-    """
-    swapped = b.data_ptr() < a.data_ptr()
-    distance = abs(b.data_ptr() - a.data_ptr())
-    if not 0 < distance < 2**40:  # the strides that the copy engine accepts
-        return _blocks(torch.stack([a, b]), *block), 0
-    strides = [distance // a.element_size(), *a.stride()]
-    return TensorDescriptor(b if swapped else a, [2, *a.shape], strides, block), int(swapped)
-
-
-@triton.jit
-def _place(index: tl.tensor, down: tl.tensor, across: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The row and column of a tile in a grid that is walked band by band."""
-    top = index // (across * BAND) * BAND
-    height = tl.minimum(down - top, BAND)
-    within = index - top * across
-    return top + within % height, within // height
-
-
-@triton.jit
-def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The left and right half of an accumulator. No value leaves its register."""
-    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
 @triton.jit
@@ -105,7 +60,7 @@ def _gate_and_up(
     HALF: tl.constexpr = w.block_shape[2]
     DEPTH: tl.constexpr = w.block_shape[3]
     across: tl.constexpr = (F + HALF - 1) // HALF
-    m, n = _place(tl.program_id(0), tl.num_programs(0) // across, across)
+    m, n = place(tl.program_id(0), tl.num_programs(0) // across, across, BAND)
     expert = tl.load(owners + m)
     token = tl.load(tokens + m * TILE + tl.arange(0, TILE))
     pair = tl.load(pairs + m * TILE + tl.arange(0, TILE))
@@ -118,11 +73,10 @@ def _gate_and_up(
         both = w.load([0, expert, n * HALF, d]).reshape(2 * HALF, DEPTH)
         total = tl.dot(_gather(x, token, d, D, DEPTH), both.T, total)
 
-    first, second = _halves(total)
+    first, second = halves(total)
     gate_up.store([swapped, m * TILE, n * HALF], first.to(hidden.dtype).reshape(1, TILE, HALF))
     gate_up.store([1 - swapped, m * TILE, n * HALF], second.to(hidden.dtype).reshape(1, TILE, HALF))
-    sigmoid = tl.sigmoid(tl.where(swapped == 0, first, second))
-    product = first * second * sigmoid * weight[:, None]
+    product = first * second * sigmoid(tl.where(swapped == 0, first, second)) * weight[:, None]
     hidden.store([m * TILE, n * HALF], product.to(hidden.dtype))
 
 
@@ -138,14 +92,14 @@ def gate_and_up(
     _, F, D = gate_EFD.shape
     width, depth, stages, warps = _tiling(x_TD.device)
     half = width // 2
-    w, swapped = _stacked(gate_EFD, up_EFD, [2, 1, half, depth])
+    w, swapped = stacked(gate_EFD, up_EFD, [2, 1, half, depth])
     hidden_RF = x_TD.new_empty(gate_up_2RF.shape[1:])
     _gate_and_up[(len(layout.owners) * triton.cdiv(F, half),)](
         x_TD,
         w,
         weights_TK,
-        _blocks(gate_up_2RF, rows.TILE, half),
-        _blocks(hidden_RF, rows.TILE, half),
+        blocks(gate_up_2RF, rows.TILE, half),
+        blocks(hidden_RF, rows.TILE, half),
         layout.owners,
         layout.tokens_R,
         layout.pairs_R,
@@ -180,7 +134,7 @@ def _matmul(
     down = tl.load(starts + experts) // TILE
     # One program for each processor, flattened: a tile's loads start under the last one's stores.
     for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
-        m, n = _place(index, down, across)
+        m, n = place(index, down, across, BAND)
         expert = tl.load(owners + m)
         if GATHER:
             token = tl.load(tokens + m * TILE + tl.arange(0, TILE))
@@ -197,7 +151,7 @@ def _matmul(
                 rhs = w.load([term ^ swapped, expert, k, n * WIDTH]).reshape(DEPTH, WIDTH)
             total = tl.dot(lhs, rhs, total)
         # Half at a time: a whole tile would not fit in shared memory beside the pipeline.
-        left, right = _halves(total)
+        left, right = halves(total)
         out.store([m * TILE, n * WIDTH], left.to(out.dtype))
         out.store([m * TILE, n * WIDTH + WIDTH // 2], right.to(out.dtype))
 
@@ -218,12 +172,12 @@ def matmul(
     E, inner, N = (ws[0].mT if transpose else ws[0]).shape
     width, depth, stages, warps = _tiling(a.device)
     block = [1, 1, width, depth] if transpose else [1, 1, depth, width]
-    w, swapped = _stacked(*ws, block) if len(ws) == 2 else (_blocks(ws[0][None], *block), 0)
+    w, swapped = stacked(*ws, block) if len(ws) == 2 else (blocks(ws[0][None], *block), 0)
     out_RN = a.new_empty(len(layout.tokens_R), N)
-    _matmul[(_processors(a.device),)](
-        a if gather else _blocks(a, rows.TILE, depth),
+    _matmul[(processors(a.device),)](
+        a if gather else blocks(a, rows.TILE, depth),
         w,
-        _blocks(out_RN, rows.TILE, width // 2),
+        blocks(out_RN, rows.TILE, width // 2),
         layout.starts,
         layout.owners,
         layout.tokens_R,
@@ -255,7 +209,7 @@ def _weight_gradient(
     DEPTH: tl.constexpr = h.block_shape[0]
     WIDTH: tl.constexpr = h.block_shape[1]
     across: tl.constexpr = (F + WIDTH - 1) // WIDTH
-    m, n = _place(tl.program_id(0), tl.num_programs(0) // across, across)
+    m, n = place(tl.program_id(0), tl.num_programs(0) // across, across, BAND)
     expert = tl.program_id(1)
 
     total = tl.zeros([TILE, WIDTH], tl.float32)
@@ -263,11 +217,11 @@ def _weight_gradient(
         token = tl.load(tokens + row + tl.arange(0, DEPTH))
         total = tl.dot(_gather(x, token, m * TILE, D, TILE).T, h.load([row, n * WIDTH]), total)
 
-    halves = _halves(total)
+    parts = halves(total)
     for i in tl.static_range(2):
         d, f = m * TILE, n * WIDTH + i * (WIDTH // 2)
         corner = [expert, f, d] if TRANSPOSE else [expert, d, f]
-        half = (halves[i].T if TRANSPOSE else halves[i]).reshape(out.block_shape)
+        half = (parts[i].T if TRANSPOSE else parts[i]).reshape(out.block_shape)
         if add:
             half += out.load(corner)
         out.store(corner, half.to(out.dtype))
@@ -288,8 +242,8 @@ def weight_gradient(
     block = (width // 2, rows.TILE) if transpose else (rows.TILE, width // 2)
     _weight_gradient[triton.cdiv(D, rows.TILE) * triton.cdiv(F, width), len(out)](
         x_TD,
-        _blocks(h_RF, depth, width),
-        _blocks(out, *block),
+        blocks(h_RF, depth, width),
+        blocks(out, *block),
         starts,
         tokens_R,
         int(add),

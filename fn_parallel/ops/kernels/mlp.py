@@ -1,0 +1,121 @@
+"""The two matmuls of a dense MLP that have SwiGLU as their last step, for Hopper.
+
+Tensors are contiguous, 16-byte aligned and in 16 bits, with D and F multiples of 8.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fn_parallel.ops.kernels.tiles import (
+    Tiling,
+    blocks,
+    halves,
+    place,
+    processors,
+    sigmoid,
+    stacked,
+)
+
+TILE, BAND = tl.constexpr(128), 8
+FORWARD, BACKWARD = Tiling(256, 64, stages=3, warps=8), Tiling(256, 64, stages=4, warps=8)
+
+
+@triton.jit(do_not_specialize=["tokens", "swapped"])
+def _hidden(
+    x: tl.tensor_descriptor,
+    w: tl.tensor_descriptor,
+    gate_up: tl.tensor_descriptor,
+    hidden: tl.tensor_descriptor,
+    tokens: tl.tensor,
+    swapped: tl.tensor,
+    D: tl.constexpr,
+    F: tl.constexpr,
+    BAND: tl.constexpr,
+) -> None:
+    HALF: tl.constexpr = w.block_shape[1]
+    DEPTH: tl.constexpr = w.block_shape[2]
+    across: tl.constexpr = (F + HALF - 1) // HALF
+    down = tl.cdiv(tokens, TILE)
+    for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
+        m, n = place(index, down, across, BAND)
+        total = tl.zeros([TILE, 2 * HALF], tl.float32)
+        for d in range(0, D, DEPTH):
+            both = w.load([0, n * HALF, d]).reshape(2 * HALF, DEPTH)
+            total = tl.dot(x.load([m * TILE, d]), both.T, total)
+        first, second = halves(total)
+        gate_up.store([swapped, m * TILE, n * HALF], first.to(x.dtype).reshape(1, TILE, HALF))
+        product = first * second * sigmoid(tl.where(swapped == 0, first, second))
+        gate_up.store([1 - swapped, m * TILE, n * HALF], second.to(x.dtype).reshape(1, TILE, HALF))
+        hidden.store([0, m * TILE, n * HALF], product.to(x.dtype).reshape(1, TILE, HALF))
+
+
+def forward(x_TD: Tensor, gate_FD: Tensor, up_FD: Tensor) -> tuple[Tensor, Tensor]:
+    """`silu(gate) * up`, and the two projections."""
+    (T, D), F, (width, depth, stages, warps) = x_TD.shape, len(gate_FD), FORWARD
+    w, swapped = stacked(gate_FD, up_FD, [2, width // 2, depth])
+    hidden_TF, gate_up_2TF = x_TD.new_empty(T, F), x_TD.new_empty(2, T, F)
+    # With blocks of one shape, the three stores share their shared memory.
+    outputs = [blocks(y, TILE.value, width // 2) for y in (gate_up_2TF, hidden_TF[None])]
+    _hidden[(processors(x_TD.device),)](
+        *(blocks(x_TD, TILE.value, depth), w, *outputs, T, swapped, D, F, BAND),
+        num_stages=stages,
+        num_warps=warps,
+    )
+    return hidden_TF, gate_up_2TF
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _projection_gradients(
+    dy: tl.tensor_descriptor,
+    w: tl.tensor_descriptor,
+    gates: tl.tensor,
+    ups: tl.tensor,
+    dgates: tl.tensor,
+    dups: tl.tensor,
+    tokens: tl.tensor,
+    D: tl.constexpr,
+    F: tl.constexpr,
+    BAND: tl.constexpr,
+) -> None:
+    DEPTH: tl.constexpr = w.block_shape[0]
+    WIDTH: tl.constexpr = w.block_shape[1]
+    PART: tl.constexpr = WIDTH // 4
+    across: tl.constexpr = (F + WIDTH - 1) // WIDTH
+    down = tl.cdiv(tokens, TILE)
+    for index in range(tl.program_id(0), down * across, tl.num_programs(0)):
+        m, n = place(index, down, across, BAND)
+        total = tl.zeros([TILE, WIDTH], tl.float32)
+        for d in range(0, D, DEPTH):
+            total = tl.dot(dy.load([m * TILE, d]), w.load([d, n * WIDTH]), total)
+        # A quarter at a time, to fit in registers, with the next one's loads already under way.
+        left, right = halves(total.to(dy.dtype))
+        parts = halves(left) + halves(right)
+        t, f = tl.arange(0, TILE)[:, None], tl.arange(0, PART)[None, :]
+        corner, at = tl.cast(m * TILE, tl.int64) * F + n * WIDTH, t * F + f
+        rows, room = t < tokens - m * TILE, F - n * WIDTH if F % WIDTH else WIDTH
+        next_gate = tl.load(gates + corner + at, rows & (f < room))
+        next_up = tl.load(ups + corner + at, rows & (f < room))
+        for i in tl.static_range(4):
+            gate, up = next_gate.to(tl.float32), next_up.to(tl.float32)
+            if i < 3:
+                ahead = rows & (f + (i + 1) * PART < room)
+                next_gate = tl.load(gates + corner + (i + 1) * PART + at, ahead)
+                next_up = tl.load(ups + corner + (i + 1) * PART + at, ahead)
+            dhidden, s, inside = parts[i].to(tl.float32), sigmoid(gate), f + i * PART < room
+            dgate = dhidden * up * (s + gate * s * (1 - s))
+            tl.store(dgates + corner + i * PART + at, dgate, rows & inside)
+            tl.store(dups + corner + i * PART + at, dhidden * (gate * s), rows & inside)
+
+
+def backward(dy_TD: Tensor, down_DF: Tensor, gate_up_2TF: Tensor) -> Tensor:
+    """The gradients of the two projections."""
+    (D, F), (width, depth, stages, warps) = down_DF.shape, BACKWARD
+    dgate_up_2TF = gate_up_2TF.new_empty(gate_up_2TF.shape)
+    _projection_gradients[(processors(dy_TD.device),)](
+        *(blocks(dy_TD, TILE.value, depth), blocks(down_DF, depth, width)),
+        *(*gate_up_2TF, *dgate_up_2TF, len(dy_TD), D, F, BAND),
+        num_stages=stages,
+        num_warps=warps,
+    )
+    return dgate_up_2TF

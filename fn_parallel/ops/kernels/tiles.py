@@ -1,0 +1,70 @@
+"""What the matmul kernels share."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+class Tiling(NamedTuple):
+    """A program's share of a matmul: 128 x width outputs, `depth` terms of each sum at a time."""
+
+    width: int
+    depth: int
+    stages: int
+    warps: int
+
+
+def processors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 3  # the interpreter
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def blocks(x: Tensor, *block: int) -> TensorDescriptor:
+    return TensorDescriptor.from_tensor(x, [1] * (x.ndim - len(block)) + list(block))
+
+
+def stacked(a: Tensor, b: Tensor, block: list[int]) -> tuple[TensorDescriptor, int]:
+    """Describe two tensors as one, without a copy, and say whether `b` comes first in it.
+
+    The new leading dimension's stride is the distance between them, which cannot be negative.
+    """
+    swapped = b.data_ptr() < a.data_ptr()
+    distance = abs(b.data_ptr() - a.data_ptr())
+    if not (a.is_meta or 0 < distance < 2**40):  # the strides that the copy engine accepts
+        return blocks(torch.stack([a, b]), *block), 0
+    strides = [distance // a.element_size(), *a.stride()]
+    return TensorDescriptor(b if swapped else a, [2, *a.shape], strides, block), int(swapped)
+
+
+@triton.jit
+def place(
+    index: tl.tensor, down: tl.tensor, across: tl.tensor, BAND: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's row and column. Programs walk BAND rows together, and so share weights in L2."""
+    top = index // (across * BAND) * BAND
+    height = tl.minimum(down - top, BAND)
+    within = index - top * across
+    return top + within % height, within // height
+
+
+@triton.jit
+def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The left and right half of an accumulator. No value leaves its register."""
+    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """From the card's own tanh: the tensor cores stand idle for as long as this takes."""
+    if INTERPRETED:
+        return tl.sigmoid(x)
+    else:
+        asm: tl.constexpr = "tanh.approx.f32 $0, $1;"
+        return 0.5 + 0.5 * tl.inline_asm_elementwise(asm, "=r,r", [0.5 * x], tl.float32, True, 1)

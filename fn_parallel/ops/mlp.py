@@ -1,0 +1,70 @@
+"""The SwiGLU MLP, with its activation inside the matmuls beside it."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fn_parallel.core import fast
+from fn_parallel.core.layout import Sharded
+from fn_parallel.ops.weights import add_weight_gradient, input_gradient, linear
+
+
+def swiglu(x_TD: Tensor, gate_FD: Sharded, up_FD: Sharded, down_DF: Sharded) -> Tensor:
+    trained = gate_FD.sink is not None and up_FD.sink is not None and down_DF.sink is not None
+    if trained and fast.applies(x_TD) and fast.beats_cublas(x_TD.device):
+        gate, up, down = gate_FD.local, up_FD.local, down_DF.local
+        if gate.shape[0] % 8 == 0 and gate.shape[1] % 8 == 0 and gate.numel() > 0:
+            return _Fused.apply(x_TD, gate, up, down, gate_FD.sink, up_FD.sink, down_DF.sink)
+    return plain(x_TD, gate_FD, up_FD, down_DF)
+
+
+def plain(x_TD: Tensor, gate_FD: Sharded, up_FD: Sharded, down_DF: Sharded) -> Tensor:
+    return linear(F.silu(linear(x_TD, gate_FD)) * linear(x_TD, up_FD), down_DF)
+
+
+@torch.library.custom_op("fn_parallel::swiglu", mutates_args=())
+def _forward(x: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    from fn_parallel.ops.kernels import mlp
+
+    return mlp.forward(x.contiguous(), gate.contiguous(), up.contiguous())
+
+
+@torch.library.custom_op("fn_parallel::swiglu_backward", mutates_args=())
+def _backward(dy: Tensor, down: Tensor, gate_up: Tensor) -> Tensor:
+    from fn_parallel.ops.kernels import mlp
+
+    return mlp.backward(dy.contiguous(), down.contiguous(), gate_up)
+
+
+_forward.register_fake(
+    lambda x, gate, _: (x.new_empty(len(x), len(gate)), x.new_empty(2, len(x), len(gate)))
+)
+_backward.register_fake(lambda _, __, gate_up: torch.empty_like(gate_up))
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        gate: Tensor,
+        up: Tensor,
+        down: Tensor,
+        gate_sink: Tensor,
+        up_sink: Tensor,
+        down_sink: Tensor,
+    ) -> Tensor:
+        hidden, gate_up = _forward(x, gate, up)
+        ctx.save_for_backward(x, hidden, gate_up, gate, up, down, gate_sink, up_sink, down_sink)
+        return hidden @ down.mT
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        fast.refuse_second_order()
+        x, hidden, gate_up, gate, up, down, gate_sink, up_sink, down_sink = ctx.saved_tensors
+        down_done = add_weight_gradient(down_sink, dy, hidden)
+        dgate, dup = _backward(dy, down, gate_up).unbind()
+        done = add_weight_gradient(gate_sink, dgate, x), add_weight_gradient(up_sink, dup, x)
+        return input_gradient([dgate, dup], [gate, up]), None, None, None, *done, down_done

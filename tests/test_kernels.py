@@ -92,6 +92,7 @@ def test_loss_kernel(tokens, vocab, monkeypatch):
         )
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize("gain", [1, 16], ids=["usual", "logits that overflow"])
 @pytest.mark.parametrize(("tokens", "vocab", "size"), [(5, 3, 8), (133, 515, 72), (37, 512, 64)])
 def test_the_heads_matmul_gives_the_loss(tokens, vocab, size, gain, monkeypatch):
@@ -115,8 +116,11 @@ def test_the_heads_matmul_gives_the_loss(tokens, vocab, size, gain, monkeypatch)
             assert (got - expected).norm() < 1e-5 * expected.norm()
 
 
+@pytest.mark.parametrize("few", [0, 1000], ids=["kept", "made again"])
 @pytest.mark.parametrize(("tokens", "size", "width"), [(3, 8, 8), (131, 72, 264), (9, 64, 256)])
-def test_swiglu_kernels(tokens, size, width):
+def test_swiglu_kernels(tokens, size, width, few, monkeypatch):
+    monkeypatch.setattr(mlp, "FEW_TOKENS", few)
+
     def fused(x, *matrices):
         sums = [GradientSum(w.shape, w.dtype, w.device) for w in matrices]
         sinks = [Drain.apply(w, total) for w, total in zip(matrices, sums, strict=True)]
@@ -205,7 +209,7 @@ def test_kernels_reach_past_two_to_the_31_elements():
 
     def dense(rows):
         hidden, both = mlp_kernels.forward(few[rows], w[0], w[1])
-        grads, terms = mlp_kernels.backward(few[rows], down, both), hidden[-3:].clone()
+        grads, terms = mlp_kernels.backward(few[rows], down, both, True), hidden[-3:].clone()
         return (
             terms,
             grads[:, -3:].clone(),

@@ -13,6 +13,7 @@ from pool import wholes
 
 import fn_parallel as fp
 from fn_parallel import models, optim
+from fn_parallel.cli.train import _deterministic
 from fn_parallel.engine.buckets import Bucket
 
 SPEC = {
@@ -48,7 +49,7 @@ def before_reduction(model, params, batch):
         found.update({path: total.so_far().clone() for path, total in bucket.sums.items()})
         return reduce(bucket, last)
 
-    with mock.patch.object(Bucket, "reduce", watched):
+    with mock.patch.object(Bucket, "reduce", watched), _deterministic():  # a GPU has atomics
         fp.value_and_grad(loss)(params, batch)
     return found
 

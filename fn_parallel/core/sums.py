@@ -26,7 +26,7 @@ class GradientSum:
     def __init__(self, shape: tuple[int, ...], first: torch.dtype, device: torch.device) -> None:
         self.shape, self.first, self.device = shape, first, device
         self.total: Tensor | None = None
-        self.sink = torch.tensor(id(self), dtype=torch.float64, requires_grad=True)
+        self.sink = torch.scalar_tensor(id(self), dtype=torch.float64, requires_grad=True)
         self.deferred: list[Callable[[], None]] | None = None  # where `write` puts off its work
         _BY_ID[id(self)] = self
 

@@ -10,6 +10,9 @@ from fn_parallel.core import fast
 from fn_parallel.core.layout import Sharded
 from fn_parallel.ops.weights import add_weight_gradient, input_gradient, linear
 
+# Up to this many tokens, as where memory is short, the backward pass makes the activation again.
+FEW_TOKENS = 8192
+
 
 def swiglu(x_TD: Tensor, gate_FD: Sharded, up_FD: Sharded, down_DF: Sharded) -> Tensor:
     trained = gate_FD.sink is not None and up_FD.sink is not None and down_DF.sink is not None
@@ -32,16 +35,16 @@ def _forward(x: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @torch.library.custom_op("fn_parallel::swiglu_backward", mutates_args=())
-def _backward(dy: Tensor, down: Tensor, gate_up: Tensor) -> Tensor:
+def _backward(dy: Tensor, down: Tensor, gate_up: Tensor, again: bool) -> Tensor:
     from fn_parallel.ops.kernels import mlp
 
-    return mlp.backward(dy.contiguous(), down.contiguous(), gate_up)
+    return mlp.backward(dy.contiguous(), down.contiguous(), gate_up, again)
 
 
 _forward.register_fake(
     lambda x, gate, _: (x.new_empty(len(x), len(gate)), x.new_empty(2, len(x), len(gate)))
 )
-_backward.register_fake(lambda _, __, gate_up: torch.empty_like(gate_up))
+_backward.register_fake(lambda _, __, both, again: both.new_empty(2 + again, *both.shape[1:]))
 
 
 class _Fused(torch.autograd.Function):
@@ -57,14 +60,15 @@ class _Fused(torch.autograd.Function):
         down_sink: Tensor,
     ) -> Tensor:
         hidden, gate_up = _forward(x, gate, up)
-        ctx.save_for_backward(x, hidden, gate_up, gate, up, down, gate_sink, up_sink, down_sink)
+        kept = hidden if len(x) > FEW_TOKENS else None
+        ctx.save_for_backward(x, kept, gate_up, gate, up, down, gate_sink, up_sink, down_sink)
         return hidden @ down.mT
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         fast.refuse_second_order()
         x, hidden, gate_up, gate, up, down, gate_sink, up_sink, down_sink = ctx.saved_tensors
-        down_done = add_weight_gradient(down_sink, dy, hidden)
-        dgate, dup = _backward(dy, down, gate_up).unbind()
+        dgate, dup, *again = _backward(dy, down, gate_up, hidden is None).unbind()
+        down_done = add_weight_gradient(down_sink, dy, again[0] if again else hidden)
         done = add_weight_gradient(gate_sink, dgate, x), add_weight_gradient(up_sink, dup, x)
         return input_gradient([dgate, dup], [gate, up]), None, None, None, *done, down_done

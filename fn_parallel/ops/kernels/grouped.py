@@ -13,15 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fn_parallel.ops.kernels import rows
-from fn_parallel.ops.kernels.tiles import (
-    Tiling,
-    blocks,
-    halves,
-    place,
-    processors,
-    sigmoid,
-    stacked,
-)
+from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, place, processors, stacked
 
 TILE, BAND = tl.constexpr(rows.TILE), tl.constexpr(8)
 HOPPER = Tiling(width=256, depth=64, stages=4, warps=8)  # up to 225 KiB of shared memory
@@ -76,7 +68,8 @@ def _gate_and_up(
     first, second = halves(total)
     gate_up.store([swapped, m * TILE, n * HALF], first.to(hidden.dtype).reshape(1, TILE, HALF))
     gate_up.store([1 - swapped, m * TILE, n * HALF], second.to(hidden.dtype).reshape(1, TILE, HALF))
-    product = first * second * sigmoid(tl.where(swapped == 0, first, second)) * weight[:, None]
+    sigmoid = tl.sigmoid(tl.where(swapped == 0, first, second))
+    product = first * second * sigmoid * weight[:, None]
     hidden.store([m * TILE, n * HALF], product.to(hidden.dtype))
 
 

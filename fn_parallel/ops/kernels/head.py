@@ -14,7 +14,7 @@ from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, place, process
 
 TILE, BAND = tl.constexpr(128), 16
 LOG2_E = tl.constexpr(1.4426950408889634)
-TILING = Tiling(256, 64, stages=4, warps=8)
+TILING = Tiling(width=256, depth=64, stages=3, warps=8)
 LIMIT = 50.0  # of a logit over its row's reference
 
 

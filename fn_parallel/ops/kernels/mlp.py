@@ -7,18 +7,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fn_parallel.ops.kernels.tiles import (
-    Tiling,
-    blocks,
-    halves,
-    place,
-    processors,
-    sigmoid,
-    stacked,
-)
+from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, place, processors, stacked
 
 TILE, BAND = tl.constexpr(128), 8
-FORWARD, BACKWARD = Tiling(256, 64, stages=3, warps=8), Tiling(256, 64, stages=4, warps=8)
+TILING = Tiling(width=256, depth=64, stages=4, warps=8)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor) -> tl.tensor:
+    """From the card's own tanh: the tensor cores stand idle for as long as this takes."""
+    if INTERPRETED:
+        return tl.sigmoid(x)
+    else:
+        asm: tl.constexpr = "tanh.approx.f32 $0, $1;"
+        return 0.5 + 0.5 * tl.inline_asm_elementwise(asm, "=r,r", [0.5 * x], tl.float32, True, 1)
 
 
 @triton.jit(do_not_specialize=["tokens", "swapped"])
@@ -45,14 +48,14 @@ def _hidden(
             total = tl.dot(x.load([m * TILE, d]), both.T, total)
         first, second = halves(total)
         gate_up.store([swapped, m * TILE, n * HALF], first.to(x.dtype).reshape(1, TILE, HALF))
-        product = first * second * sigmoid(tl.where(swapped == 0, first, second))
+        product = first * second * _sigmoid(tl.where(swapped == 0, first, second))
         gate_up.store([1 - swapped, m * TILE, n * HALF], second.to(x.dtype).reshape(1, TILE, HALF))
         hidden.store([0, m * TILE, n * HALF], product.to(x.dtype).reshape(1, TILE, HALF))
 
 
 def forward(x_TD: Tensor, gate_FD: Tensor, up_FD: Tensor) -> tuple[Tensor, Tensor]:
     """`silu(gate) * up`, and the two projections."""
-    (T, D), F, (width, depth, stages, warps) = x_TD.shape, len(gate_FD), FORWARD
+    (T, D), F, (width, depth, stages, warps) = x_TD.shape, len(gate_FD), TILING
     w, swapped = stacked(gate_FD, up_FD, [2, width // 2, depth])
     hidden_TF, gate_up_2TF = x_TD.new_empty(T, F), x_TD.new_empty(2, T, F)
     # With blocks of one shape, the three stores share their shared memory.
@@ -73,6 +76,7 @@ def _projection_gradients(
     ups: tl.tensor,
     dgates: tl.tensor,
     dups: tl.tensor,
+    hidden: tl.tensor,  # or None
     tokens: tl.tensor,
     D: tl.constexpr,
     F: tl.constexpr,
@@ -102,20 +106,22 @@ def _projection_gradients(
                 ahead = rows & (f + (i + 1) * PART < room)
                 next_gate = tl.load(gates + corner + (i + 1) * PART + at, ahead)
                 next_up = tl.load(ups + corner + (i + 1) * PART + at, ahead)
-            dhidden, s, inside = parts[i].to(tl.float32), sigmoid(gate), f + i * PART < room
+            dhidden, s, inside = parts[i].to(tl.float32), _sigmoid(gate), f + i * PART < room
             dgate = dhidden * up * (s + gate * s * (1 - s))
             tl.store(dgates + corner + i * PART + at, dgate, rows & inside)
             tl.store(dups + corner + i * PART + at, dhidden * (gate * s), rows & inside)
+            if hidden is not None:
+                tl.store(hidden + corner + i * PART + at, gate * s * up, rows & inside)
 
 
-def backward(dy_TD: Tensor, down_DF: Tensor, gate_up_2TF: Tensor) -> Tensor:
-    """The gradients of the two projections."""
-    (D, F), (width, depth, stages, warps) = down_DF.shape, BACKWARD
-    dgate_up_2TF = gate_up_2TF.new_empty(gate_up_2TF.shape)
+def backward(dy_TD: Tensor, down_DF: Tensor, gate_up_2TF: Tensor, again: bool) -> Tensor:
+    """The gradients of the two projections; and after them, with `again`, `silu(gate) * up`."""
+    (D, F), (width, depth, stages, warps) = down_DF.shape, TILING
+    out = gate_up_2TF.new_empty(2 + again, len(dy_TD), F)
     _projection_gradients[(processors(dy_TD.device),)](
         *(blocks(dy_TD, TILE.value, depth), blocks(down_DF, depth, width)),
-        *(*gate_up_2TF, *dgate_up_2TF, len(dy_TD), D, F, BAND),
+        *(*gate_up_2TF, out[0], out[1], out[2] if again else None, len(dy_TD), D, F, BAND),
         num_stages=stages,
         num_warps=warps,
     )
-    return dgate_up_2TF
+    return out

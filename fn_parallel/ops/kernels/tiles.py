@@ -8,8 +8,6 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-
 
 class Tiling(NamedTuple):
     """A program's share of a matmul: 128 x width outputs, `depth` terms of each sum at a time."""
@@ -58,13 +56,3 @@ def place(
 def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The left and right half of an accumulator. No value leaves its register."""
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
-
-
-@triton.jit
-def sigmoid(x: tl.tensor) -> tl.tensor:
-    """From the card's own tanh: the tensor cores stand idle for as long as this takes."""
-    if INTERPRETED:
-        return tl.sigmoid(x)
-    else:
-        asm: tl.constexpr = "tanh.approx.f32 $0, $1;"
-        return 0.5 + 0.5 * tl.inline_asm_elementwise(asm, "=r,r", [0.5 * x], tl.float32, True, 1)

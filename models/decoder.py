@@ -22,7 +22,7 @@ from fn_parallel.models.context import (
     row_keys,
     sequence_of,
 )
-from fn_parallel.models.layers import mlp, norm
+from fn_parallel.models.layers import fork, mlp, norm
 from fn_parallel.models.moe import Balancing, Routing, moe, penalties
 from fn_parallel.models.tree import Decoder, Layer
 from fn_parallel.ops.cache import Cache
@@ -57,9 +57,10 @@ def block(
     layer: tuple[Layer, Place], x_TD: Tensor, c: Config, at: Context
 ) -> tuple[Tensor, Routing | None]:
     (p, place), routing = layer, None
-    y_TD = attention(p.attn, norm(x_TD, p.attn_norm, p.attn_norm_bias, c.norm_eps), c, at, place)
+    x_TD, y_TD = fork(x_TD, p.attn_norm, p.attn_norm_bias, c.norm_eps)
+    y_TD = attention(p.attn, y_TD, c, at, place)
     x_TD = x_TD + dropout(y_TD, c.dropout.residual, place.keys_B, 0, at)
-    y_TD = norm(x_TD, p.mlp_norm, p.mlp_norm_bias, c.norm_eps)
+    x_TD, y_TD = fork(x_TD, p.mlp_norm, p.mlp_norm_bias, c.norm_eps)
     if p.mlp is not None:
         y_TD = mlp(p.mlp, y_TD, c, at.axes)
     elif p.moe is not None:

@@ -9,6 +9,7 @@ from fn_parallel.core.collectives import collect, spread
 from fn_parallel.models.config import Config
 from fn_parallel.models.tree import MLP
 from fn_parallel.ops.mlp import swiglu
+from fn_parallel.ops.norm import branch
 
 
 def norm(x_TD: Tensor, weight_D: Sharded, bias_D: Sharded | None, eps: float) -> Tensor:
@@ -18,6 +19,15 @@ def norm(x_TD: Tensor, weight_D: Sharded, bias_D: Sharded | None, eps: float) ->
         centred_TD = x_TD - x_TD.mean(-1, keepdim=True)
         return norm(centred_TD, weight_D, None, eps) + bias_D.local
     return F.layer_norm(x_TD, x_TD.shape[-1:], weight_D.local, bias_D.local, eps)
+
+
+def fork(
+    x_TD: Tensor, weight_D: Sharded, bias_D: Sharded | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    """The residual stream, and its norm for a branch."""
+    if bias_D is None:
+        return branch(x_TD, weight_D.local, eps)
+    return x_TD, norm(x_TD, weight_D, bias_D, eps)
 
 
 def mlp(p: MLP, x_TD: Tensor, c: Config, token_axes: Axes) -> Tensor:

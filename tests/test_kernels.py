@@ -10,7 +10,7 @@ import fn_parallel as fp
 from fn_parallel import ops
 from fn_parallel.core import fast
 from fn_parallel.core.sums import GradientSum
-from fn_parallel.ops import attention, loss, masked, mlp, rotary
+from fn_parallel.ops import attention, loss, masked, mlp, norm, rotary
 from fn_parallel.ops.attention import Mask
 
 GPU = torch.cuda.is_available()
@@ -58,6 +58,14 @@ def test_rotary_kernel(shape, normed):
 
     inputs = [draw(*shape), draw(shape[3])][: 1 + normed]
     assert_as_accurate(through(ops.rotate), through(rotary.plain), inputs)
+
+
+@pytest.mark.parametrize("shape", [(1, 6), (29, 200), *[(1031, 2048), (700, 7168)] * GPU])
+def test_norm_kernel(shape):
+    def through(fn):
+        return lambda x, weight: torch.cat(fn(x, weight, 1e-6))
+
+    assert_as_accurate(through(norm.branch), through(norm.plain), [draw(*shape), draw(shape[1])])
 
 
 class Drain(torch.autograd.Function):
@@ -184,6 +192,7 @@ def test_kernels_reach_past_two_to_the_31_elements():
     from fn_parallel.ops.kernels import head
     from fn_parallel.ops.kernels import loss as loss_kernel
     from fn_parallel.ops.kernels import mlp as mlp_kernels
+    from fn_parallel.ops.kernels import norm as norm_kernel
     from fn_parallel.ops.kernels import rotary as rotary_kernel
 
     x = torch.randn(1, 2**19 + 3, 32, 128, device=DEVICE, dtype=HALF)
@@ -204,6 +213,10 @@ def test_kernels_reach_past_two_to_the_31_elements():
     assert torch.equal(*passes)
 
     del q, out, passes
+    wide, gain = x.view(-1, 4096), draw(4096)
+    ends = [norm_kernel.backward(y, y, y, gain, 1e-6)[0][-3:].clone() for y in (wide, wide[-3:])]
+    assert torch.equal(*ends)
+
     few, w = draw(2**18 + 3, 64), draw(3, 8192, 64) / 8
     targets, down = torch.randint(8192, (len(few),), device=DEVICE), w[2].view(64, 8192)
 
@@ -218,7 +231,7 @@ def test_kernels_reach_past_two_to_the_31_elements():
 
     torch.testing.assert_close(dense(slice(None)), dense(slice(-3, None)))
 
-    logits = x.view(-1, 4096)
+    logits = wide
     columns, small = torch.randint(4096, (len(logits),), device=DEVICE), logits[-3:].clone()
     stats = loss_kernel.statistics(logits, columns, columns >= 0, overwrite=True)
     last = columns[-3:].clone()

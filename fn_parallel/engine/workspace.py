@@ -6,6 +6,7 @@ pass reaches a block, every weight that was first read after that block has its 
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 
 import torch
@@ -21,12 +22,19 @@ from fn_parallel.engine.buckets import Bucket, into_buckets
 class Unit:
     """A block's leaves, or those before or after the blocks."""
 
-    buckets: list[Bucket]
+    masters: dict[str, Sharded]
+    micro_batches: int
     is_block: bool
     chunks: list[int]  # those on this stage that read it
     passes: int  # that have yet to add to its gradient
     # Passes that read it outside the block loop, which alone knows when to gather again.
     pins: set["Pass"] = field(default_factory=set)
+
+    @cached_property
+    def buckets(self) -> list[Bucket]:
+        """Made when first needed, by when the GPU has work."""
+        with torch._C._DisableFuncTorch():  # they outlive any transform within the loss
+            return into_buckets(self.masters, self.micro_batches)
 
     def fetch(self) -> None:
         for bucket in self.buckets:
@@ -98,22 +106,24 @@ class Workspace:
             some = {path: masters[path] for path in paths}
             stages = next(iter(some.values())).layout.stages
             here = [chunk for chunk in chunks if chunk % stages.size == stages.index]
-            buckets = into_buckets(some, micro_batches)
-            self.units.append(Unit(buckets, bool(block), here, micro_batches * len(here)))
-        self.buckets = [bucket for unit in self.units for bucket in unit.buckets]
+            passes = micro_batches * len(here)
+            self.units.append(Unit(some, micro_batches, bool(block), here, passes))
+        self.travel = any(
+            x.layout.stored.size > 1 or x.layout.offload == "all" for x in masters.values()
+        )
         self.current = Pass(0, [])
         self.in_flight: list[Iterator[None]] = []
 
     def leaves(self) -> dict[str, Sharded]:
         """Weights that are gathered when they are first read."""
-        units = {path: unit for unit in self.units for b in unit.buckets for path in b.masters}
+        units = {path: unit for unit in self.units for path in unit.masters}
         return {p: Sharded(Slot(self, units.get(p), p), x) for p, x in self.layouts.items()}
 
     def begin(self, chunk: int) -> Pass:
         """Before a forward pass."""
         units = [unit for unit in self.units if chunk in unit.chunks]
         first_block = next((unit for unit in units if unit.is_block), None)
-        for unit in units:
+        for unit in units if self.travel else ():
             for bucket in unit.buckets:
                 if not (unit.is_block and bucket.transient) or unit is first_block:
                     bucket.fetch()
@@ -189,9 +199,10 @@ class Workspace:
             self._reduce(self.current, [])
         for device in {x.mesh.device for x in self.layouts.values() if x.offload != "none"}:
             host.settle(device)
-        return {path: x for bucket in self.buckets for path, x in bucket.gradients().items()}
+        buckets = [bucket for unit in self.units for bucket in unit.buckets]
+        return {path: x for bucket in buckets for path, x in bucket.gradients().items()}
 
     def close(self) -> None:
         """Free the working weights now, whoever still holds a `Slot`."""
-        for bucket in self.buckets:
+        for bucket in (bucket for unit in self.units for bucket in unit.buckets):
             bucket.weights.clear()

@@ -106,6 +106,11 @@ def _head(x: Tensor, w: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor
     return torch.where(counted, loss, 0), dlogits, torch.where(counted, factor, 0)[:, None]
 
 
+def _times(x: Tensor, factor: Tensor) -> Tensor:
+    """In the type of `x`, with no wider copy on the way."""
+    return torch.mul(x, factor, out=torch.empty_like(x))
+
+
 def _gpu_rows(tokens: int, width: int) -> int:
     """Each chunk adds to the head's whole gradient, so fewer are faster."""
     logits = min(max(CHUNK, tokens * width // 2), 4 * CHUNK)
@@ -129,26 +134,24 @@ class _Chunked(torch.autograd.Function):
         # From the widest slice, so that all ranks take as many chunks.
         widest = -(-head.layout.shape[0] // ctx.axes.size)
         rows = _gpu_rows(len(x), widest) if fast.on_gpu(x) else CPU_ROWS
-        losses, fused = [], wanted and ctx.axes.size == 1 and _head_serves(x)
+        losses, factors, fused = [], [], wanted and ctx.axes.size == 1 and _head_serves(x)
         for start in range(0, max(1, len(x)), rows):
             cut = slice(start, start + rows)
-            part, factor = x[cut], None
+            part = x[cut]
             if fused:
                 loss, dlogits, factor = _head(part, w, targets[cut])
+                factors.append(factor)
+                part = _times(part, factor)
             else:
                 loss, dlogits = _chunk(part @ w.mT, targets[cut], head, wanted)
             losses.append(loss)
             if dx is not None:
                 torch.mm(dlogits, w, out=dx[cut])
-                if factor is not None:
-                    dx[cut].mul_(factor)
             if dw is not None:
-                part = (
-                    part if factor is None else torch.mul(part, factor, out=torch.empty_like(part))
-                )
                 write_product(dw, dlogits.mT, part, add=start > 0)
             del dlogits
         ctx.dx, ctx.dw, ctx.dtype = dx, dw, w.dtype
+        ctx.factors = torch.cat(factors) if fused else 1
         return torch.cat(losses).sum()
 
     @staticmethod
@@ -160,5 +163,6 @@ class _Chunked(torch.autograd.Function):
             GradientSum.of(ctx.sink).add(dw, scale)
             dw, done = None, token()
             del ctx.dx, ctx.dw
-        dx, dw = (None if g is None else (g * scale).to(ctx.dtype) for g in (dx, dw))
+        dx = None if dx is None else _times(dx, scale * ctx.factors)
+        dw = None if dw is None else (dw * scale).to(ctx.dtype)
         return dx, dw, done, None, None, None

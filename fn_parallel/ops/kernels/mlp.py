@@ -11,6 +11,7 @@ from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, place, process
 
 TILE, BAND = tl.constexpr(128), 8
 TILING = Tiling(width=256, depth=64, stages=4, warps=8)
+OPT = (8, 0, False, "", "")
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -81,7 +82,16 @@ def _projection_gradients(
     D: tl.constexpr,
     F: tl.constexpr,
     BAND: tl.constexpr,
+    STAGGER: tl.constexpr,
+    EARLY: tl.constexpr,
+    HINT: tl.constexpr,
+    SHINT: tl.constexpr,
 ) -> None:
+    if STAGGER:
+        for _ in range(tl.program_id(0) % 4 * STAGGER):
+            tl.inline_asm_elementwise(
+                "nanosleep.u32 1000; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1
+            )
     DEPTH: tl.constexpr = w.block_shape[0]
     WIDTH: tl.constexpr = w.block_shape[1]
     PART: tl.constexpr = WIDTH // 4
@@ -89,29 +99,45 @@ def _projection_gradients(
     down = tl.cdiv(tokens, TILE)
     for index in range(tl.program_id(0), down * across, tl.num_programs(0)):
         m, n = place(index, down, across, BAND)
+        t, f = tl.arange(0, TILE)[:, None], tl.arange(0, PART)[None, :]
+        corner, at = tl.cast(m * TILE, tl.int64) * F + n * WIDTH, t * F + f
+        rows, room = t < tokens - m * TILE, F - n * WIDTH if F % WIDTH else WIDTH
+        if EARLY:
+            next_gate = tl.load(gates + corner + at, rows & (f < room), eviction_policy=HINT)
+            next_up = tl.load(ups + corner + at, rows & (f < room), eviction_policy=HINT)
         total = tl.zeros([TILE, WIDTH], tl.float32)
         for d in range(0, D, DEPTH):
             total = tl.dot(dy.load([m * TILE, d]), w.load([d, n * WIDTH]), total)
         # A quarter at a time, to fit in registers, with the next one's loads already under way.
         left, right = halves(total.to(dy.dtype))
         parts = halves(left) + halves(right)
-        t, f = tl.arange(0, TILE)[:, None], tl.arange(0, PART)[None, :]
-        corner, at = tl.cast(m * TILE, tl.int64) * F + n * WIDTH, t * F + f
-        rows, room = t < tokens - m * TILE, F - n * WIDTH if F % WIDTH else WIDTH
-        next_gate = tl.load(gates + corner + at, rows & (f < room))
-        next_up = tl.load(ups + corner + at, rows & (f < room))
+        if not EARLY:
+            next_gate = tl.load(gates + corner + at, rows & (f < room), eviction_policy=HINT)
+            next_up = tl.load(ups + corner + at, rows & (f < room), eviction_policy=HINT)
         for i in tl.static_range(4):
             gate, up = next_gate.to(tl.float32), next_up.to(tl.float32)
             if i < 3:
                 ahead = rows & (f + (i + 1) * PART < room)
-                next_gate = tl.load(gates + corner + (i + 1) * PART + at, ahead)
-                next_up = tl.load(ups + corner + (i + 1) * PART + at, ahead)
+                next_gate = tl.load(
+                    gates + corner + (i + 1) * PART + at, ahead, eviction_policy=HINT
+                )
+                next_up = tl.load(ups + corner + (i + 1) * PART + at, ahead, eviction_policy=HINT)
             dhidden, s, inside = parts[i].to(tl.float32), _sigmoid(gate), f + i * PART < room
             dgate = dhidden * up * (s + gate * s * (1 - s))
-            tl.store(dgates + corner + i * PART + at, dgate, rows & inside)
-            tl.store(dups + corner + i * PART + at, dhidden * (gate * s), rows & inside)
+            tl.store(dgates + corner + i * PART + at, dgate, rows & inside, eviction_policy=SHINT)
+            tl.store(
+                dups + corner + i * PART + at,
+                dhidden * (gate * s),
+                rows & inside,
+                eviction_policy=SHINT,
+            )
             if hidden is not None:
-                tl.store(hidden + corner + i * PART + at, gate * s * up, rows & inside)
+                tl.store(
+                    hidden + corner + i * PART + at,
+                    gate * s * up,
+                    rows & inside,
+                    eviction_policy=SHINT,
+                )
 
 
 def backward(dy_TD: Tensor, down_DF: Tensor, gate_up_2TF: Tensor, again: bool) -> Tensor:
@@ -120,7 +146,7 @@ def backward(dy_TD: Tensor, down_DF: Tensor, gate_up_2TF: Tensor, again: bool) -
     out = gate_up_2TF.new_empty(2 + again, len(dy_TD), F)
     _projection_gradients[(processors(dy_TD.device),)](
         *(blocks(dy_TD, TILE.value, depth), blocks(down_DF, depth, width)),
-        *(*gate_up_2TF, out[0], out[1], out[2] if again else None, len(dy_TD), D, F, BAND),
+        *(*gate_up_2TF, out[0], out[1], out[2] if again else None, len(dy_TD), D, F, *OPT),
         num_stages=stages,
         num_warps=warps,
     )

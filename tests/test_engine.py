@@ -142,3 +142,15 @@ def test_a_step_frees_what_it_made_without_the_garbage_collector(reference):
         assert tensors() == before
     finally:
         gc.enable()
+
+
+def test_two_arguments_can_be_donated_to_one_step():
+    described, mesh, tx = fp.Param((4, 4), 1.0), fp.Mesh({"a": 1}), optim.sgd(0.5, momentum=0.9)
+    w = fp.initialize(described, fp.Spec(mesh={"a": 1}).resolve(described, mesh), fp.key(0))
+
+    def step(w, state):
+        updates, state = tx.update(fp.tree_map(torch.ones_like, w), state, w)
+        return optim.apply_updates(w, updates), state
+
+    w, state = fp.donate(fp.donate(step, 0), 1)(w, tx.init(w))
+    assert w.local.unique().tolist() == [0.5] and state.step == 1

@@ -113,6 +113,9 @@ def test_the_heads_matmul_gives_the_loss(tokens, vocab, size, gain, monkeypatch)
     def fused(x, w):
         return ops.cross_entropy(x, as_head(w), targets)
 
+    if tokens == 5:
+        fused = torch.compile(fused, backend="aot_eager")
+
     def truth(x, w):
         return F.cross_entropy(x @ w.mT, targets, reduction="sum")
 
@@ -158,6 +161,7 @@ def masks(length, heads):
     return {
         "whole": (Mask(whole), length, length),
         "packed": (Mask(packed), length, length),
+        "one row for all": (Mask(packed[1:]), length, length),
         "window": (Mask(packed, length // 2), length, length),
         "dropout": (Mask(packed, None, 0.3, seeds), length, length),
         "gathered": (Mask(packed, length // 2, 0.1, seeds, some, whole[0]), len(some), length),

@@ -18,7 +18,7 @@ def fold_in(key: Tensor, data: int | str | Tensor) -> Tensor:
     if isinstance(data, str):
         data = int.from_bytes(hashlib.sha256(data.encode()).digest()[:8], signed=True)
     if isinstance(data, int):
-        return _mix(key ^ _mix(data))
+        return _mix(torch.as_tensor(key) ^ _mix(data))
     data = torch.as_tensor(data, dtype=torch.int64)
     # Inductor would take sums with an `arange` for index arithmetic, and do them in 32 bits.
     return _mix(_mix(data ^ 0 if torch.compiler.is_compiling() else data) ^ key)

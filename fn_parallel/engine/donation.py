@@ -28,16 +28,17 @@ def donate(step: Step, argnum: int = 0) -> Step:
             return step(*args, **kwargs)
         if argnum >= len(args):
             raise TypeError(f"the donated argument must be passed by position, as number {argnum}.")
-        given = [leaf for leaf in _leaves(args[argnum]) if isinstance(leaf, Sharded)]
-        for leaf in given:
+        given = [(leaf, _memory(leaf)) for leaf in _leaves(args[argnum])]
+        owners = Counter(map(_memory, _leaves((args[:argnum], args[argnum + 1 :], kwargs))))
+        owners.update(memory for _, memory in given)
+        donated = {x for x, memory in given if isinstance(x, Sharded) and owners[memory] == 1}
+        for leaf in donated:
             leaf.donated = True
         try:
             result = step(*args, **kwargs)
         finally:
-            for leaf in given:
+            for leaf in donated:
                 leaf.donated = False
-        owners = Counter(map(_memory, _leaves((args, kwargs))))
-        donated = {leaf for leaf in given if owners[_memory(leaf)] == 1}
         _finish(_leaves(result), donated)
         return result
 

@@ -31,6 +31,7 @@ class Unit:
     pins: set["Pass"] = field(default_factory=set)
 
     @cached_property
+    @torch.compiler.disable
     def buckets(self) -> list[Bucket]:
         """Made when first needed, by when the GPU has work."""
         with torch._C._DisableFuncTorch():  # they outlive any transform within the loss

@@ -49,7 +49,10 @@ def causal_attention(
 def attend(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, mask: Mask) -> Tensor:
     positions_BS, window, *rest = mask
     window = window if window is not None and window < positions_BS.shape[1] else None
-    if fuses(q_BSHK, v_BSGK):
+    whole = q_BSHK.shape[1] == k_BSGK.shape[1] == positions_BS.shape[1]
+    if fuses(q_BSHK, v_BSGK) and (whole or mask.queries_S is not None):
+        if len(positions_BS) != len(q_BSHK):  # one row may stand for all
+            positions_BS = positions_BS.expand(len(q_BSHK), -1)
         return _Fused.apply(q_BSHK, k_BSGK, v_BSGK, positions_BS, window, *rest)
     return plain(q_BSHK, k_BSGK, v_BSGK, mask._replace(window=window))
 

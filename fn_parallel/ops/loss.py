@@ -106,6 +106,12 @@ def _head(x: Tensor, w: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor
     return torch.where(counted, loss, 0), dlogits, torch.where(counted, factor, 0)[:, None]
 
 
+@_head.register_fake
+def _(x: Tensor, w: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    loss, padded = x.new_empty(len(x), dtype=torch.float32), -(-len(w) // 8) * 8
+    return loss, x.new_empty(len(x), padded)[:, : len(w)], loss.new_empty(len(x), 1)
+
+
 def _times(x: Tensor, factor: Tensor) -> Tensor:
     """In the type of `x`, with no wider copy on the way."""
     return torch.mul(x, factor, out=torch.empty_like(x))

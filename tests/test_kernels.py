@@ -1,5 +1,6 @@
 """Each fast op's error against float64 is at most twice its plain twin's in the same dtype."""
 
+import warnings
 from unittest import mock
 
 import pytest
@@ -127,6 +128,32 @@ def test_the_heads_matmul_gives_the_loss(tokens, vocab, size, gain, monkeypatch)
             assert (got - expected).norm() < 1e-5 * expected.norm()
 
 
+def split_head(spec, mesh, x, w, targets):
+    """As above, float32 stands in for bf16 on a CPU."""
+    described = fp.Param((fp.Dim("vocab", len(w)), w.shape[1]), 0.0)
+    layout = spec.resolve(described, mesh, HALF if GPU else torch.float32)
+    x, w = (y.to(mesh.device, layout.dtype).requires_grad_() for y in (x, w[layout.box]))
+    with (
+        mock.patch.object(fast, "applies", lambda x: True),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        total = ops.cross_entropy(x, fp.Sharded(w, layout), targets.to(mesh.device))
+    dx, dw = torch.autograd.grad(total / 2, (x, w))
+    return total.detach(), fp.psum(dx.float(), mesh.all), fp.Sharded(dw, layout).whole()
+
+
+@pytest.mark.parametrize("gain", [1, 64])
+def test_so_it_does_with_the_vocabulary_split(ranks, gain):
+    x, w, targets = draw(37, 24).cpu() * gain, draw(301, 24).cpu() / 2, torch.randint(301, (37,))
+    targets[1::3] = -100
+    inputs = [y.double().requires_grad_() for y in (x, w)]
+    total = F.cross_entropy(inputs[0] @ inputs[1].mT, targets, reduction="sum")
+    exact = total.detach(), *torch.autograd.grad(total, inputs)
+    for found in ranks({"mesh": {"a": 2}, "split": {"vocab": "a"}}, split_head, x, w, targets):
+        for got, expected in zip(found, exact, strict=True):
+            assert (got - expected).norm() < (1e-2 if GPU else 1e-5) * expected.norm()
+
+
 @pytest.mark.parametrize("few", [0, 1000], ids=["kept", "made again"])
 @pytest.mark.parametrize(("tokens", "size", "width"), [(3, 8, 8), (131, 72, 264), (9, 64, 256)])
 def test_swiglu_kernels(tokens, size, width, few, monkeypatch):
@@ -230,7 +257,7 @@ def test_kernels_reach_past_two_to_the_31_elements():
         return (
             terms,
             grads[:, -3:].clone(),
-            head.forward(few[rows], w[0], targets[rows])[1][-3:].clone(),
+            head.forward(few[rows], w[0], targets[rows])[0][-3:].clone(),
         )
 
     torch.testing.assert_close(dense(slice(None)), dense(slice(-3, None)))

@@ -89,27 +89,37 @@ def _chunk(logits: Tensor, targets: Tensor, head: Sharded, wanted: bool) -> tupl
     return torch.where(counted, lse - picked, 0), logits
 
 
-def _head_serves(x_TD: Tensor) -> bool:
-    suits = x_TD.dtype != torch.float16 and x_TD.shape[1] % 8 == 0
+def _head_serves(x_TD: Tensor, w_VD: Tensor) -> bool:
+    suits = x_TD.dtype != torch.float16 and x_TD.shape[1] % 8 == 0 and len(w_VD) > 0
     return suits and fast.applies(x_TD) and fast.beats_cublas(x_TD.device)
 
 
-@torch.library.custom_op("fn_parallel::head", mutates_args=())
-def _head(x: Tensor, w: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _fused_chunk(x: Tensor, w: Tensor, targets: Tensor, head: Sharded) -> tuple[Tensor, ...]:
     """`_chunk` from the hidden states, with the gradient as a matrix and a factor for each row."""
+    columns, counted = targets - head.span("vocab").start, targets != IGNORE
+    inside = columns.clamp(0, len(w) - 1)
+    terms, reference, lse, logit = _exponentials(x, w, inside)
+    here = inside == columns
+    lse, picked = _over_ranks(torch.stack([lse, logit * here], 1), head.axes("vocab"))
+    # The cap binds only if another rank has a logit far above all of the row's here.
+    total = (lse - reference).clamp(max=75).exp()
+    terms.scatter_(
+        1, inside[:, None], ((logit - reference).exp() - total * here)[:, None].to(x.dtype)
+    )
+    return torch.where(counted, lse - picked, 0), terms, torch.where(counted, 1 / total, 0)[:, None]
+
+
+@torch.library.custom_op("fn_parallel::head", mutates_args=())
+def _exponentials(x: Tensor, w: Tensor, columns: Tensor) -> list[Tensor]:
     from fn_parallel.ops.kernels import head
 
-    loss, dlogits, factor = head.forward(
-        x.contiguous(), w.contiguous(), targets.clamp(0, len(w) - 1)
-    )
-    counted = targets != IGNORE
-    return torch.where(counted, loss, 0), dlogits, torch.where(counted, factor, 0)[:, None]
+    return head.forward(x.contiguous(), w.contiguous(), columns)
 
 
-@_head.register_fake
-def _(x: Tensor, w: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    loss, padded = x.new_empty(len(x), dtype=torch.float32), -(-len(w) // 8) * 8
-    return loss, x.new_empty(len(x), padded)[:, : len(w)], loss.new_empty(len(x), 1)
+@_exponentials.register_fake
+def _(x: Tensor, w: Tensor, columns: Tensor) -> list[Tensor]:
+    terms = x.new_empty(len(x), -(-len(w) // 8) * 8)[:, : len(w)]
+    return [terms, *(x.new_empty(len(x), dtype=torch.float32) for _ in range(3))]
 
 
 def _times(x: Tensor, factor: Tensor) -> Tensor:
@@ -140,12 +150,12 @@ class _Chunked(torch.autograd.Function):
         # From the widest slice, so that all ranks take as many chunks.
         widest = -(-head.layout.shape[0] // ctx.axes.size)
         rows = _gpu_rows(len(x), widest) if fast.on_gpu(x) else CPU_ROWS
-        losses, factors, fused = [], [], wanted and ctx.axes.size == 1 and _head_serves(x)
+        losses, factors, fused = [], [], wanted and _head_serves(x, w)
         for start in range(0, max(1, len(x)), rows):
             cut = slice(start, start + rows)
             part = x[cut]
             if fused:
-                loss, dlogits, factor = _head(part, w, targets[cut])
+                loss, dlogits, factor = _fused_chunk(part, w, targets[cut], head)
                 factors.append(factor)
                 part = _times(part, factor)
             else:

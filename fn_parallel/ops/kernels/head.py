@@ -1,6 +1,6 @@
 """The loss with no pass over the logits: their matmul writes exponentials, for Hopper in bf16.
 
-A row's are taken against its target's logit, and are not normalised. bf16 has the range for that,
+A row's are taken against one of its logits, and are not normalised. bf16 has the range for that,
 and the row's divisor can go on the thin operand of each matmul that follows. If a row comes near
 to overflow, the matmul runs again against the true maxima; else that launch has nothing to do.
 """
@@ -67,8 +67,8 @@ def _exponentials(
         tl.store(sums + n * tokens + t, total, t < tokens)
 
 
-def forward(x_TD: Tensor, head_VD: Tensor, columns_T: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row's loss; and the logits' gradient, as a matrix and a factor for each of its rows."""
+def forward(x_TD: Tensor, head_VD: Tensor, columns_T: Tensor) -> list[Tensor]:
+    """`exp(logits - reference)`; then each row's reference, logsumexp and logit in its column."""
     (T, D), V, (width, depth, stages, warps) = x_TD.shape, len(head_VD), TILING
     picked_T = x_TD.new_empty(T, dtype=torch.float32)
     _picked[(T,)](x_TD, head_VD, columns_T, picked_T, D)
@@ -85,11 +85,8 @@ def forward(x_TD: Tensor, head_VD: Tensor, columns_T: Tensor) -> tuple[Tensor, T
         )
 
     launch(picked_T, picked_T.new_ones((), dtype=torch.bool))
-    excess_T = tops.amax(0) - picked_T
-    again = (excess_T > LIMIT).any()
-    shift_T = excess_T * again
-    launch(picked_T + shift_T, again)
-    total_T = sums.sum(0)
-    target_T = ((-shift_T).exp() - total_T).to(out_TV.dtype)
-    out_TV.scatter_(1, columns_T[:, None], target_T[:, None])
-    return total_T.log() + shift_T, out_TV, 1 / total_T
+    top_T = tops.amax(0)
+    again = (top_T - picked_T > LIMIT).any()
+    reference_T = torch.where(again, top_T, picked_T)
+    launch(reference_T, again)
+    return [out_TV, reference_T, reference_T + sums.sum(0).log(), picked_T]

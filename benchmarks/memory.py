@@ -24,7 +24,7 @@ from fn_parallel import models, optim, tools
 
 WARM_UP_STEPS, TIMED_STEPS = 2, 3
 MOE, DENSE = WORKLOADS["moe"], WORKLOADS["dense"]
-QWEN3 = replace(MOE, config=MOE.config | {"vocab_size": 151_936}, batch=96).with_layers(48)
+QWEN3 = replace(MOE, config=MOE.config | {"vocab_size": 151_936}, batch=64).with_layers(48)
 EIGHT = {"mesh": {"ep": 8}, "batch": "ep", "split": {"experts": "ep"}, "zero": {"stage": 3}}
 
 
@@ -43,7 +43,7 @@ CASES = {
     "dense-full": Case(DENSE, DENSE.rows, {"remat": "full"}),
     "dense-optimizer": Case(DENSE, DENSE.rows, {"offload": "optimizer"}),
     "dense-all": Case(DENSE, DENSE.rows, {"offload": "all"}),
-    "qwen3": Case(QWEN3, QWEN3.batch, EIGHT | {"remat": "full"}),
+    "qwen3": Case(QWEN3, 32, EIGHT | {"remat": "full"}),
     "large": Case(MOE.with_layers(12), MOE.batch, {"remat": "full", "offload": "all"}),
 }
 

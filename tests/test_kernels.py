@@ -111,11 +111,10 @@ def test_the_heads_matmul_gives_the_loss(tokens, vocab, size, gain, monkeypatch)
     inputs = [draw(tokens, size) * gain, draw(vocab, size) / 2]
     monkeypatch.setattr(fast, "applies", lambda x: True)
 
-    def fused(x, w):
-        return ops.cross_entropy(x, as_head(w), targets)
+    entropy = torch.compile(ops.cross_entropy, backend="aot_eager", disable=tokens > 5)
 
-    if tokens == 5:
-        fused = torch.compile(fused, backend="aot_eager")
+    def fused(x, w):
+        return entropy(x, as_head(w), targets)
 
     def truth(x, w):
         return F.cross_entropy(x @ w.mT, targets, reduction="sum")

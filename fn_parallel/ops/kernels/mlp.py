@@ -9,9 +9,8 @@ from torch import Tensor
 
 from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, place, processors, stacked
 
-TILE, BAND = tl.constexpr(128), 8
+TILE, FORWARD_BAND, BACKWARD_BAND = tl.constexpr(128), 8, 16
 TILING = Tiling(width=256, depth=64, stages=4, warps=8)
-OPT = (8, 0, False, "", "")
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -62,11 +61,22 @@ def forward(x_TD: Tensor, gate_FD: Tensor, up_FD: Tensor) -> tuple[Tensor, Tenso
     # With blocks of one shape, the three stores share their shared memory.
     outputs = [blocks(y, TILE.value, width // 2) for y in (gate_up_2TF, hidden_TF[None])]
     _hidden[(processors(x_TD.device),)](
-        *(blocks(x_TD, TILE.value, depth), w, *outputs, T, swapped, D, F, BAND),
+        *(blocks(x_TD, TILE.value, depth), w, *outputs, T, swapped, D, F, FORWARD_BAND),
         num_stages=stages,
         num_warps=warps,
     )
     return hidden_TF, gate_up_2TF
+
+
+@triton.jit
+def _read(at: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """What is used once leaves L2 first, so that the matmul's operands stay."""
+    return tl.load(at, inside, eviction_policy="evict_first")
+
+
+@triton.jit
+def _write(at: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
+    tl.store(at, x, inside, eviction_policy="evict_first")
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -82,16 +92,7 @@ def _projection_gradients(
     D: tl.constexpr,
     F: tl.constexpr,
     BAND: tl.constexpr,
-    STAGGER: tl.constexpr,
-    EARLY: tl.constexpr,
-    HINT: tl.constexpr,
-    SHINT: tl.constexpr,
 ) -> None:
-    if STAGGER:
-        for _ in range(tl.program_id(0) % 4 * STAGGER):
-            tl.inline_asm_elementwise(
-                "nanosleep.u32 1000; mov.u32 $0, 0;", "=r", [], tl.int32, False, 1
-            )
     DEPTH: tl.constexpr = w.block_shape[0]
     WIDTH: tl.constexpr = w.block_shape[1]
     PART: tl.constexpr = WIDTH // 4
@@ -102,42 +103,26 @@ def _projection_gradients(
         t, f = tl.arange(0, TILE)[:, None], tl.arange(0, PART)[None, :]
         corner, at = tl.cast(m * TILE, tl.int64) * F + n * WIDTH, t * F + f
         rows, room = t < tokens - m * TILE, F - n * WIDTH if F % WIDTH else WIDTH
-        if EARLY:
-            next_gate = tl.load(gates + corner + at, rows & (f < room), eviction_policy=HINT)
-            next_up = tl.load(ups + corner + at, rows & (f < room), eviction_policy=HINT)
+        next_gate = _read(gates + corner + at, rows & (f < room))
+        next_up = _read(ups + corner + at, rows & (f < room))
         total = tl.zeros([TILE, WIDTH], tl.float32)
         for d in range(0, D, DEPTH):
             total = tl.dot(dy.load([m * TILE, d]), w.load([d, n * WIDTH]), total)
         # A quarter at a time, to fit in registers, with the next one's loads already under way.
         left, right = halves(total.to(dy.dtype))
         parts = halves(left) + halves(right)
-        if not EARLY:
-            next_gate = tl.load(gates + corner + at, rows & (f < room), eviction_policy=HINT)
-            next_up = tl.load(ups + corner + at, rows & (f < room), eviction_policy=HINT)
         for i in tl.static_range(4):
             gate, up = next_gate.to(tl.float32), next_up.to(tl.float32)
             if i < 3:
                 ahead = rows & (f + (i + 1) * PART < room)
-                next_gate = tl.load(
-                    gates + corner + (i + 1) * PART + at, ahead, eviction_policy=HINT
-                )
-                next_up = tl.load(ups + corner + (i + 1) * PART + at, ahead, eviction_policy=HINT)
+                next_gate = _read(gates + corner + (i + 1) * PART + at, ahead)
+                next_up = _read(ups + corner + (i + 1) * PART + at, ahead)
             dhidden, s, inside = parts[i].to(tl.float32), _sigmoid(gate), f + i * PART < room
             dgate = dhidden * up * (s + gate * s * (1 - s))
-            tl.store(dgates + corner + i * PART + at, dgate, rows & inside, eviction_policy=SHINT)
-            tl.store(
-                dups + corner + i * PART + at,
-                dhidden * (gate * s),
-                rows & inside,
-                eviction_policy=SHINT,
-            )
+            _write(dgates + corner + i * PART + at, dgate, rows & inside)
+            _write(dups + corner + i * PART + at, dhidden * (gate * s), rows & inside)
             if hidden is not None:
-                tl.store(
-                    hidden + corner + i * PART + at,
-                    gate * s * up,
-                    rows & inside,
-                    eviction_policy=SHINT,
-                )
+                _write(hidden + corner + i * PART + at, gate * s * up, rows & inside)
 
 
 def backward(dy_TD: Tensor, down_DF: Tensor, gate_up_2TF: Tensor, again: bool) -> Tensor:
@@ -146,7 +131,8 @@ def backward(dy_TD: Tensor, down_DF: Tensor, gate_up_2TF: Tensor, again: bool) -
     out = gate_up_2TF.new_empty(2 + again, len(dy_TD), F)
     _projection_gradients[(processors(dy_TD.device),)](
         *(blocks(dy_TD, TILE.value, depth), blocks(down_DF, depth, width)),
-        *(*gate_up_2TF, out[0], out[1], out[2] if again else None, len(dy_TD), D, F, *OPT),
+        *(*gate_up_2TF, out[0], out[1], out[2] if again else None, len(dy_TD), D, F),
+        BACKWARD_BAND,
         num_stages=stages,
         num_warps=warps,
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fn_parallel.ops.kernels.tiles import processors
 
-PROGRAMS, PER_WARP, STAGES = 4, 256, 3  # on each processor; elements of a row; rows in flight
+PROGRAMS, PER_WARP, STAGES = 2, 256, 4  # on each processor; elements of a row; rows in flight
 
 
 @triton.jit(do_not_specialize=["tokens"])

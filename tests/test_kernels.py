@@ -217,6 +217,14 @@ def test_fused_attention(shape, kind):
     )
 
 
+def test_plain_attention_with_narrow_values_keeps_no_scores():
+    q, k, v = (torch.randn(1, 256, 2, size, requires_grad=True) for size in (24, 24, 16))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()), lambda x: x):
+        out = ops.causal_attention(q, k, v, torch.arange(256)[None])
+    assert out.shape == v.shape and max(saved) < 256**2
+
+
 @needs_gpu
 def test_kernels_reach_past_two_to_the_31_elements():
     from fn_parallel.ops.kernels import head

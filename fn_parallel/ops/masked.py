@@ -65,13 +65,15 @@ def attend(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, sight: Sight | None) 
         return partial(q_BSHK, k_BSGK, v_BSGK, sight)[0].to(q_BSHK.dtype)
     mask = sight.on(q_BSHK.device)[0] if sight else None
     q, k, v = (x.transpose(1, 2) for x in (q_BSHK, k_BSGK, v_BSGK))
+    if (narrower := q.shape[3] - v.shape[3]) > 0:  # or torch would hold all the scores
+        v = F.pad(v, (0, narrower))
     if sight and q.is_cuda:  # the GPU's kernel for masks does not share key heads
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     # Only the math backend has forward mode and a second derivative.
     fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
     with sdpa_kernel([*([] if fast.transformed() else fused), SDPBackend.MATH]):
         out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=not sight, enable_gqa=True)
-    return out.transpose(1, 2)
+    return out.transpose(1, 2)[..., : v_BSGK.shape[3]]
 
 
 def partial(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, sight: Sight) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """The acceptance table: `verify` of a Mixtral under many specs and precisions, over several seeds.
 
-    torchrun --nproc-per-node 8 -m benchmarks.acceptance [--ranks 4] [--seeds 5]
+    torchrun --nproc-per-node 8 -m benchmarks.acceptance [SEEDS] [--ranks 4]
 
 The data axis fills `--ranks`, and cases run side by side on the ranks that there are.
 """
@@ -95,7 +95,7 @@ def cells(reports: list[tools.Report]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("seeds", nargs="?", type=int, default=5)
     parser.add_argument("--only", nargs="+", default=[""], help="words in the cases to run")
     args, found = parser.parse_args(), {}
     share_gpus()

@@ -23,7 +23,7 @@ KINDS = {
     "ReduceScatter": "gradient reductions",
     "SendRecv": "the experts' all-to-all",
 }
-MATMULS = ("nvjet", "gemm", "_matmul", "_gate_and_up", "_weight_gradient", "sdpa")
+MATMULS = ("nvjet", "gemm", "_matmul", "_gate_and_up", "_weight_gradient", "_exponentials", "sdpa")
 
 
 def main() -> None:

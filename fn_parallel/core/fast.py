@@ -59,10 +59,14 @@ def before_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0)
 
 
+def hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
 @torch.compiler.assume_constant_result
 def beats_cublas(device: torch.device) -> bool:
     """Whether our fused dense matmuls are the faster. They are tuned for Hopper alone."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] == 9
+    return device.type != "cuda" or hopper(device)
 
 
 @lru_cache(maxsize=32)

@@ -150,9 +150,8 @@ def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None
         return
     first = values[0]
     dtype = fast.wide(first.dtype)
-    alike = all(x.is_contiguous() and fast.wide(x.dtype) == dtype for x in values)
     free = [i for i, leaf in enumerate(leaves) if leaf in spare and values[i].dtype == dtype]
-    reused = tuple(free[: len(wanted)]) if alike else ()
+    reused = tuple(free[: len(wanted)]) if _alike(values) else ()
     results = [values[i] for i in reused]
     copied = [x for x in wanted if x.working_dtype not in (None, dtype)]
     copied = copied if fast.on_gpu(first) or layout.offload != "none" else []
@@ -185,16 +184,20 @@ def _pass(
     values: Sequence[Tensor],
 ) -> list[Tensor]:
     """`_run`, as one kernel where the tensors suit it."""
-    first, dtype = values[0], fast.wide(values[0].dtype)
-    alike = all(x.is_contiguous() and fast.wide(x.dtype) == dtype for x in values)
-    if not (fast.on_gpu(first) and alike and first.numel() % LANES == 0 and first.numel() > LANES):
+    first, size = values[0], values[0].numel()
+    if not (fast.on_gpu(first) and _alike(values) and size % LANES == 0 and size > LANES):
         return _run(program, outputs, [*values, *scalars], numbers, reused)
     rows = [x.view(-1, LANES).detach() for x in values]
     for x in rows:
         torch._dynamo.maybe_mark_dynamic(x, 0)
-    vector = _on_device(numbers, dtype, first.device)
+    vector = _on_device(numbers, fast.wide(first.dtype), first.device)
     fresh = fast.compiled(_run, None)(program, outputs, [*rows, *scalars], vector, reused)
     return [x.view(first.shape) for x in fresh]
+
+
+def _alike(values: Sequence[Tensor]) -> bool:
+    dtype = fast.wide(values[0].dtype)
+    return all(x.is_contiguous() and fast.wide(x.dtype) == dtype for x in values)
 
 
 def _on_host(calls: list[Call], wanted: list[Pending], spare: Collection[Sharded]) -> bool:

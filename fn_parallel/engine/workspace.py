@@ -115,6 +115,10 @@ class Workspace:
         self.current = Pass(0, [])
         self.in_flight: list[Iterator[None]] = []
 
+    @property
+    def buckets(self) -> list[Bucket]:
+        return [bucket for unit in self.units for bucket in unit.buckets]
+
     def leaves(self) -> dict[str, Sharded]:
         """Weights that are gathered when they are first read."""
         units = {path: unit for unit in self.units for path in unit.masters}
@@ -200,10 +204,9 @@ class Workspace:
             self._reduce(self.current, [])
         for device in {x.mesh.device for x in self.layouts.values() if x.offload != "none"}:
             host.settle(device)
-        buckets = [bucket for unit in self.units for bucket in unit.buckets]
-        return {path: x for bucket in buckets for path, x in bucket.gradients().items()}
+        return {path: x for bucket in self.buckets for path, x in bucket.gradients().items()}
 
     def close(self) -> None:
         """Free the working weights now, whoever still holds a `Slot`."""
-        for bucket in (bucket for unit in self.units for bucket in unit.buckets):
+        for bucket in self.buckets:
             bucket.weights.clear()

@@ -22,6 +22,7 @@ from torch import Tensor
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from fn_parallel.core import host
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Mesh
@@ -131,13 +132,12 @@ def _in_files(tensors: Parts) -> list[Parts]:
 
 
 def _on_host(parts: Parts, device: torch.device) -> Parts:
-    synchronize = torch.get_device_module(device).synchronize
-    synchronize(device)  # it may still be writing a leaf that lives on the host
+    host.settle(device)  # it may still be writing a leaf that lives on the host
     copies = {
         path: Sharded(leaf.local.detach().to("cpu", non_blocking=True, copy=True), leaf.layout)
         for path, leaf in parts.items()
     }
-    synchronize(device)
+    host.settle(device)
     return copies
 
 

@@ -153,17 +153,16 @@ class _Chunked(torch.autograd.Function):
         losses, factors, fused = [], [], wanted and _head_serves(x, w)
         for start in range(0, max(1, len(x)), rows):
             cut = slice(start, start + rows)
-            part = x[cut]
             if fused:
-                loss, dlogits, factor = _fused_chunk(part, w, targets[cut], head)
+                loss, dlogits, factor = _fused_chunk(x[cut], w, targets[cut], head)
                 factors.append(factor)
-                part = _times(part, factor)
             else:
-                loss, dlogits = _chunk(part @ w.mT, targets[cut], head, wanted)
+                loss, dlogits = _chunk(x[cut] @ w.mT, targets[cut], head, wanted)
             losses.append(loss)
             if dx is not None:
                 torch.mm(dlogits, w, out=dx[cut])
             if dw is not None:
+                part = _times(x[cut], factors[-1]) if fused else x[cut]
                 write_product(dw, dlogits.mT, part, add=start > 0)
             del dlogits
         ctx.dx, ctx.dw, ctx.dtype = dx, dw, w.dtype

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fn_parallel.core import keys
+from fn_parallel.core import fast, keys
 from fn_parallel.ops.masked import Sight
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -288,9 +288,8 @@ def _seen(sight: Sight) -> Tensor:
 
 def _launch(which: int, q: Tensor, k: Tensor, v: Tensor, sight: Sight, *tensors: Tensor) -> None:
     (B, queries, H, K), (_, length, G, V) = q.shape, v.shape
-    hopper = q.is_cuda and torch.cuda.get_device_capability(q.device)[0] == 9
-    tilings = HOPPER[max(64, triton.next_power_of_2(max(K, V)))] if hopper else PORTABLE
-    rows, step, stages, warps = tilings[which]
+    widest = max(64, triton.next_power_of_2(max(K, V)))
+    rows, step, stages, warps = (HOPPER[widest] if fast.hopper(q.device) else PORTABLE)[which]
     grid = (triton.cdiv(length, rows), G, B) if which == 2 else (triton.cdiv(queries, rows), H, B)
     rate, seeds = sight.dropout or (0.0, None)
     dropout = None if seeds is None else (seeds.contiguous(), sight.queries_BS[0], sight.keys_S)

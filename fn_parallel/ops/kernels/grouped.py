@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fn_parallel.core import fast
 from fn_parallel.ops.kernels import rows
 from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, place, processors, stacked
 
@@ -21,8 +22,7 @@ PORTABLE = Tiling(width=128, depth=32, stages=4, warps=8)  # under 99 KiB
 
 
 def _tiling(device: torch.device) -> Tiling:
-    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-    return HOPPER if hopper else PORTABLE
+    return HOPPER if fast.hopper(device) else PORTABLE
 
 
 @triton.jit

@@ -3,6 +3,7 @@
     python -m benchmarks.stalls [--layers 4]
 
 The model is the `dense` workload's, and its rows are packed from documents of random lengths.
+A save's stall is what it adds to the step after it. All timed steps are on the same rows.
 """
 
 import argparse
@@ -10,7 +11,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ from benchmarks.ours import ALONE
 from benchmarks.workloads import WORKLOADS
 from fn_parallel import models, optim, tools
 from fn_parallel.io import checkpoint
+
+SAVES = 3
 
 
 def timed(action: Callable[[], Any], into: list[float]) -> Any:
@@ -38,8 +40,8 @@ def main() -> None:
     work = WORKLOADS["dense"].with_layers(parser.parse_args().layers)
     job = tools.Job(models.from_config(work.config), optim.adamw(1e-4), "bf16", 2)
     step = fp.donate(lambda state, batch: job.step(state, batch)[0])
-    names = "a step", "reading its rows", "a plain copy", "a save's stall", "a step during a save"
-    steps, reads, copies, stalls, during = ms = [list[float]() for _ in names]
+    names = "a step", "reading its rows", "a plain copy", "a save and a step", "a later step"
+    steps, reads, copies, saves, during = ms = [list[float]() for _ in names]
     with fp.Mesh.open(ALONE.mesh) as mesh, tempfile.TemporaryDirectory() as folder:
         rng = np.random.default_rng(0)
         ids = rng.integers(1, work.config["vocab_size"], 2**24, np.int32)
@@ -49,17 +51,23 @@ def main() -> None:
         state = job.start(ALONE, mesh)
         checkpoint.reserve(state)  # as `train` does
 
-        def train(into: list[float]) -> None:
+        def train() -> None:
             nonlocal state
-            batch = timed(lambda: next(batches), reads)
-            state = timed(lambda: step(state, batch), into)
+            state = step(state, batch)
 
+        def save_and_train() -> checkpoint.Saving:
+            saving = fp.save(state, f"{folder}/{state.step}", background=True)
+            train()
+            return saving
+
+        for _ in range(20):
+            batch = timed(lambda: next(batches), reads)
         for i in range(12):
-            train(steps if i > 2 else [])
-        for i in range(2):
-            saving = timed(partial(fp.save, state, f"{folder}/{i}", background=True), stalls)
+            timed(train, steps if i > 2 else [])
+        for _ in range(SAVES):
+            saving = timed(save_and_train, saves)
             while not saving.done():
-                train(during)
+                timed(train, during)
         held = [x.local for x in fp.leaves(state).values() if isinstance(x, fp.Sharded)]
         pinned = [torch.empty(x.shape, pin_memory=True) for x in held]
         for _ in range(3):
@@ -68,6 +76,7 @@ def main() -> None:
     print("| | times | median ms | most ms |\n| --- | ---: | ---: | ---: |")
     for name, each in zip(names, ms, strict=True):
         print(f"| {name} | {len(each)} | {statistics.median(each):.1f} | {max(each):.1f} |")
+    print(f"A save's stall: {statistics.median(saves) - statistics.median(steps):.1f} ms.")
 
 
 if __name__ == "__main__":

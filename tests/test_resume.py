@@ -19,6 +19,7 @@ import fn_parallel as fp
 from fn_parallel import models
 from fn_parallel.cli import loop, stop
 from fn_parallel.cli.step import Trainer
+from fn_parallel.core import host
 from fn_parallel.core.errors import Failure
 from fn_parallel.io import checkpoint
 
@@ -271,6 +272,36 @@ def changed_during_a_save(spec, mesh, source, folder):
 def test_a_background_save_returns_at_once_and_writes_a_snapshot(ranks, reference, tmp_path):
     ranks(SPLIT, changed_during_a_save, reference("mixtral").folder, tmp_path / "step")
     assert os.listdir(tmp_path) == ["step"] and len(list(tmp_path.glob("*/shard-00001-*"))) > 1
+
+
+def saved_twice(spec, mesh, folder):
+    """The addresses of each save's snapshot. The leaves are overwritten as soon as may be."""
+    tree = {"large": torch.zeros(2**25), "odd": torch.zeros(3, 5).bfloat16().T}
+    tree, addresses = fp.tree_map(lambda x: x.to(mesh.device), tree), []
+
+    def write(layouts, parts, file, real=checkpoint._write):
+        assert all(x.is_pinned() for x in parts)
+        addresses.append([x.data_ptr() for x in parts])
+        return real(layouts, parts, file)
+
+    checkpoint.reserve(tree)
+    with (
+        mock.patch.object(checkpoint, "_write", write),
+        mock.patch.object(host, "pinned", side_effect=AssertionError("a save pinned memory")),
+    ):
+        for value in (0, 1):
+            saving = fp.save(tree, folder / str(value), background=True)
+            fp.tree_map(lambda x: x.add_(1), tree)
+            saving.wait()
+    for value in (0, 1):
+        assert all((x == value).all() for x in fp.load(tree, folder / str(value)).values())
+    return addresses
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_gpus_snapshots_use_the_reserved_memory_and_precede_later_work(ranks, tmp_path):
+    ((first, second),) = ranks(SINGLE, saved_twice, tmp_path)
+    assert first == second
 
 
 def out_of_room(spec, mesh, file):

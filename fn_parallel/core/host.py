@@ -3,6 +3,7 @@
 import math
 import mmap
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -13,6 +14,9 @@ from torch import Tensor
 
 from fn_parallel.core import fast
 
+# What snapshots are done with, by size. Pinning takes several times as long as a copy.
+_IDLE: defaultdict[int, list[Tensor]] = defaultdict(list)
+
 
 def pinned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """A host tensor for `device`. torch's own pinned memory would round it up to a power of 2."""
@@ -21,7 +25,8 @@ def pinned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Te
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
     pages.madvise(mmap.MADV_HUGEPAGE)
     x = torch.frombuffer(pages, dtype=dtype).zero_()  # touched on all cores, not the driver's one
-    torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(x.data_ptr(), x.nbytes, 0))
+    with torch.cuda.device(device):
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(x.data_ptr(), x.nbytes, 0))
     weakref.finalize(x.untyped_storage(), _unpin, x.data_ptr(), device).atexit = False
     return x.view(tuple(shape)).detach()
 
@@ -29,6 +34,30 @@ def pinned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Te
 def _unpin(address: int, device: torch.device) -> None:
     torch.cuda.synchronize(device)
     torch.cuda.cudart().cudaHostUnregister(address)
+
+
+def room_for(x: Tensor) -> Tensor:
+    """A host tensor like `x`. For a GPU's, it is pinned memory that is kept to be used again."""
+    if not x.is_cuda:
+        return torch.empty(x.shape, dtype=x.dtype)
+    idle = _IDLE[x.nbytes]
+    memory = idle.pop() if idle else pinned([x.nbytes], torch.uint8, x.device)
+    loan = torch.from_numpy(memory.numpy())
+    weakref.finalize(loan.untyped_storage(), idle.append, memory).atexit = False
+    return loan.view(x.dtype).view(x.shape)
+
+
+def snapshot(tensors: list[Tensor], device: torch.device) -> Callable[[], list[Tensor]]:
+    """Queue copies to the host, ahead of any later work. Returns the wait for them."""
+    copies = [room_for(x).copy_(x.detach(), non_blocking=True) for x in tensors]
+    end = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def wait() -> list[Tensor]:
+        if end is not None:
+            end.synchronize()
+        return copies
+
+    return wait
 
 
 @contextmanager

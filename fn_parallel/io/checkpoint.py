@@ -8,11 +8,10 @@ from the layouts. Its writer would stall training: it copies each file twice, ho
 import hashlib
 import json
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from threading import Thread
 from typing import Any, cast
 
 import msgspec
@@ -24,7 +23,7 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 
 from fn_parallel.core import host
 from fn_parallel.core.errors import InputError
-from fn_parallel.core.layout import Sharded, as_sharded, mesh_of
+from fn_parallel.core.layout import Layout, Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Mesh
 from fn_parallel.core.settings import blame, convert
 from fn_parallel.core.trees import Tree, leaves, map_leaves, with_leaves
@@ -38,6 +37,7 @@ FILE_BYTES = 2**30
 UPGRADE = "Upgrade fn-parallel."
 
 Parts = dict[str, Sharded]
+Shard = tuple[dict[str, Layout], Callable[[], list[Tensor]]]  # with the wait for the host's copies
 
 
 class Manifest(msgspec.Struct):
@@ -82,8 +82,8 @@ def save(
     """Write a tree of `Sharded` leaves, tensors and JSON values. All ranks must call it.
 
     The folder appears whole or not at all, and never replaces one. Each part is written once.
-    `files` are further contents, by relative name. With `background`, it returns as soon as this
-    rank's parts are copied to the host, and the result's `done` or `wait` finishes the save.
+    `files` are further contents, by relative name. With `background`, it returns as soon as the
+    tree may be overwritten, and the result's `done` or `wait` finishes the save.
     """
     named = leaves(tree)
     mesh, tensors = _tensors(named)
@@ -94,6 +94,7 @@ def save(
                 raise InputError(f'"{path}" is a {type(value)}: save a tensor, number or string.')
     shapes = {path: list(leaf.layout.shape) for path, leaf in tensors.items()}
     shards = (_on_host(parts, mesh.device) for parts in _in_files(tensors))
+    host.settle(mesh.device)  # it may still be writing a leaf that lives on the host
     stages = _stages(
         list(shards) if background else shards,
         Manifest(FORMAT, values, shapes, {}),
@@ -108,16 +109,9 @@ def save(
 
 
 def reserve(tree: Tree) -> None:
-    """Pin a snapshot's memory in the background. torch keeps it, and no save then waits for it."""
+    """Pin a snapshot's memory now, so that no save has to."""
     parts = (x.local for file in _in_files(_tensors(leaves(tree))[1]) for x in file.values())
-    sizes = [x.nbytes for x in parts if x.is_cuda]
-
-    def run(device: int) -> None:
-        with torch.cuda.device(device):
-            [torch.empty(size, dtype=torch.uint8, pin_memory=True) for size in sizes]
-
-    if sizes:
-        Thread(target=run, args=[torch.cuda.current_device()]).start()
+    [host.room_for(x) for x in parts if x.is_cuda]
 
 
 def _in_files(tensors: Parts) -> list[Parts]:
@@ -131,27 +125,22 @@ def _in_files(tensors: Parts) -> list[Parts]:
     return list(files.values())
 
 
-def _on_host(parts: Parts, device: torch.device) -> Parts:
-    host.settle(device)  # it may still be writing a leaf that lives on the host
-    copies = {
-        path: Sharded(leaf.local.detach().to("cpu", non_blocking=True, copy=True), leaf.layout)
-        for path, leaf in parts.items()
-    }
-    host.settle(device)
-    return copies
+def _on_host(parts: Parts, device: torch.device) -> Shard:
+    layouts = {path: leaf.layout for path, leaf in parts.items()}
+    return layouts, host.snapshot([leaf.local for leaf in parts.values()], device)
 
 
 def _stages(
-    shards: Iterable[Parts], manifest: Manifest, files: dict[str, bytes], folder: Path, mesh: Mesh
+    shards: Iterable[Shard], manifest: Manifest, files: dict[str, bytes], folder: Path, mesh: Mesh
 ) -> Iterator[Future[Any]]:
     """A save, which pauses whenever its thread has work."""
 
     def write_shards() -> dict[str, str]:
         digests = {}
-        for number, parts in enumerate(shards, 1):
+        for number, (layouts, arrived) in enumerate(shards, 1):
             file = partial / f"shard-{mesh.rank + 1:05}-{number:05}.safetensors"
-            digests[file.name] = _write(parts, file)
-            parts.clear()
+            digests[file.name] = _write(layouts, arrived(), file)
+            arrived().clear()
         return digests
 
     def commit() -> None:
@@ -175,11 +164,11 @@ def _stages(
             committed.result()
 
 
-def _write(parts: Parts, file: Path) -> str:
+def _write(layouts: dict[str, Layout], parts: list[Tensor], file: Path) -> str:
     """Write one shard as DCP would, and return its checksum."""
-    where = {p: {"saved_offsets": [cut.start for cut in x.layout.box]} for p, x in parts.items()}
+    where = {p: {"saved_offsets": [cut.start for cut in x.box]} for p, x in layouts.items()}
     about = {"DCP_SHARDING_INFO": json.dumps(where), "DCP_VERSION": "1.0", "format": "pt"}
-    save_file({path: leaf.local.contiguous() for path, leaf in parts.items()}, file, about)
+    save_file(dict(zip(layouts, parts, strict=True)), file, about)
     file.chmod(file.parent.stat().st_mode & 0o666)  # it is made private
     sync(file)
     return _digest(file)

@@ -89,5 +89,13 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 def to_device(x: Tensor, device: torch.device) -> Tensor:
     """Copy without making the host wait for the GPU."""
     if device.type == "cuda" and not x.is_cuda and not transformed():
-        x = x.contiguous().pin_memory()
+        x = _pinned(x) if x.dtype in (torch.int64, torch.bool) else x.contiguous().pin_memory()
     return x.to(device, non_blocking=device.type == "cuda")
+
+
+@torch.compiler.disable
+def _pinned(ids: Tensor) -> Tensor:
+    """Copied by one thread. torch would use every core, and wait some ms for any that is busy."""
+    pinned = torch.empty(ids.shape, dtype=ids.dtype, pin_memory=True)
+    pinned.numpy()[...] = ids.numpy()
+    return pinned

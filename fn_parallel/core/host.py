@@ -47,17 +47,20 @@ def room_for(x: Tensor) -> Tensor:
     return loan.view(x.dtype).view(x.shape)
 
 
-def snapshot(tensors: list[Tensor], device: torch.device) -> Callable[[], list[Tensor]]:
-    """Queue copies to the host, ahead of any later work. Returns the wait for them."""
+def snapshot(tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
+    """Queue copies to the host, ahead of later work. The result waits for them, and lets go."""
     copies = [room_for(x).copy_(x.detach(), non_blocking=True) for x in tensors]
-    end = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+    devices = {x.device for x in tensors if x.is_cuda}
+    ends = {device: torch.cuda.current_stream(device).record_event() for device in devices}
 
-    def wait() -> list[Tensor]:
-        if end is not None:
-            end.synchronize()
-        return copies
+    def take() -> list[Tensor]:
+        for device, end in ends.items():
+            with torch.cuda.device(device):  # a new thread would make a context on the first GPU
+                end.synchronize()
+        taken, copies[:] = copies[:], []
+        return taken
 
-    return wait
+    return take
 
 
 @contextmanager

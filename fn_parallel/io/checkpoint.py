@@ -8,7 +8,7 @@ from the layouts. Its writer would stall training: it copies each file twice, ho
 import hashlib
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -37,7 +37,7 @@ FILE_BYTES = 2**30
 UPGRADE = "Upgrade fn-parallel."
 
 Parts = dict[str, Sharded]
-Shard = tuple[dict[str, Layout], Callable[[], list[Tensor]]]  # with the wait for the host's copies
+Shard = tuple[dict[str, Layout], Callable[[], list[Tensor]]]  # the latter gives the parts, once
 
 
 class Manifest(msgspec.Struct):
@@ -93,15 +93,11 @@ def save(
             if not isinstance(value, bool | int | float | str | None):
                 raise InputError(f'"{path}" is a {type(value)}: save a tensor, number or string.')
     shapes = {path: list(leaf.layout.shape) for path, leaf in tensors.items()}
-    shards = (_on_host(parts, mesh.device) for parts in _in_files(tensors))
-    host.settle(mesh.device)  # it may still be writing a leaf that lives on the host
-    stages = _stages(
-        list(shards) if background else shards,
-        Manifest(FORMAT, values, shapes, {}),
-        dict(files or {}),
-        Path(folder),
-        mesh,
-    )
+    for device in {mesh.device, *(leaf.local.device for leaf in tensors.values())}:
+        host.settle(device)  # it may still be writing a leaf that lives on the host
+    shards = [_shard(parts, background) for parts in _in_files(tensors)]
+    manifest = Manifest(FORMAT, values, shapes, {})
+    stages = _stages(shards, manifest, dict(files or {}), Path(folder), mesh)
     saving = Saving(stages, mesh)
     if not background:
         saving.wait()
@@ -125,22 +121,24 @@ def _in_files(tensors: Parts) -> list[Parts]:
     return list(files.values())
 
 
-def _on_host(parts: Parts, device: torch.device) -> Shard:
-    layouts = {path: leaf.layout for path, leaf in parts.items()}
-    return layouts, host.snapshot([leaf.local for leaf in parts.values()], device)
+def _shard(parts: Parts, background: bool) -> Shard:
+    """Unless training goes on meanwhile, the host needs room for only one file at a time."""
+    layouts, tensors = {p: x.layout for p, x in parts.items()}, [x.local for x in parts.values()]
+    if background:
+        return layouts, host.snapshot(tensors)
+    return layouts, lambda: [x.detach().to("cpu", copy=True).contiguous() for x in tensors]
 
 
 def _stages(
-    shards: Iterable[Shard], manifest: Manifest, files: dict[str, bytes], folder: Path, mesh: Mesh
+    shards: list[Shard], manifest: Manifest, files: dict[str, bytes], folder: Path, mesh: Mesh
 ) -> Iterator[Future[Any]]:
     """A save, which pauses whenever its thread has work."""
 
     def write_shards() -> dict[str, str]:
         digests = {}
-        for number, (layouts, arrived) in enumerate(shards, 1):
+        for number, (layouts, copies) in enumerate(shards, 1):
             file = partial / f"shard-{mesh.rank + 1:05}-{number:05}.safetensors"
-            digests[file.name] = _write(layouts, arrived(), file)
-            arrived().clear()
+            digests[file.name] = _write(layouts, copies(), file)
         return digests
 
     def commit() -> None:

@@ -23,9 +23,8 @@ def from_pretrained(name: str | Path) -> Model:
     """
     name = os.path.expanduser(name)
     folder = hub.locate(name, FILES)
-    folder = [folder, *checkpoint.of_run(folder).values()][-1]
-    if checkpoint.is_one(folder):
-        return _from_checkpoint(folder)
+    if (saved := checkpoint.of_run(folder)) or checkpoint.is_one(folder):
+        return _from_checkpoint([folder, *saved.values()][-1])
     model = _from_files(folder)
 
     def fill(leaves: dict[str, Sharded], mesh: Mesh) -> None:

@@ -277,11 +277,11 @@ def test_a_background_save_returns_at_once_and_writes_a_snapshot(ranks, referenc
 def saved_twice(spec, mesh, folder):
     """The addresses of each save's snapshot. The leaves are overwritten as soon as may be."""
     tree = {"large": torch.zeros(2**25), "odd": torch.zeros(3, 5).bfloat16().T}
-    tree, addresses = fp.tree_map(lambda x: x.to(mesh.device), tree), []
+    tree, addresses = {"host": torch.zeros(2)} | fp.tree_map(torch.Tensor.cuda, tree), []
 
     def write(layouts, parts, file, real=checkpoint._write):
-        assert all(x.is_pinned() for x in parts)
-        addresses.append([x.data_ptr() for x in parts])
+        assert all(x.is_pinned() for x in parts[1:])
+        addresses.append([x.data_ptr() for x in parts[1:]])
         return real(layouts, parts, file)
 
     checkpoint.reserve(tree)
@@ -335,6 +335,28 @@ def test_a_gradient_that_is_not_finite_is_never_saved(file, out, unbroken, capsy
         assert os.listdir(out / "checkpoints") == ["step-2"] and len(metrics(out)) == step - 1
         assert in_process("train", file) == 0
     runs.assert_same(out, unbroken)
+
+
+def test_an_fp16_run_that_no_loss_scale_can_save_ends(file, out, capsys):
+    keys = "precision=fp16", "optimizer.lr=1e30", "steps=40", "checkpoint.every=100", "eval=null"
+    assert in_process("train", file, *keys) == 1
+    assert "diverged" in capsys.readouterr().err and not (out / "done").exists()
+    assert metrics(out)[-1]["skipped"] and metrics(out)[-1]["loss_scale"] == 2
+
+
+@pytest.mark.parametrize("over", ["micro_batch", "sequence"])
+def test_other_micro_batches_get_a_note_if_they_change_the_objective(file, capsys, over):
+    keys = "train", file, "moe.balance=0.01", f"moe.balance_over={over}"
+    assert in_process(*keys, "steps=1", "micro_batches=1") == 0
+    assert in_process(*keys, "steps=2", "micro_batches=2") == 0
+    assert ("micro_batches was 1" in capsys.readouterr().err) == (over == "micro_batch")
+
+
+def test_a_runs_missing_manifest_is_named_when_it_is_the_model(file, out, capsys):
+    assert in_process("train", file, "steps=1") == 0
+    (out / "checkpoints/step-1/checkpoint.json").unlink()
+    assert in_process("train", file, f"model={out}", "out=other") == 2
+    assert "step-1/checkpoint.json" in capsys.readouterr().err
 
 
 def test_the_deterministic_switch_holds_for_the_run_alone(file):

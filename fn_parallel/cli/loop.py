@@ -83,7 +83,8 @@ def loop(
 
             while len(queued) > (0 if saves or evaluates else lag):
                 line, previous = queued[0].after(previous), queued.pop(0)
-                if not (line.get("skipped") or math.isfinite(line["loss"] + line["grad_norm"])):
+                rescaled = line.get("skipped") and line["loss_scale"] > 1
+                if not (rescaled or math.isfinite(line["loss"] + line["grad_norm"])):
                     saver.wait()  # that one is of an earlier, sound step
                     raise Failure(
                         "step {step} diverged: loss {loss}, gradient norm {grad_norm}. "

@@ -46,6 +46,14 @@ def continued(run: Run, folder: Path) -> Run:
     return run
 
 
+def notes(run: Run, folder: Path) -> list[str]:
+    """What an allowed change does to the numbers from here on."""
+    was = read(folder / "run.yaml", []).micro_batches
+    if was == run.micro_batches or not run.moe.balance or run.moe.balance_over != "micro_batch":
+        return []
+    return [f"micro_batches was {was}. The balance loss is over each, so its numbers will differ."]
+
+
 def check_data(run: Run, fingerprint: str, folder: Path) -> None:
     if (folder / DATA).exists():
         same = (folder / DATA).read_text() == fingerprint

@@ -82,6 +82,8 @@ def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh, deadline: float) -> None:
                 resolved = {"run.yaml": run, "spec.yaml": replace(spec, mesh=dict(mesh.shape))}
                 files.update(describe(out, resolved) | {resume.DATA: dataset.fingerprint.encode()})
                 _announce(run, model, state, dataset, mesh)
+                for note in resume.notes(run, saved.folder) if saved else ():
+                    print(f"Note: {note}", file=sys.stderr)
         return state
 
     batches = fp.data.batches(dataset, spec, mesh, run.batch, seed=seed, start=start)

@@ -30,7 +30,8 @@ KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_USER_TIMEOUT": 20_000}
 MEMORY_HINT = """\
 For less of the weights and optimizer state on a rank, raise the spec's "zero" stage, or use
 "split", "pipeline" or "offload". For fewer activations, use its "remat" or "sequence", or raise
-the run's "micro_batches". None of these changes the numbers, and a run resumes under any."""
+the run's "micro_batches". A run resumes under any, with the same numbers, but for a balance loss
+over micro-batches."""
 
 
 def explain(error: Exception, rank: int) -> tuple[int, str]:

@@ -43,8 +43,10 @@ def verify(
                 spec.source, "not run", [f"it needs {ranks} ranks, of {world.size}."]
             )
         elif world.rank < ranks:
-            with fp.Mesh.open(spec.mesh, ranks=range(ranks)) as mesh:
-                found = tools.verify(job, spec, batches, mesh=mesh, against=against, cache=cache)
+            # Left open after an error, or the peers' lost connections would be reported instead.
+            mesh = fp.Mesh.open(spec.mesh, ranks=range(ranks))
+            found = tools.verify(job, spec, batches, mesh=mesh, against=against, cache=cache)
+            mesh.__exit__(None)
         report = tools.Report(**world.exchange(found and vars(found))[0])
         cut = [f"rows were cut to {length} tokens; --max-seq-len sets that."]
         reports.append(replace(report, notes=report.notes + cut * (length < run.data.seq_len)))

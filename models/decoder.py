@@ -95,7 +95,7 @@ def loss(
         terms = penalties(here, b.balance_over, batch) if here else total.new_zeros(2)
         terms = terms / batch.real_tokens
         # The objective is the total over the step's targets, and the terms are means already.
-        parts = psum(torch.cat([total[None] / batch.targets, terms]).detach(), positions)
+        parts = psum(torch.cat([total[None] / batch.targets, terms]), positions)
         aux |= dict(zip(["cross_entropy", "balance_loss", "z_loss"], parts, strict=True))
         total = total + (b.balance * terms[0] + b.z_loss * terms[1]) * batch.targets
     return total, count, aux

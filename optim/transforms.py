@@ -126,6 +126,7 @@ vars(_adamw)["in_place"] = _adamw_in_place
 
 def sgd(lr: float | Schedule, momentum: float = 0.0, weight_decay: float = 0.0) -> Transformation:
     """Gradient descent. As in `torch.optim.SGD`, the decay is added to the gradient."""
+    heavy = isinstance(momentum, Tensor) or momentum  # a tensor has a derivative even at 0
 
     def update(grads: Tree, state: SgdState, params: Tree) -> tuple[Tree, SgdState]:
         step, weights = state.step + 1, leaves(params)
@@ -133,7 +134,7 @@ def sgd(lr: float | Schedule, momentum: float = 0.0, weight_decay: float = 0.0) 
         updates, velocity = {}, {}
         for path, grad in trainable(grads).items():
             numbers = -rate, weight_decay * _decays(weights[path])
-            if momentum:
+            if heavy:
                 operands = grad, state.velocity[path], weights[path]
                 results = elementwise(_momentum, operands, *numbers, momentum, results=2)
                 updates[path], velocity[path] = results
@@ -141,7 +142,7 @@ def sgd(lr: float | Schedule, momentum: float = 0.0, weight_decay: float = 0.0) 
                 (updates[path],) = elementwise(_descend, (grad, weights[path]), *numbers)
         return with_leaves(grads, updates), SgdState(step, velocity)
 
-    return Transformation(lambda params: SgdState(0, _zeros(params) if momentum else {}), update)
+    return Transformation(lambda params: SgdState(0, _zeros(params) if heavy else {}), update)
 
 
 def _descend(grad: Tensor, weight: Tensor, size: Any, decay: Any) -> tuple[Tensor]:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from draws import draw
 from pool import wholes
+from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fn_parallel as fp
@@ -123,6 +124,56 @@ def test_each_transform_is_plain_autograds_on_one_device(ranks, reference, name)
 def test_each_transform_works_under_random_specs(ranks, reference, seed):
     family, config, spec, *_ = draw(1000 + seed)
     check(ranks, spec | {"pipeline": None}, reference(family, **config))
+
+
+def along_a_line(spec, mesh, folder):
+    """Pairs that must agree: a derivative by a rarer route, and by reverse mode."""
+    model, params, batch = jobs.prepare(spec, mesh, folder, ARRAYS)
+    zero = torch.zeros((), dtype=torch.float64, device=mesh.device)
+
+    def at(t):
+        return fp.tree_map(lambda w: w + t * w.sin(), params)
+
+    def loss(t):
+        return fp.evaluate(model.loss)(at(t), batch)[0]
+
+    def norm(t):
+        return fp.global_norm(fp.value_and_grad(model.loss)(at(t), batch)[1])
+
+    def balance(t):
+        return fp.evaluate(model.balanced(0.1).loss)(at(t), batch)[1]["balance_loss"]
+
+    def second_update(momentum):
+        tx = optim.sgd(1.0, momentum)
+        _, state = tx.update(params, tx.init(params), params)
+        return fp.global_norm(tx.update(params, state, params)[0])
+
+    with forward_ad.dual_level():
+        dual = forward_ad.unpack_dual(norm(forward_ad.make_dual(zero, zero + 1))).tangent
+    return [
+        (torch.func.jacfwd(torch.func.jacfwd(loss))(zero), fp.grad(fp.grad(loss))(zero)),
+        (dual, fp.grad(norm)(zero)),
+        (fp.grad(balance)(zero), (balance(zero + 1e-6) - balance(zero - 1e-6)) / 2e-6),
+        (fp.grad(second_update)(zero), fp.global_norm(params)),
+    ]
+
+
+def test_rarer_derivatives_are_right_too(ranks, reference):
+    spec = {"mesh": {"a": 2}, "batch": "a", "split": {"experts": "a"}, "zero": {"stage": 3}}
+    for got, expected in ranks(spec, along_a_line, reference("mixtral").folder)[0]:
+        assert expected != 0 and got.item() == pytest.approx(expected.item(), rel=1e-6)
+
+
+def test_on_one_rank_plain_autograd_reaches_weights_and_arguments():
+    w, t = (torch.tensor(x, requires_grad=True) for x in (3.0, 2.0))
+
+    def loss(params, batch, t):
+        return params["w"] ** 2 * t, 1, None
+
+    mean, _ = fp.evaluate(loss)({"w": w}, torch.zeros(1), 2.0)
+    assert torch.autograd.grad(mean + w, w)[0] == 13
+    _, grads = fp.value_and_grad(loss)({"w": w.detach()}, torch.zeros(1), t)
+    assert torch.autograd.grad(grads["w"] + t, t)[0] == 7
 
 
 def misuses(spec, mesh, folder):

@@ -93,7 +93,8 @@ class _LinearMap(torch.autograd.Function):
 
     @staticmethod
     def forward(x: Tensor, run: Map, transpose: Map) -> Tensor:
-        return run(x.detach())
+        # Forward mode has zeros with no memory, which a backend would read.
+        return run(torch.zeros_like(x) if x._is_zerotensor() else x.detach())
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:

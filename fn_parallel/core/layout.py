@@ -145,6 +145,7 @@ class Sharded:
 
     @property
     def local(self) -> Tensor:
+        """This rank's part of the leaf."""
         # torch builds trees with other things for their tensors, such as `vmap`'s dimensions.
         given: Any = self.value
         return given if isinstance(given, Tensor) or not callable(given) else given()

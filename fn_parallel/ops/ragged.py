@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 
 def ragged_linear(x_PI: Tensor, w_EOI: Tensor, picks_P: Tensor) -> Tensor:
@@ -53,7 +54,9 @@ class _Ragged(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, da: Tensor, db: Tensor, *_: Any) -> Tensor:
         a, b, picks = ctx.saved_tensors
-        return _Ragged.apply(da, b, picks, ctx.count) + _Ragged.apply(a, db, picks, ctx.count)
+        terms = _Ragged.apply(da, b, picks, ctx.count), _Ragged.apply(a, db, picks, ctx.count)
+        with forward_ad._set_fwd_grad_enabled(True):  # or an outer jvp's tangents would be dropped
+            return terms[0] + terms[1]
 
     @staticmethod
     def vmap(info: Any, dims: Any, *inputs: Any) -> Any:

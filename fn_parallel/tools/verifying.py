@@ -51,6 +51,7 @@ class Report:
 
     @property
     def passed(self) -> bool:
+        """Whether the spec ran, and met every check."""
         return self.status == "passed"
 
     def __repr__(self) -> str:

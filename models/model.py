@@ -3,9 +3,11 @@
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -16,6 +18,7 @@ from fn_parallel.core.layout import mesh_of
 from fn_parallel.core.params import empty
 from fn_parallel.core.trees import Tree, map_leaves, with_leaves
 from fn_parallel.io import checkpoint
+from fn_parallel.io.hub import CONSTANTS
 from fn_parallel.models import weights
 
 PRECISIONS = {
@@ -181,6 +184,7 @@ class Model:
         if adapter:
             raise InputError("only a built-in family with LoRA can be exported as an adapter.")
         config, files = self._exported_config(), dict(self._files)
+        constants = safetensors.torch.load(files.pop(CONSTANTS)) if CONSTANTS in files else {}
         source = config.pop("torch_dtype", None) or config.get("dtype")
         known = {str(known): known for known in PRECISIONS.values()}
         narrow = dtype or known.get(f"torch.{source}", torch.float32)
@@ -191,7 +195,7 @@ class Model:
         def write(wholes: Wholes, folder: Path) -> None:
             leaves, wide = fp.leaves(self.params), fast.wide(narrow)
             cast = ((p, x.to(wide if leaves[p].buffer else narrow)) for p, x in wholes)
-            weights.write(folder, self._named(cast))
+            weights.write(folder, chain(self._named(cast), constants.items()))
             for name, content in files.items():
                 (folder / name).write_bytes(content)
 

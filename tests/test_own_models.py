@@ -208,7 +208,11 @@ def test_a_model_in_a_file_trains_resumes_plans_verifies_and_exports(
     (tmp_path / "mine.py").unlink()
     assert in_process("export", out, tmp_path / "hf", "--dtype", "master") == 0
     saved = {p[7:]: x for p, x in runs.state(out).items() if p.startswith("params.")}
-    oracle.assert_same(load_file(tmp_path / "hf/model.safetensors"), saved, 0)
+    exported = load_file(tmp_path / "hf/model.safetensors")
+    if code == MODULE:
+        torch.manual_seed(0)
+        assert exported.pop("order").equal(Net().order)
+    oracle.assert_same(exported, saved, 0)
     assert in_process("train", file, f"model={out}", "moe={}", f"out={tmp_path}/next") == 2
     assert "holds no code" in capsys.readouterr().err
 

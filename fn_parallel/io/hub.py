@@ -26,7 +26,10 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
 )
-MODEL_FILES = ("config.json", "generation_config.json")
+CONSTANTS = (
+    "fn_parallel.constants"  # a module's integer buffers, as safetensors; an export takes them in
+)
+MODEL_FILES = ("config.json", "generation_config.json", CONSTANTS)
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARDS = "model*.safetensors"
 FLOATS = ("F16", "BF16", "F32", "F64")

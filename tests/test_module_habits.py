@@ -1,0 +1,163 @@
+"""Ways in which people write modules: each gives plain autograd's numbers, or is refused."""
+
+from types import SimpleNamespace
+
+import jobs
+import oracle
+import pytest
+import torch
+import transformers
+from pool import wholes
+from torch import nn
+
+import fn_parallel as fp
+from fn_parallel import InputError, models, optim
+
+X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+ZERO3 = {"mesh": {"a": 2}, "batch": "a", "zero": {"stage": 3}}
+SPEC, MESH = fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1})
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return x @ w.T
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, w = ctx.saved_tensors
+        return dy @ w, dy.T @ x
+
+
+class Block(nn.Linear):
+    """It has its own Function, is told a gain, and leaves a term behind after its result."""
+
+    def __init__(self):
+        super().__init__(8, 8)
+        self.gain = 1.0
+
+    def forward(self, x):
+        y = Product.apply(x, self.weight) * self.gain
+        self.term = y * self.bias
+        return SimpleNamespace(y=y)
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(8, 8)
+        self.layers = nn.ModuleList(nn.ModuleList([Block(), Block()]) for _ in range(2))
+
+    def forward(self, x):
+        x = self.first(x)
+        for a, b in self.layers:
+            b.gain = 3.0
+            x = b(a(x).y.tanh()).y + a.term + b.term
+        return x
+
+
+def squares(call, batch):
+    return call(batch["x"]).square().sum(), len(batch["x"]), None
+
+
+def gradients(spec, mesh, module):
+    model, batch = models.from_module(module, squares), fp.Batch({"x": X}, spec.row_axes(mesh))
+    return wholes(fp.value_and_grad(model.loss, 2)(model.load(spec, mesh, "fp64"), batch)[1])
+
+
+@pytest.mark.parametrize("remat", ["none", "full"])
+def test_nested_blocks_that_talk_through_attributes_have_their_own_gradients(ranks, remat):
+    torch.manual_seed(0)
+    module = nn.Sequential(Stack(), Stack()).double()
+    results = ranks(ZERO3 | {"remat": remat}, gradients, module)
+    (module(X).square().sum() / len(X)).backward()
+    for grads in results:
+        oracle.assert_same(grads, {name: p.grad for name, p in module.named_parameters()})
+
+
+class Outside(Stack):
+    def forward(self, x):
+        return Product.apply(x, self.layers[0][0].weight)
+
+
+def changed(change):
+    change(module := Stack())
+    return module
+
+
+def moving_average(module):
+    module.first.register_buffer("mean", torch.zeros(8))
+    module.first.register_forward_hook(lambda m, _, y: y + m.mean.data.add_(1).clone())
+
+
+HABITS = {
+    "act holds on to the module": lambda m: setattr(m, "act", lambda x: m.first(x)),
+    "_forward_hooks holds on": lambda m: m.layers[0][0].register_forward_hook(lambda *_: m),
+    "kept holds on to first.weight": lambda m: setattr(m, "kept", [m.first.weight]),
+    "first.bias has a hook": lambda m: m.first.bias.register_hook(torch.zeros_like),
+    "phase is complex": lambda m: setattr(m, "phase", nn.Parameter(torch.ones(2) * 1j)),
+    "changes its buffer first.mean": moving_average,
+    "Function got layers.0.0.weight": lambda m: setattr(m, "__class__", Outside),
+}
+
+
+@pytest.mark.parametrize("cause", HABITS)
+def test_what_would_be_silently_wrong_is_refused(cause):
+    assert cause in jobs.refusal(lambda: gradients(SPEC, MESH, changed(HABITS[cause])))
+
+
+def language_model(kind):
+    sizes = {"vocab_size": 16, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {"num_key_value_heads": 2, "intermediate_size": 16, "ffn_dim": 16}
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+@pytest.mark.parametrize(("kind", "mixes"), [("opt", True), ("mixtral", False)])
+def test_packed_rows_are_refused_if_the_model_would_read_across_them(kind, mixes):
+    model, ids = models.from_module(language_model(kind).double()), torch.arange(6)[None]
+
+    def loss(positions):
+        batch = fp.data.batch(ids, SPEC, MESH, positions=positions)
+        return fp.evaluate(model.loss)(model.load(SPEC, MESH), batch)[0]
+
+    assert loss(ids).isfinite()
+    assert ("data.pack=false" in str(jobs.refusal(lambda: loss(ids % 3)))) == mixes
+
+
+def test_a_modules_own_checkpointing_is_refused_in_favour_of_remat():
+    (module := language_model("gpt_neox")).gradient_checkpointing_enable()
+    with pytest.raises(InputError, match="remat"):
+        models.from_module(module)
+
+
+NORMS = {
+    "layer": lambda: nn.LayerNorm(8),
+    "instance": lambda: nn.Sequential(nn.Unflatten(1, (2, 4)), nn.InstanceNorm1d(2, affine=True)),
+    "weight": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_higher_derivatives_through_torchs_norms_are_the_differences_of_lower_ones(name):
+    torch.manual_seed(0)
+    model = models.from_module(nn.Sequential(nn.Linear(8, 8), NORMS[name](), nn.Tanh()), squares)
+    params, batch = model.load(SPEC, MESH, "fp64"), fp.Batch({"x": X}, SPEC.row_axes(MESH))
+
+    def loss(t):
+        return fp.evaluate(model.loss)(fp.tree_map(lambda w: w + t * w.cos(), params), batch)[0]
+
+    lower, t = loss, X.new_zeros(())
+    for derive in (torch.func.jacfwd, fp.grad, fp.grad):
+        higher = derive(lower)
+        difference = (lower(t + 1e-6) - lower(t - 1e-6)) / 2e-6
+        assert higher(t).item() == pytest.approx(difference.item(), rel=1e-5)
+        lower = higher
+
+
+def test_muon_takes_a_dense_gate_but_no_router_or_filter():
+    dense = nn.ModuleDict({"gate": nn.Linear(8, 16), "up": nn.Linear(8, 16)})
+    sparse = nn.ModuleDict({"gate": nn.Linear(8, 4), "mix": nn.Conv1d(8, 8, 3)})
+    params = models.from_module(nn.Sequential(dense, sparse)).load(SPEC, MESH)
+    assert set(optim.muon(0.1).init(params).velocity) == {"0.gate.weight", "0.up.weight"}

@@ -8,7 +8,7 @@ import oracle
 import pytest
 import runs
 import torch
-from commands import in_process
+from commands import cli, in_process
 from pool import wholes
 from safetensors.torch import load_file
 from torch import nn
@@ -215,6 +215,31 @@ def test_a_model_in_a_file_trains_resumes_plans_verifies_and_exports(
     oracle.assert_same(exported, saved, 0)
     assert in_process("train", file, f"model={out}", "moe={}", f"out={tmp_path}/next") == 2
     assert "holds no code" in capsys.readouterr().err
+
+
+FAULTY = """
+import time
+
+class Slow(Exception):  # so that the peers would be heard first
+    def __str__(self):
+        return time.sleep(1) or "on purpose"
+
+def faulty(p, batch, key):
+    if batch.axes.index == 1:
+        raise Slow
+    return loss(p, batch, key)
+
+model = models.from_function(params, faulty, vocab=37)
+"""
+
+
+def test_verify_tells_the_error_of_the_rank_that_had_it(reference, tmp_path):
+    (tmp_path / "mine.py").write_text(PURE + FAULTY)
+    (tmp_path / "spec.yaml").write_text("mesh: {dp: 3}\nbatch: dp")
+    file = runs.write(tmp_path, reference("llama").folder)
+    words = "verify", file, "model=mine.py", "moe={}", "--spec", "spec.yaml"
+    said = cli(*words, cwd=tmp_path, status=1).stderr
+    assert "rank 1" in said and "on purpose" in said and "gloo" not in said.lower()
 
 
 def test_a_transformers_module_exports_to_a_folder_that_it_opens(reference, tmp_path):

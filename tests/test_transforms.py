@@ -164,16 +164,25 @@ def test_rarer_derivatives_are_right_too(ranks, reference):
         assert expected != 0 and got.item() == pytest.approx(expected.item(), rel=1e-6)
 
 
-def test_on_one_rank_plain_autograd_reaches_weights_and_arguments():
-    w, t = (torch.tensor(x, requires_grad=True) for x in (3.0, 2.0))
+def with_a_teacher(spec, mesh, folder):
+    model, params, batch = jobs.prepare(spec, mesh, folder, ARRAYS)
+    taught = torch.ones((), device=mesh.device, requires_grad=True) * 2
 
-    def loss(params, batch, t):
-        return params["w"] ** 2 * t, 1, None
+    def loss(params, batch, gain):
+        total, count, aux = model.loss(params, batch)
+        return total * gain, count, aux
 
-    mean, _ = fp.evaluate(loss)({"w": w}, torch.zeros(1), 2.0)
-    assert torch.autograd.grad(mean + w, w)[0] == 13
-    _, grads = fp.value_and_grad(loss)({"w": w.detach()}, torch.zeros(1), t)
-    assert torch.autograd.grad(grads["w"] + t, t)[0] == 7
+    (mean, _), grads = fp.value_and_grad(loss)(params, batch, taught)
+    results = mean, fp.evaluate(loss)(params, batch, taught)[0], fp.global_norm(grads)
+    assert not any(x.requires_grad for x in results)
+    return [x.item() for x in results[:2]], 2 * fp.evaluate(model.loss)(params, batch)[0].item()
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_an_argument_that_requires_grad_is_a_constant(ranks, reference, size):
+    spec = {"mesh": {"a": size}, "batch": "a"}
+    means, expected = ranks(spec, with_a_teacher, reference("mixtral").folder)[0]
+    assert means == pytest.approx([expected] * 2, rel=1e-10)
 
 
 def misuses(spec, mesh, folder):

@@ -89,18 +89,10 @@ def block_of(path: str) -> str | None:
 
 
 def hidden_matrices(dims: Mapping[str, tuple[Dim, ...]]) -> set[str]:
-    """The paths of blocks' matrices, less tables, filters, and routers by our name or others'."""
-
-    def is_router(path: str) -> bool:
-        if not path.endswith(".gate.weight"):
-            return path.endswith((".router", ".router.weight"))
-        # A dense SwiGLU's gate has a twin beside it.
-        beside = re.compile(re.escape(path.removesuffix("gate.weight")) + r"\w+\.weight")
-        return sum(dims[other] == dims[path] for other in filter(beside.fullmatch, dims)) == 1
-
-    inside = {path for path in dims if block_of(path) and not is_router(path)}
-    matrices = {path for path in inside if len(dims[path]) in (2, 3) and not is_table(dims[path])}
-    return {path for path in matrices if dims[path][-1].name != "taps"}
+    """The paths of blocks' matrices, less tables, and routers by our name or others'."""
+    routers = ".router", ".router.weight", ".gate.weight"
+    inside = {path for path in dims if block_of(path) and not path.endswith(routers)}
+    return {path for path in inside if len(dims[path]) in (2, 3) and not is_table(dims[path])}
 
 
 def is_table(dims: tuple[Dim, ...]) -> bool:

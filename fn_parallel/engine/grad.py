@@ -66,7 +66,8 @@ def value_and_grad(
         def forward(weights: Masters, micro_batch: Any) -> Result:
             return _checked(loss(like_params(weights), micro_batch, *args))
 
-        differentiate = _by_vjp if _traced(given, args) else _in_place
+        traced = torch.is_grad_enabled() and any(x.local.requires_grad for x in masters.values())
+        differentiate = _by_vjp if _differentiated() or traced else _in_place
         seed = 1.0 if loss_scale is None else loss_scale / (batch.targets if known else 1)
         results, sums = differentiate(forward, masters, _cut(batch, micro_batches), seed)
         total, count, aux = _totals(results, rows | _pipeline(masters, rows.mesh).axes)
@@ -93,7 +94,7 @@ def evaluate(
         given = leaves(params)
         rows = batch.axes if isinstance(batch, Batch) else mesh_of(given).axes()
         stages = _pipeline(given, rows.mesh).axes
-        with torch.set_grad_enabled(_traced(given, args) and torch.is_grad_enabled()):
+        with torch.set_grad_enabled(_differentiated() and torch.is_grad_enabled()):
             results = [_checked(loss(params, part, *args)) for part in _cut(batch, micro_batches)]
         results = [_of_chunk(result, stages.index + 1 == stages.size) for result in results]
         total, count, aux = _totals(results, rows | stages)
@@ -102,12 +103,8 @@ def evaluate(
     return run
 
 
-def _traced(params: Mapping[str, Any], args: Any) -> bool:
-    """Whether the caller may want a derivative of the result."""
-    given = [x.local if isinstance(x, Sharded) else x for x in params.values()]
-    tracked = any(getattr(x, "requires_grad", False) for x in given + pytree.tree_leaves(args))
-    dual = forward_ad._current_level >= 0
-    return fast.transformed() or dual or (tracked and torch.is_grad_enabled())
+def _differentiated() -> bool:
+    return fast.transformed() or forward_ad._current_level >= 0
 
 
 def _by_vjp(

@@ -1,7 +1,7 @@
 """Any `nn.Module` as a model, through `functional_call`."""
 
-import copy
 import json
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -21,7 +21,8 @@ from fn_parallel.io import hub
 from fn_parallel.io.batch import check_ids
 from fn_parallel.models import module_call
 from fn_parallel.models.model import Model
-from fn_parallel.models.module_checks import check_copy, check_module, mixes_documents
+from fn_parallel.models.module_checks import check_module, mixes_documents
+from fn_parallel.models.module_copies import Copies
 
 ModuleLoss = Callable[[Callable[..., Any], Batch], tuple[Tensor, Any, Tree]]
 
@@ -37,10 +38,10 @@ def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
     paths = {n: first.setdefault(id(x), n) for n, x in state.items() if x.is_floating_point()}
     tensors = {path: state[path] for path in first.values()}
     check_module(module, tensors)
-    shapes = _named_shapes(module)
+    tables = _tables(module)
     params = {
         path: fp.Param(
-            shapes.get(id(x), tuple(x.shape)),
+            (fp.Dim("tokens", len(x)), *x.shape[1:]) if id(x) in tables else tuple(x.shape),
             0.0,
             decay=x.ndim > 1,
             buffer=not isinstance(x, nn.Parameter),
@@ -50,13 +51,9 @@ def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
     }
     config: Any = getattr(module, "config", None)
     about = json.loads(config.to_json_string()) if hasattr(config, "to_json_string") else {}
-    empty = {
-        id(x): nn.Parameter(x.to("meta")) if isinstance(x, nn.Parameter) else x.to("meta")
-        for x in tensors.values()
-    }
-    check_copy(training := copy.deepcopy(module, dict(empty)), module, tensors)
     files = {"config.json": json.dumps(about, indent=2).encode()} if about else {}
-    if constants := {n: x.cpu().contiguous().clone() for n, x in state.items() if n not in paths}:
+    whole = {n: x for n, x in state.items() if n not in paths and not x.is_complex()}
+    if constants := {n: x.cpu().to_dense().contiguous().clone() for n, x in whole.items()}:
         files[hub.CONSTANTS] = safetensors.torch.save(constants)
     return Module(
         params=params,
@@ -65,23 +62,18 @@ def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
         _fill=partial(_copy, tensors),
         _files=files,
         _module_loss=loss,
-        _training=training,
-        _evaluating=copy.deepcopy(module, dict(empty)).eval(),
+        _copies=Copies(module, tensors),
         _paths=paths,
         _tensors=tensors,
         _pipelines=False,
     )
 
 
-def _named_shapes(module: nn.Module) -> dict[int, tuple[fp.Dim | int, ...]]:
-    """By id, those of filters, embeddings, and a last matrix with as many rows as one: the head."""
+def _tables(module: nn.Module) -> set[int]:
+    """The ids of embeddings, and of a last matrix with as many rows as one: the head."""
     found = [child.weight for child in module.modules() if isinstance(child, nn.Embedding)]
     last = [x for x in module.parameters() if x.ndim == 2][-1:]
-    tables = [x for x in found + last if len(x) in map(len, found)]
-    convolutions = (m for m in module.modules() if isinstance(m, nn.Conv1d | nn.ConvTranspose1d))
-    filters = [x for child in convolutions for x in child.parameters() if x.ndim == 3]
-    shapes = {id(x): (*x.shape[:2], fp.Dim("taps", x.shape[2])) for x in filters}
-    return shapes | {id(x): (fp.Dim("tokens", len(x)), *x.shape[1:]) for x in tables}
+    return {id(x) for x in found + last if len(x) in map(len, found)}
 
 
 def _copy(tensors: dict[str, Tensor], leaves: dict[str, Sharded], mesh: Mesh) -> None:
@@ -109,8 +101,7 @@ def _next_token(by_name: bool, call: Callable[..., Any], batch: Batch) -> Any:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Module(Model):
     _module_loss: ModuleLoss | None
-    _training: nn.Module  # a copy with no weights
-    _evaluating: nn.Module
+    _copies: Copies
     _paths: dict[str, str]  # the leaf behind each name in the state dict
     _tensors: dict[str, Tensor] = field(repr=False)  # the module's own, by leaf
 
@@ -118,30 +109,28 @@ class Module(Model):
         if self.vocab:
             check_ids(batch.arrays, self.vocab)
         rows, mesh = batch.axes.span(len(batch)), batch.axes.mesh
-        if self.hf_config and not self._module_loss and mesh.device.type != "meta":
+        if self.vocab and not self._module_loss and mesh.device.type != "meta":
             self._check_packing(batch)
-        module = self._evaluating if key is None else self._training
         leaves = {name: params[path] for name, path in self._paths.items()}
         loss = self._module_loss or partial(_next_token, bool(self.hf_config))
         # Few modules take an empty batch, and this rank must still join the gathers.
         mine = batch if rows else replace(batch.rows(0, 1), axes=mesh.axes())
         with _seeded(key, batch.first_row + rows.start, mesh.device):
-            result = loss(partial(module_call.call, module, leaves, mesh.device), mine)
+            call = partial(module_call.call, self._copies, key is not None, leaves, mesh.device)
+            result = loss(call, mine)
         return result if rows else pytree.tree_map_only((Tensor, int, float), _zero, result)
 
     @cached_property
     def _mixes_documents(self) -> bool:
         weights = {name: self._tensors[path] for name, path in self._paths.items()}
-        return mixes_documents(self._evaluating, weights)
+        return mixes_documents(self._copies.fresh(training=False), weights, self.vocab or 1)
 
     def _check_packing(self, batch: Batch) -> None:
-        """Flash attention does heed the positions, and cannot be tried on the host."""
-        kind = getattr(getattr(self._evaluating, "config", None), "_attn_implementation", None)
-        packed = not fast.peek(batch.arrays["positions"])[..., 1:].all()
-        if packed and "flash" not in str(kind) and self._mixes_documents:
-            raise InputError(
-                f"this {self.hf_config.get('model_type')} model would read across the documents "
-                "that are packed in a row. Set data.pack=false."
+        if not fast.peek(batch.arrays["positions"])[..., 1:].all() and self._mixes_documents:
+            warnings.warn(
+                f"this {self.hf_config.get('model_type')} model reads across the documents that "
+                "are packed in a row. To keep them apart, start a run with data.pack=false.",
+                stacklevel=1,
             )
 
 

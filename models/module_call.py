@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from itertools import count
 from typing import Any, cast
 
 import torch
@@ -16,16 +16,18 @@ from fn_parallel import InputError, Sharded
 from fn_parallel.core import fast
 from fn_parallel.core.trees import Tree, block_of
 from fn_parallel.engine.blocks import run_block
+from fn_parallel.models.module_copies import Copies
 from fn_parallel.models.module_norms import WrittenOut
 
-TORCHS_OWN = frozenset(vars(nn.Module()))  # of a module's attributes
+NOT_THE_USERS = frozenset([*vars(nn.Module()), "_call_impl"])  # of a module's attributes
 
 
 def call(
-    module: nn.Module, leaves: Tree, device: torch.device, /, *args: Any, **kwargs: Any
+    copies: Copies, training: bool, leaves: Tree, device: torch.device, /, *args: Any, **kwargs: Any
 ) -> Any:
     """`leaves` has a leaf for each float in the state dict. The module keeps its other buffers."""
     dtype = min((leaf.layout.dtype for leaf in leaves.values()), key=lambda d: d.itemsize)
+    module = copies.for_use(training, dtype, device)
     others = {
         name: x.to(device, dtype if dtype.itemsize == 8 and x.is_floating_point() else x.dtype)
         for name, x in module.named_buffers()
@@ -48,6 +50,7 @@ def call(
         if fast.transformed():
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the only one with every derivative
             stack.enter_context(WrittenOut())
+        stack.enter_context(copies.guard())
         tensors = {n: _Unread.of(x, n) if block_of(n) else x for n, x in leaves.items()}
         return _apply(module, tensors, others, args, kwargs)
 
@@ -74,17 +77,22 @@ def _inside(prefix: str, named: dict[str, Any]) -> dict[str, Any]:
 def _diverted(block: nn.Module, weights: Tree, others: Tree, after: Tree) -> Iterator[None]:
     """Calls of a block go through the engine, which gathers, frees and recomputes it."""
 
-    def run(args: Any, kwargs: Any, weights: Tree) -> Any:
-        diversion = vars(block).pop("_call_impl", None)  # gone already, in a recomputation
-        try:
-            result = _apply(block, weights, others, args, kwargs)
-        finally:
-            if diversion:
-                vars(block)["_call_impl"] = diversion
-        return result, _side_results(block, result)
-
+    @torch.compiler.disable  # the user may have compiled the module
     def divert(*args: Any, **kwargs: Any) -> Any:
-        return run_block(partial(run, args, kwargs), weights, after)[0]
+        found, runs = {part: _attributes(part) for part in block.modules()}, count()
+
+        def run(weights: Tree) -> Any:
+            diversion = vars(block).pop("_call_impl", None)  # gone already, in a recomputation
+            now = _swap(found) if next(runs) else {}  # which must find what the first run found
+            try:
+                result = _apply(block, weights, others, args, kwargs)
+                return result, _side_results(block, result)
+            finally:
+                _swap(now)
+                if diversion:
+                    vars(block)["_call_impl"] = diversion
+
+        return run_block(run, weights, after)[0]
 
     vars(block)["_call_impl"] = divert
     try:
@@ -96,8 +104,21 @@ def _diverted(block: nn.Module, weights: Tree, others: Tree, after: Tree) -> Ite
 def _side_results(block: nn.Module, result: Any) -> list[Any]:
     """Attributes that may hold what it computed. The backward pass can enter it by those too."""
     holders = [*block.modules(), *pytree.tree_leaves(result)]
-    attributes = (vars(x) for x in holders if hasattr(x, "__dict__"))
-    return [x for named in attributes for name, x in named.items() if name not in TORCHS_OWN]
+    return [x for each in holders if hasattr(each, "__dict__") for x in _attributes(each).values()]
+
+
+def _attributes(holder: Any) -> dict[str, Any]:
+    return {name: x for name, x in vars(holder).items() if name not in NOT_THE_USERS}
+
+
+def _swap(wanted: dict[nn.Module, dict[str, Any]]) -> dict[nn.Module, dict[str, Any]]:
+    """Give modules these attributes and no others, and return those that they had."""
+    had = {part: _attributes(part) for part in wanted}
+    for part, named in wanted.items():
+        for name in had[part]:
+            del vars(part)[name]
+        vars(part).update(named)
+    return had
 
 
 def _apply(module: nn.Module, leaves: Tree, others: Tree, args: Any, kwargs: Any) -> Any:
@@ -107,7 +128,8 @@ def _apply(module: nn.Module, leaves: Tree, others: Tree, args: Any, kwargs: Any
     result = functional_call(module, tensors, args, kwargs, tie_weights=False)
     for name, (x, version, values) in before.items():
         # A write through `.data` leaves the version alone.
-        same = x.is_meta or fast.transformed() or x.allclose(values, 0, 0, equal_nan=True)
+        blind = x.is_meta or x.layout != torch.strided or fast.transformed()
+        same = blind or x.allclose(values, 0, 0, equal_nan=True)
         if tensors[name] is not x or x._version != version or not same:
             raise InputError(
                 f"the module changes its buffer {name} as it runs, so its ranks would drift apart. "

@@ -11,7 +11,7 @@ from pool import wholes
 from torch import nn
 
 import fn_parallel as fp
-from fn_parallel import InputError, models, optim
+from fn_parallel import models, optim, tools
 
 X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 ZERO3 = {"mesh": {"a": 2}, "batch": "a", "zero": {"stage": 3}}
@@ -52,8 +52,8 @@ class Stack(nn.Module):
     def forward(self, x):
         x = self.first(x)
         for a, b in self.layers:
-            b.gain = 3.0
-            x = b(a(x).y.tanh()).y + a.term + b.term
+            for b.gain in 3.0, 0.5:
+                x = b(a(x).y.tanh()).y + a.term + b.term
         return x
 
 
@@ -91,11 +91,16 @@ def moving_average(module):
     module.first.register_forward_hook(lambda m, _, y: y + m.mean.data.add_(1).clone())
 
 
+def listed(module):
+    module.first.kept = [module.first.bias]
+    module.first.register_forward_hook(lambda m, _, y: y + m.kept[0])
+
+
 HABITS = {
-    "act holds on to the module": lambda m: setattr(m, "act", lambda x: m.first(x)),
-    "_forward_hooks holds on": lambda m: m.layers[0][0].register_forward_hook(lambda *_: m),
-    "kept holds on to first.weight": lambda m: setattr(m, "kept", [m.first.weight]),
-    "first.bias has a hook": lambda m: m.first.bias.register_hook(torch.zeros_like),
+    "reads first.weight through": lambda m: m.first.register_forward_hook(
+        lambda _, __, y: y @ m.first.weight
+    ),
+    "reads first.bias through": listed,
     "phase is complex": lambda m: setattr(m, "phase", nn.Parameter(torch.ones(2) * 1j)),
     "changes its buffer first.mean": moving_average,
     "Function got layers.0.0.weight": lambda m: setattr(m, "__class__", Outside),
@@ -107,29 +112,89 @@ def test_what_would_be_silently_wrong_is_refused(cause):
     assert cause in jobs.refusal(lambda: gradients(SPEC, MESH, changed(HABITS[cause])))
 
 
+def logged(module):
+    module.seen = []
+    module.first.register_forward_hook(lambda *_: module.seen.append(module.first.weight.shape))
+
+
+HARMLESS = {
+    "a logging hook": logged,
+    "its own optimizer": lambda m: setattr(m, "opt", torch.optim.SGD(m.parameters())),
+    "a frozen complex weight": lambda m: setattr(m, "z", nn.Parameter(X * 1j, False)),
+    "a sparse buffer": lambda m: m.register_buffer("edges", X.to_sparse(), persistent=False),
+}
+
+
+@pytest.mark.parametrize("habit", HARMLESS)
+def test_what_does_no_harm_is_let_be(habit):
+    grads = gradients(SPEC, MESH, module := changed(HARMLESS[habit]).double())
+    (module(X).square().sum() / len(X)).backward()
+    oracle.assert_same(grads, {n: p.grad for n, p in module.named_parameters() if p.requires_grad})
+
+
+def test_a_module_may_come_compiled():
+    module = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8)).double()
+    grads = gradients(SPEC, MESH, compiled := torch.compile(module, backend="eager"))
+    (module(X).square().sum() / len(X)).backward()
+    oracle.assert_same(grads, {name: p.grad for name, p in compiled.named_parameters()})
+
+
+def test_a_hook_on_a_weight_gets_a_warning():
+    with pytest.warns(UserWarning, match="hooks on first.bias"):
+        models.from_module(changed(lambda m: m.first.bias.register_hook(torch.zeros_like)))
+
+
+class Lazy(nn.Linear):
+    table = None
+
+    def forward(self, x):
+        if self.table is None:
+            self.table = torch.arange(8).to(x).cos()
+        return super().forward(x * self.table)
+
+
+def test_a_table_made_on_first_use_serves_only_uses_like_that_one():
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Embedding(9, 8), Lazy(8, 9))
+    model, unused = models.from_module(module), models.from_module(module)
+    job, ids = tools.Job(model, optim.sgd(0.1), "fp32"), torch.arange(8).view(2, 4)
+    tools.plan(job, SPEC, (2, 4))
+    assert tools.verify(job, SPEC, [ids], mesh=MESH).passed
+    params, batch = model.load(SPEC, MESH, "fp32"), fp.data.batch(ids, SPEC, MESH)
+    with torch.inference_mode():
+        fp.evaluate(model.loss)(params, batch)
+    grads = (wholes(fp.value_and_grad(each.loss)(params, batch)[1]) for each in (model, unused))
+    oracle.assert_same(*grads, 0)
+
+
 def language_model(kind):
-    sizes = {"vocab_size": 16, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes = {"vocab_size": 8, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     sizes |= {"num_key_value_heads": 2, "intermediate_size": 16, "ffn_dim": 16}
     config = transformers.AutoConfig.for_model(kind, **sizes)
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-@pytest.mark.parametrize(("kind", "mixes"), [("opt", True), ("mixtral", False)])
-def test_packed_rows_are_refused_if_the_model_would_read_across_them(kind, mixes):
-    model, ids = models.from_module(language_model(kind).double()), torch.arange(6)[None]
-
-    def loss(positions):
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize(("kind", "mixes"), [("opt", True), ("bloom", True), ("mixtral", False)])
+def test_packed_rows_get_a_warning_if_the_model_reads_across_them(recwarn, kind, mixes, dtype):
+    model, ids = models.from_module(language_model(kind).to(dtype)), torch.arange(6)[None]
+    for positions, warned in (ids, False), (ids % 3, mixes):
         batch = fp.data.batch(ids, SPEC, MESH, positions=positions)
-        return fp.evaluate(model.loss)(model.load(SPEC, MESH), batch)[0]
-
-    assert loss(ids).isfinite()
-    assert ("data.pack=false" in str(jobs.refusal(lambda: loss(ids % 3)))) == mixes
+        assert fp.evaluate(model.loss)(model.load(SPEC, MESH), batch)[0].isfinite()
+        assert any("data.pack=false" in str(x.message) for x in recwarn) == warned
 
 
-def test_a_modules_own_checkpointing_is_refused_in_favour_of_remat():
-    (module := language_model("gpt_neox")).gradient_checkpointing_enable()
-    with pytest.raises(InputError, match="remat"):
-        models.from_module(module)
+def test_a_modules_own_checkpointing_gives_way_to_remat():
+    def norm():
+        model, batch = models.from_module(module), fp.data.batch(torch.arange(6)[None], SPEC, MESH)
+        _, grads = fp.value_and_grad(model.loss)(model.load(SPEC, MESH), batch, fp.key(0))
+        return fp.global_norm(grads)
+
+    module = language_model("gpt_neox").train()
+    plain = norm()
+    module.gradient_checkpointing_enable()
+    with pytest.warns(UserWarning, match="remat"):
+        assert norm() == plain and module.is_gradient_checkpointing
 
 
 NORMS = {
@@ -156,8 +221,8 @@ def test_higher_derivatives_through_torchs_norms_are_the_differences_of_lower_on
         lower = higher
 
 
-def test_muon_takes_a_dense_gate_but_no_router_or_filter():
+def test_muons_default_matrices_are_those_that_stored_checkpoints_have():
     dense = nn.ModuleDict({"gate": nn.Linear(8, 16), "up": nn.Linear(8, 16)})
     sparse = nn.ModuleDict({"gate": nn.Linear(8, 4), "mix": nn.Conv1d(8, 8, 3)})
     params = models.from_module(nn.Sequential(dense, sparse)).load(SPEC, MESH)
-    assert set(optim.muon(0.1).init(params).velocity) == {"0.gate.weight", "0.up.weight"}
+    assert set(optim.muon(0.1).init(params).velocity) == {"0.up.weight", "1.mix.weight"}

@@ -89,7 +89,10 @@ def block_of(path: str) -> str | None:
 
 
 def hidden_matrices(dims: Mapping[str, tuple[Dim, ...]]) -> set[str]:
-    """The paths of blocks' matrices, less tables, and routers by our name or others'."""
+    """The paths of blocks' matrices, less tables, and routers by our name or others'.
+
+    Checkpoints of Muon and LoRA hold tensors for just these, so the choice cannot change.
+    """
     routers = ".router", ".router.weight", ".gate.weight"
     inside = {path for path in dims if block_of(path) and not path.endswith(routers)}
     return {path for path in inside if len(dims[path]) in (2, 3) and not is_table(dims[path])}

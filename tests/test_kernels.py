@@ -232,6 +232,7 @@ def test_kernels_reach_past_two_to_the_31_elements():
     from fn_parallel.ops.kernels import mlp as mlp_kernels
     from fn_parallel.ops.kernels import norm as norm_kernel
     from fn_parallel.ops.kernels import rotary as rotary_kernel
+    from fn_parallel.ops.kernels.top_k import top_k
 
     x = torch.randn(1, 2**19 + 3, 32, 128, device=DEVICE, dtype=HALF)
     cos, sin = torch.randn(2, 1, x.shape[1], 64, device=DEVICE)
@@ -268,6 +269,10 @@ def test_kernels_reach_past_two_to_the_31_elements():
         )
 
     torch.testing.assert_close(dense(slice(None)), dense(slice(-3, None)))
+
+    scores = x.view(-1, 128).float()
+    chosen = top_k(scores, 8)[-3:]
+    assert scores[-3:].gather(1, chosen).equal(scores[-3:].topk(8).values)
 
     logits = wide
     columns, small = torch.randint(4096, (len(logits),), device=DEVICE), logits[-3:].clone()

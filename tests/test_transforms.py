@@ -185,6 +185,27 @@ def test_an_argument_that_requires_grad_is_a_constant(ranks, reference, size):
     assert means == pytest.approx([expected] * 2, rel=1e-10)
 
 
+def test_every_backward_pass_stays_on_the_callers_thread():
+    """On a GPU's own, ranks order a second derivative's collectives differently, and hang."""
+    threaded = []
+
+    def note(_):
+        threaded.append(torch._C._is_multithreading_enabled())
+
+    def cube(w):
+        (y := w**3).register_hook(note)
+        return y
+
+    def gradient(w):
+        return fp.value_and_grad(lambda w, _: (cube(w["w"]), 1, None))({"w": w}, w)[1]["w"]
+
+    w = torch.tensor(2.0)
+    for derivative in gradient, fp.grad(cube), fp.grad(gradient), fp.grad(torch.func.grad(cube)):
+        threaded.clear()
+        assert derivative(w) == 12 and threaded and not any(threaded)
+    assert torch._C._is_multithreading_enabled()
+
+
 def misuses(spec, mesh, folder):
     model, params, batch = jobs.prepare(spec, mesh, folder, ARRAYS)
 

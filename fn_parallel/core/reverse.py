@@ -1,7 +1,7 @@
-"""Which of the running reverse-mode transforms follow the rule, and so make the sums over ranks."""
+"""Reverse mode on a mesh: which running transforms follow the rule, and on which thread."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from types import MappingProxyType
 
@@ -24,6 +24,15 @@ def following_the_rule(meshes: set[Mesh]) -> Iterator[None]:
         yield
     finally:
         _OURS.reset(token)
+
+
+def in_order() -> AbstractContextManager[None]:
+    """Keep autograd on this thread, where it runs nodes in the reverse of the order they were made.
+
+    A GPU's own thread numbers the nodes that it makes from another count. Ranks that made unequal
+    numbers of nodes would then reach a second derivative's collectives in different orders.
+    """
+    return torch.autograd.set_multithreading_enabled(False)
 
 
 def using(mesh: Mesh) -> None:

@@ -14,7 +14,7 @@ from fn_parallel.core.collectives import psum
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Pipeline, Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Axes, Mesh
-from fn_parallel.core.reverse import check_derivatives, following_the_rule
+from fn_parallel.core.reverse import check_derivatives, following_the_rule, in_order
 from fn_parallel.core.trees import Tree, leaves, tree_map
 from fn_parallel.engine.blocks import gather
 from fn_parallel.engine.fusion import scaled, widened
@@ -69,7 +69,8 @@ def value_and_grad(
         traced = torch.is_grad_enabled() and any(x.local.requires_grad for x in masters.values())
         differentiate = _by_vjp if _differentiated() or traced else _in_place
         seed = 1.0 if loss_scale is None else loss_scale / (batch.targets if known else 1)
-        results, sums = differentiate(forward, masters, _cut(batch, micro_batches), seed)
+        with in_order():
+            results, sums = differentiate(forward, masters, _cut(batch, micro_batches), seed)
         total, count, aux = _totals(results, rows | _pipeline(masters, rows.mesh).axes)
         if not (known or fast.transformed() or count):
             raise InputError("the step has no targets: the loss counted none on any rank.")

@@ -1,7 +1,8 @@
 """When each weight is gathered and freed, and when its gradient is reduced.
 
-Autograd on one thread runs nodes in the reverse of the order they were made. So when the backward
-pass reaches a block, every weight that was first read after that block has its whole gradient.
+Under `in_order`, autograd runs nodes in the reverse of the order they were made. So when the
+backward pass reaches a block, every weight that was first read after that block has its whole
+gradient.
 """
 
 from collections.abc import Callable, Iterator
@@ -159,8 +160,7 @@ class Workspace:
         inputs += [] if own.input is None else [own.input]
         if inputs and (roots := [root for root in roots if root[0].requires_grad]):
             tensors, cotangents = zip(*roots, strict=True)
-            with torch.autograd.set_multithreading_enabled(False):
-                torch.autograd.backward(tensors, cotangents, inputs=inputs)
+            torch.autograd.backward(tensors, cotangents, inputs=inputs)
         own.position = None
         for unit in own.units:
             unit.pins.discard(own)

@@ -168,6 +168,7 @@ def test_a_table_made_on_first_use_serves_only_uses_like_that_one():
 
 
 def language_model(kind):
+    torch.manual_seed(0)
     sizes = {"vocab_size": 8, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     sizes |= {"num_key_value_heads": 2, "intermediate_size": 16, "ffn_dim": 16}
     config = transformers.AutoConfig.for_model(kind, **sizes)

@@ -35,16 +35,13 @@ def call(
     }
     if dtype == torch.float64 and hasattr(module, "set_experts_implementation"):
         cast(Any, module).set_experts_implementation("eager")  # the others lack float64
-    names = {module.get_submodule(name[:-1]): name for name in _blocks(module, leaves)}
+    weights = _blocks(module, leaves)
+    names = {module.get_submodule(name[:-1]): name for name in weights}
     with ExitStack() as stack:
         for (block, name), after in zip(names.items(), [*names.values(), ""][1:], strict=True):
             # The parts of one block are gathered together, and kept from each to the next.
-            ahead = (
-                _inside(after, leaves) if block_of(after) not in (None, block_of(name)) else None
-            )
-            stack.enter_context(
-                _diverted(block, _inside(name, leaves), _inside(name, others), ahead)
-            )
+            ahead = None if block_of(after) == block_of(name) else weights.get(after)
+            stack.enter_context(_diverted(block, weights[name], _inside(name, others), ahead))
         if dtype.itemsize == 2 and device.type != "meta":  # buffers stay in float32
             stack.enter_context(torch.autocast(device.type, dtype, cache_enabled=False))
         if fast.transformed():
@@ -55,18 +52,18 @@ def call(
         return _apply(module, tensors, others, args, kwargs)
 
 
-def _blocks(module: nn.Module, leaves: Tree) -> list[str]:
-    """The innermost blocks. One with no `forward` is never called, so its members stand in."""
+def _blocks(module: nn.Module, leaves: Tree) -> dict[str, Tree]:
+    """The leaves of each innermost block. One with no `forward` has its members stand in."""
     found = list(dict.fromkeys(filter(None, map(block_of, leaves))))
 
     def called(name: str) -> list[str]:
         block = module.get_submodule(name[:-1])
         if type(block).forward is not nn.Module.forward:
-            return [name] if _inside(name, leaves) else []
+            return [name]
         return [x for child, _ in block.named_children() for x in called(f"{name}{child}.")]
 
     inner = [name for name in found if sum(other.startswith(name) for other in found) == 1]
-    return [x for name in inner for x in called(name)]
+    return {x: held for name in inner for x in called(name) if (held := _inside(x, leaves))}
 
 
 def _inside(prefix: str, named: dict[str, Any]) -> dict[str, Any]:

@@ -62,14 +62,12 @@ class _Refusing(TorchFunctionMode):
         self.paths = {id(x): path for path, x in stale}
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        used = [
-            self.paths[id(x)] for x in pytree.tree_leaves((args, kwargs)) if id(x) in self.paths
-        ]
+        given = map(id, pytree.tree_leaves((args, kwargs)))
+        if not (used := [self.paths[x] for x in given if x in self.paths]):
+            return func(*args, **kwargs or {})
         describes = getattr(func, "__name__", "") in ("__get__", "size", "dim", "numel", "__len__")
-        if describes or not used:
-            result = func(*args, **kwargs or {})
-            if not (used and isinstance(result, Tensor)):
-                return result
+        if describes and not isinstance(result := func(*args, **kwargs or {}), Tensor):
+            return result
         raise InputError(
             f"the module reads {used[0]} through a closure or a container, and would miss the "
             "weight that is trained. Use a method, or an attribute."

@@ -81,9 +81,7 @@ def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh, deadline: float) -> None:
                 rewind(out, start)
                 resolved = {"run.yaml": run, "spec.yaml": replace(spec, mesh=dict(mesh.shape))}
                 files.update(describe(out, resolved) | {resume.DATA: dataset.fingerprint.encode()})
-                _announce(run, model, state, dataset, mesh)
-                for note in resume.notes(run, saved.folder) if saved else ():
-                    print(f"Note: {note}", file=sys.stderr)
+                _announce(run, model, state, dataset, mesh, saved.folder if saved else None)
         return state
 
     batches = fp.data.batches(dataset, spec, mesh, run.batch, seed=seed, start=start)
@@ -127,7 +125,12 @@ def _model_files(model: models.Model, tokenizer: str | None) -> dict[str, bytes]
 
 
 def _announce(
-    run: Run, model: models.Model, state: fp.State, dataset: fp.data.Dataset, mesh: fp.Mesh
+    run: Run,
+    model: models.Model,
+    state: fp.State,
+    dataset: fp.data.Dataset,
+    mesh: fp.Mesh,
+    resumed: Path | None,
 ) -> None:
     layouts = [leaf.layout for leaf in fp.leaves(state.params).values()]
     total = sum(math.prod(layout.shape) for layout in layouts)
@@ -137,8 +140,11 @@ def _announce(
     origin = f"resumed after step {state.step}" if state.step else origin
     print(f"{run.model}: {total:,} parameters ({origin}), {trainable:,} trainable, {run.precision}")
     print(f"{len(dataset):,} rows of {run.data.seq_len} tokens; mesh {shape} on {mesh.device.type}")
-    for note in model._notes() + data.notes(dataset):
-        print(f"Note: {note}", file=sys.stderr)
+    notes = model._notes() + data.notes(dataset)
     until = run.optimizer.decay_until or 0
     if run.optimizer.schedule != "constant" and until < (run.steps or 0):
-        print(f"Note: from step {until} on, the rate is {run.optimizer.min_lr}.", file=sys.stderr)
+        notes.append(f"from step {until} on, the rate is {run.optimizer.min_lr}.")
+    if resumed:
+        notes += resume.notes(run, resumed)
+    for note in notes:
+        print(f"Note: {note}", file=sys.stderr)

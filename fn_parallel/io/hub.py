@@ -26,9 +26,8 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
 )
-CONSTANTS = (
-    "fn_parallel.constants"  # a module's integer buffers, as safetensors; an export takes them in
-)
+# A module's integer buffers, as safetensors. An export takes them in.
+CONSTANTS = "fn_parallel.constants"
 MODEL_FILES = ("config.json", "generation_config.json", CONSTANTS)
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARDS = "model*.safetensors"

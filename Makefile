@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint plain-install
 
 install: $(READY)
 
@@ -22,6 +22,10 @@ demo: $(READY)
 # One thread a process: the tests have more processes than a small machine has cores.
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+
+# What a user gets from `pip install .`, with none of the pins above.
+plain-install:
+	PYTHON=$(PYTHON) .ci/plain-install
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -66,7 +66,8 @@ def test_the_manuals_other_files_load(tmp_path, page):
 
 @pytest.mark.parametrize("page", [p.name for p in PAGES if "```python" in p.read_text()])
 def test_the_manuals_code_prints_the_same_on_two_ranks(ranks, tmp_path, page):
-    code = "\n".join(blocks(f"docs/{page}", "python")).replace('"examples/', f'"{ROOT}/examples/')
+    code = "\n".join(blocks(f"docs/{page}", "python"))
+    assert "examples/" not in code  # an installed copy has none
     (tmp_path / "page.py").write_text(code.replace('"runs/', f'"{tmp_path}/'))
     alone, split = (ranks({"mesh": {"a": n}}, script, tmp_path / "page.py")[0] for n in (1, 2))
     assert alone and split == pytest.approx(alone, rel=1e-3)

@@ -1,6 +1,8 @@
 """The command line."""
 
+import atexit
 import gc
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -25,7 +27,8 @@ from fn_parallel.io import cache
 from fn_parallel.tools import failure
 from fn_parallel.tools.launch import available, launch
 
-gc.freeze()  # or every full collection, and the exit, walks all that torch has imported
+gc.freeze()  # or every full collection walks all that torch has imported
+atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
 
 Words = Annotated[list[str] | None, typer.Argument(metavar="[RUN.yaml] [key=value]...")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
@@ -39,6 +42,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fn-parallel {importlib.metadata.version('fn-parallel')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -154,8 +172,8 @@ def generate(
     """Print a model's continuation of a prompt."""
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     layout = Spec.load(spec) if spec else Spec(mesh={"dp": ranks}, batch=["dp"])
-    options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-    work = partial(generate_text, model, prompt, chat, precision, options, layout)
+    sampling = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    work = partial(generate_text, model, prompt, chat, precision, sampling, layout)
     raise typer.Exit(launch(work, layout))
 
 

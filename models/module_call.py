@@ -16,8 +16,8 @@ from fn_parallel import InputError, Sharded
 from fn_parallel.core import fast
 from fn_parallel.core.trees import Tree, block_of
 from fn_parallel.engine.blocks import run_block
+from fn_parallel.engine.written_out import written_out
 from fn_parallel.models.module_copies import Copies
-from fn_parallel.models.module_norms import WrittenOut
 
 NOT_THE_USERS = frozenset([*vars(nn.Module()), "_call_impl"])  # of a module's attributes
 
@@ -46,7 +46,7 @@ def call(
             stack.enter_context(torch.autocast(device.type, dtype, cache_enabled=False))
         if fast.transformed():
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the only one with every derivative
-            stack.enter_context(WrittenOut())
+            stack.enter_context(written_out())
         stack.enter_context(copies.guard())
         tensors = {n: _Unread.of(x, n) if block_of(n) else x for n, x in leaves.items()}
         return _apply(module, tensors, others, args, kwargs)

@@ -1,10 +1,12 @@
 """Each collective gives its value, and its backward is its exact transpose."""
 
+import jobs
 import pytest
 import torch
 
 import fn_parallel as fp
 from fn_parallel.core.collectives import start_all_to_all
+from fn_parallel.core.reverse import pulling
 
 SPEC = {"mesh": {"a": 2, "b": 2}}
 
@@ -37,9 +39,10 @@ def derivatives(spec, mesh, name, names):
     x = torch.randn(shape, dtype=torch.float64, device=mesh.device)
     y = fn(leaf := x.clone().requires_grad_())
     cotangent = torch.randn_like(y)
-    (pulled,) = torch.autograd.grad(y, leaf, cotangent)
+    with pulling():
+        (pulled,) = torch.autograd.grad(y, leaf, cotangent)
+        torch.testing.assert_close(torch.func.vjp(fn, x)[1](cotangent)[0], pulled)
     y = y.detach()
-    torch.testing.assert_close(torch.func.vjp(fn, x)[1](cotangent)[0], pulled)
     torch.testing.assert_close(torch.func.jvp(fn, (x,), (2 * x,))[1], 2 * y)
     torch.testing.assert_close(torch.vmap(fn)(torch.stack([x, -x])), torch.stack([y, -y]))
     return x, y, (y * cotangent).sum(), (x * pulled).sum()
@@ -50,6 +53,36 @@ def derivatives(spec, mesh, name, names):
 def test_the_backward_is_the_transpose_under_every_transform(ranks, name, names):
     _, _, forward, backward = zip(*ranks(SPEC, derivatives, name, names), strict=True)
     assert sum(forward) != 0 and abs(sum(forward) - sum(backward)) < 1e-12
+
+
+def by_torch(spec, mesh, name):
+    shape, fn = MAPS[name](mesh.all)
+    x = torch.ones(shape, device=mesh.device)
+
+    def total(x):
+        return fn(x).square().sum()
+
+    def inside_a_step(w, _):
+        return torch.func.grad(total)(x).sum() * w["w"], 1, None
+
+    ways = [
+        lambda: total(x.clone().requires_grad_()).backward(),
+        lambda: torch.autograd.grad(total(leaf := x.clone().requires_grad_()), leaf),
+        lambda: torch.func.grad(total)(x),
+        lambda: torch.func.vjp(total, x)[1](x.new_ones(())),
+        lambda: torch.func.jacrev(total)(x),
+        lambda: torch.func.jvp(torch.func.grad(total), (x,), (x,)),
+        lambda: fp.grad(lambda t: torch.func.grad(total)(x * t).sum())(x.new_ones(())),
+        lambda: torch.func.grad(fp.grad(lambda t: total(x * t)))(x.new_ones(())),
+        lambda: fp.value_and_grad(inside_a_step)({"w": x.new_ones(())}, x),
+    ]
+    return [jobs.refusal(way) for way in ways]
+
+
+@pytest.mark.parametrize("name", MAPS)
+def test_torchs_own_reverse_mode_through_a_collective_is_refused(ranks, name):
+    for messages in ranks({"mesh": {"a": 2}}, by_torch, name):
+        assert ["fp.grad" in str(message) for message in messages] == [True] * 9
 
 
 def test_collectives_give_their_values(ranks):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from test_traffic import Recorder
 
+from fn_parallel.core.reverse import pulling
 from fn_parallel.ops import masked, ring
 from fn_parallel.ops.attention import Mask
 from fn_parallel.ops.sequence import split_attention
@@ -29,6 +30,7 @@ def logged(spec, mesh):
         mock.patch.object(mesh, "_groups", groups),
         mock.patch.object(masked, "partial", work),
         mock.patch.object(ring, "TILE", 4),
+        pulling(),
     ):
         positions = torch.arange(LENGTH)[None]
         out = split_attention(tuple(own), Mask(positions), sequence, mesh.axes())

@@ -6,13 +6,14 @@ import jobs
 import oracle
 import pytest
 import torch
+import torch.nn.functional as F
 from draws import draw
 from pool import wholes
 from torch.autograd import forward_ad
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fn_parallel as fp
-from fn_parallel import optim
+from fn_parallel import models, optim
 
 SPECS = {
     "4-zero3-experts-heads": {
@@ -221,13 +222,15 @@ def misuses(spec, mesh, folder):
         jobs.refusal(lambda: torch.func.grad(lambda p: model.loss(p, batch)[0])(params)),
         jobs.refusal(lambda: torch.func.grad(norm)(torch.tensor(2.0))),
         jobs.refusal(lambda: loss(tracked)),
+        jobs.refusal(lambda: model.loss(tracked, batch)[0].backward()),
+        jobs.refusal(lambda: fp.gather(tracked).norm.local.sum().backward()),
     ]
 
 
 def test_torchs_own_reverse_mode_is_refused_where_it_would_miss_a_sum(ranks, reference):
     spec = {"mesh": {"a": 2}, "batch": "a"}
     for messages in ranks(spec, misuses, reference("llama").folder):
-        assert all("fp.grad" in message for message in messages)
+        assert all("fp.grad" in str(message) for message in messages)
 
 
 def by_a_plain_tensor(spec, mesh):
@@ -237,6 +240,43 @@ def by_a_plain_tensor(spec, mesh):
 
 def test_a_function_with_no_sharded_leaf_finds_its_mesh_by_its_collectives(ranks):
     assert ranks({"mesh": {"a": 2}}, by_a_plain_tensor) == [3, 3]
+
+
+NORMS = {
+    "layer": lambda x, w: F.layer_norm(x, (4,), w, w),
+    "native": lambda x, w: torch.native_layer_norm(x, (4,), w, None, 1e-5)[0],
+    "instance": lambda x, w: F.instance_norm(x, weight=w),
+    "aten's instance": lambda x, w: torch.instance_norm(x, w, w, None, None, True, 0, 1e-3, False),
+    "batch": lambda x, w: F.batch_norm(x, None, None, w, w, training=True),
+    "aten's batch": lambda x, w: torch.batch_norm(x, w, w, None, None, True, 0, 1e-3, False),
+    "fixed batch": lambda x, w: F.batch_norm(x, *x.new_ones(2, 4), w),
+    "group": lambda x, w: F.group_norm(x, 2, w),
+    "rms": lambda x, w: F.rms_norm(x, (4,), w),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_pure_models_norms_have_the_differences_of_torchs_for_derivatives(name):
+    spec, mesh = fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1})
+    model = models.from_function(
+        {"x": fp.Param((3, 4, 4), fp.normal), "w": fp.Param((4,), fp.normal)},
+        lambda p, *_: (NORMS[name](p["x"].local, p["w"].local).sin().sum(), 1, None),
+    )
+    params, zero = model.load(spec, mesh, "fp64"), torch.zeros((), dtype=torch.float64)
+    batch, forward = fp.Batch({"x": zero[None]}, mesh.axes()), torch.func.jacfwd
+
+    def at(t):
+        return fp.tree_map(lambda w: w + t * w.cos(), params)
+
+    for lower, derivatives in [
+        (lambda t: fp.evaluate(model.loss)(at(t), batch)[0], [forward, forward, fp.grad]),
+        (lambda t: fp.global_norm(fp.value_and_grad(model.loss)(at(t), batch)[1]), [forward] * 2),
+        (lambda t: model.loss(at(t), batch)[0], [fp.grad] * 3),
+    ]:
+        for derive in derivatives:
+            difference = (lower(zero + 1e-6) - lower(zero - 1e-6)) / 2e-6
+            lower = derive(lower)
+            assert lower(zero).item() == pytest.approx(difference.item(), rel=1e-5)
 
 
 def compiled_around(spec, mesh, folder):

@@ -14,6 +14,13 @@ from fn_parallel.core.mesh import Mesh
 
 # Their depths, and the meshes used within each.
 _OURS: ContextVar[Mapping[int, set[Mesh]]] = ContextVar("ours", default=MappingProxyType({}))
+# Whether one of ours is running, and then whether a backward pass would be its own.
+_PULLING: ContextVar[bool | None] = ContextVar("pulling", default=None)
+
+NOT_OURS = (
+    "torch's own reverse mode would leave out the sums over ranks. "
+    "Use fp.grad, fp.vjp or fp.value_and_grad."
+)
 
 
 @contextmanager
@@ -21,9 +28,20 @@ def following_the_rule(meshes: set[Mesh]) -> Iterator[None]:
     """Vouch for the innermost one, and collect the meshes that are used under it."""
     token = _OURS.set({**_OURS.get(), max(fast.levels("Grad")): meshes})
     try:
-        yield
+        with pulling(False):
+            yield
     finally:
         _OURS.reset(token)
+
+
+@contextmanager
+def pulling(back: bool = True) -> Iterator[None]:
+    """Vouch for the backward passes that start here; or, around the user's function, for none."""
+    token = _PULLING.set(back)
+    try:
+        yield
+    finally:
+        _PULLING.reset(token)
 
 
 def in_order() -> AbstractContextManager[None]:
@@ -36,6 +54,9 @@ def in_order() -> AbstractContextManager[None]:
 
 
 def using(mesh: Mesh) -> None:
+    """Before each collective. In a backward pass of torch's own, it would give a rank's share."""
+    if torch._C._current_graph_task_id() != -1 and not _PULLING.get():
+        raise InputError(NOT_OURS)
     for meshes in _OURS.get().values():
         meshes.add(mesh)
 
@@ -43,7 +64,12 @@ def using(mesh: Mesh) -> None:
 def check_derivatives(x: Tensor, mesh: Mesh) -> None:
     """Refuse to let a value of the whole mesh be differentiated as if it were one rank's."""
     if mesh.size > 1 and torch.is_grad_enabled() and fast.tracking(x) - set(_OURS.get()):
-        raise InputError(
-            "torch's own reverse mode would leave out the sums over ranks. "
-            "Use fp.grad, fp.vjp or fp.value_and_grad."
-        )
+        raise InputError(NOT_OURS)
+
+
+def check_weight(x: Tensor, mesh: Mesh) -> None:
+    """The same for a weight, which within a step is plain autograd's to track."""
+    if fast.transformed() or (
+        x.requires_grad and not torch.compiler.is_compiling() and _PULLING.get() is None
+    ):
+        check_derivatives(x, mesh)

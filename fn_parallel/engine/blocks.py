@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn, set_checkpoint_e
 from fn_parallel.core import fast, tape, transfers
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Layout, Pipeline, Sharded
-from fn_parallel.core.reverse import check_derivatives
+from fn_parallel.core.reverse import check_weight
 from fn_parallel.core.trees import Tree, map_leaves
 from fn_parallel.engine.transforms import NO_PIPELINE
 from fn_parallel.engine.workspace import Slot, Unit
@@ -141,8 +141,7 @@ def _gather(tree: Tree, pin: bool) -> Tree:
             return leaf.value.weight(pin)
         if not leaf.layout.held:
             return leaf
-        if fast.transformed():
-            check_derivatives(leaf.local, leaf.layout.mesh)
+        check_weight(leaf.local, leaf.layout.mesh)
         # Cast last, so that the transpose sums the replicas' gradients in the master's dtype.
         return Sharded(leaf.joined().to(leaf.layout.dtype), leaf.layout.gathered)
 

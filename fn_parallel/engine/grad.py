@@ -14,13 +14,14 @@ from fn_parallel.core.collectives import psum
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Pipeline, Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Axes, Mesh
-from fn_parallel.core.reverse import check_derivatives, following_the_rule, in_order
+from fn_parallel.core.reverse import check_derivatives, following_the_rule, in_order, pulling
 from fn_parallel.core.trees import Tree, leaves, tree_map
 from fn_parallel.engine.blocks import gather
 from fn_parallel.engine.fusion import scaled, widened
 from fn_parallel.engine.pipeline import execute, sum_over_stages
 from fn_parallel.engine.transforms import NO_PIPELINE
 from fn_parallel.engine.workspace import Workspace
+from fn_parallel.engine.written_out import written_out
 
 Result = tuple[Tensor, Any, Tree]  # sum, count, aux
 Masters = dict[str, Sharded]
@@ -69,7 +70,7 @@ def value_and_grad(
         traced = torch.is_grad_enabled() and any(x.local.requires_grad for x in masters.values())
         differentiate = _by_vjp if _differentiated() or traced else _in_place
         seed = 1.0 if loss_scale is None else loss_scale / (batch.targets if known else 1)
-        with in_order():
+        with in_order(), pulling(False):
             results, sums = differentiate(forward, masters, _cut(batch, micro_batches), seed)
         total, count, aux = _totals(results, rows | _pipeline(masters, rows.mesh).axes)
         if not (known or fast.transformed() or count):
@@ -95,7 +96,7 @@ def evaluate(
         given = leaves(params)
         rows = batch.axes if isinstance(batch, Batch) else mesh_of(given).axes()
         stages = _pipeline(given, rows.mesh).axes
-        with torch.set_grad_enabled(_differentiated() and torch.is_grad_enabled()):
+        with torch.set_grad_enabled(_differentiated() and torch.is_grad_enabled()), written_out():
             results = [_checked(loss(params, part, *args)) for part in _cut(batch, micro_batches)]
         results = [_of_chunk(result, stages.index + 1 == stages.size) for result in results]
         total, count, aux = _totals(results, rows | stages)
@@ -116,14 +117,15 @@ def _by_vjp(
         raise InputError(NO_PIPELINE)
 
     def objective(parts: dict[str, Tensor]) -> tuple[Tensor, list[Result]]:
-        with following_the_rule(set()):
+        with following_the_rule(set()), written_out():
             weights = gather(masters | {p: Sharded(x, masters[p].layout) for p, x in parts.items()})
             results = [forward(weights, micro_batch) for micro_batch in micro_batches]
         return torch.stack([result[0] for result in results]).sum() * seed, results
 
     trainable = {path: x for path, x in masters.items() if x.layout.trainable}
     parts = {path: x.local.to(x.layout.mesh.device) for path, x in trainable.items()}
-    sums, results = torch.func.grad(objective, has_aux=True)(parts)
+    with pulling():
+        sums, results = torch.func.grad(objective, has_aux=True)(parts)
     return results, {
         path: psum(sums[path], x.layout.copies).to(x.local.device) for path, x in trainable.items()
     }

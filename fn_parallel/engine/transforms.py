@@ -15,8 +15,9 @@ from fn_parallel.core.collectives import psum
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Mesh
-from fn_parallel.core.reverse import following_the_rule, in_order
+from fn_parallel.core.reverse import following_the_rule, in_order, pulling
 from fn_parallel.core.trees import Tree, leaves, map_leaves, tree_map
+from fn_parallel.engine.written_out import written_out
 
 NO_PIPELINE = "a pipeline has a first derivative only, from value_and_grad. Use a spec without one."
 
@@ -31,7 +32,7 @@ def vjp(fn: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[
     meshes: set[Mesh] = set()
 
     def run(*args: Tree) -> Any:
-        with following_the_rule(meshes), in_order():
+        with following_the_rule(meshes), in_order(), written_out():
             return fn(*args)
 
     if any(isinstance(x, Sharded) and x.layout.pipeline for x in leaves(primals).values()):
@@ -52,7 +53,7 @@ def vjp(fn: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[
 
     @torch.compiler.disable
     def transpose(cotangents: Tree) -> tuple[Tree, ...]:
-        with in_order():
+        with in_order(), pulling():
             return map_leaves(add_up, pull_back(map_leaves(share, cotangents)))
 
     return result, transpose, *aux

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fn_parallel.core import host
 from fn_parallel.core.layout import Sharded
+from fn_parallel.core.reverse import pulling
 from fn_parallel.core.trees import block_of
 from fn_parallel.engine.buckets import Bucket, into_buckets
 
@@ -160,7 +161,8 @@ class Workspace:
         inputs += [] if own.input is None else [own.input]
         if inputs and (roots := [root for root in roots if root[0].requires_grad]):
             tensors, cotangents = zip(*roots, strict=True)
-            torch.autograd.backward(tensors, cotangents, inputs=inputs)
+            with pulling():
+                torch.autograd.backward(tensors, cotangents, inputs=inputs)
         own.position = None
         for unit in own.units:
             unit.pins.discard(own)

@@ -13,9 +13,9 @@ from msgspec import structs
 
 import fn_parallel as fp
 from fn_parallel import InputError, tools
-from fn_parallel.cli import data
+from fn_parallel.cli import data, peers
 from fn_parallel.cli.run import Run
-from fn_parallel.cli.step import job_of, model_of
+from fn_parallel.cli.step import job_of, resolved
 from fn_parallel.cli.tables import table
 from fn_parallel.core import settings
 from fn_parallel.core.errors import Failure
@@ -31,7 +31,9 @@ def verify(
     length, reports = min(longest, run.data.seq_len), []
     with redirect_stdout(sys.stderr if as_json else sys.stdout):
         with world.agree():
-            job = job_of(run, model_of(run))
+            run, model = resolved(run)
+            job = job_of(run, model)
+        peers.check_same(run, model, specs, world)
         batches = _batches(run, job, length, world)
     # What a user's file computes with cannot be known, so its runs on one device are not kept.
     keys = map(settings.dump, filter(None, (run.optimizer, run.moe, run.lora)))
@@ -64,7 +66,10 @@ def verify(
 
 def _batches(run: Run, job: tools.Job, length: int, world: fp.Mesh) -> list[dict[str, Any]]:
     """The run's first steps that have targets."""
-    dataset = data.load(structs.replace(run.data, seq_len=length), job.model, run.tokenizer, world)
+    keys = run.data
+    if length < keys.seq_len:
+        keys = structs.replace(keys, seq_len=length, too_long="cut")
+    dataset = data.load(keys, job.model, run.tokenizer, world)
     idle, seed = dataset.without_targets(), run.seed if run.data.shuffle else None
     early = islice(schedule(dataset, run.batch, seed), 100)
     if not (steps := [rows for rows in early if not idle.issuperset(rows)][:STEPS]):
@@ -78,17 +83,22 @@ def _json(reports: list[tools.Report]) -> str:
 
 
 def _text(reports: list[tools.Report]) -> str:
-    def worst(report: tools.Report, kind: str) -> str:
-        ratios = [x for name, x in report.ratios.items() if name.startswith(kind)]
-        return f"{max(ratios):.2f}" if ratios else ""
+    def worst(ratios: dict[str, float], kind: str = "") -> str:
+        found = [x for name, x in ratios.items() if name.startswith(kind)]
+        return format(max(found), ".2f" if max(found) < 1000 else ".1e") if found else ""
+
+    def result(report: tools.Report) -> str:
+        failed = [name for name, status in report.passes.items() if status == "failed"]
+        return f"failed in {' and '.join(failed)}" if failed else report.status
 
     kinds = "loss", "norm", "gradient", "update"
     rows = [
         (
             x.spec,
             math.prod(x.mesh.values()) if x.mesh else "",
-            x.status,
-            *[worst(x, k) for k in kinds],
+            result(x),
+            *[worst(x.ratios, k) for k in kinds],
+            worst(x.fp64_ratios),
         )
         for x in reports
     ]
@@ -97,5 +107,9 @@ def _text(reports: list[tools.Report]) -> str:
         kept = [f"{what} {' and '.join(how)}" for what, how in reports[0].recipe.items()]
         lines.append(f"  Recipe: {', '.join(kept)}.")
         lines.append(f"  One device's gradient is off by {reports[0].noise:.2g} of its norm.")
-    about = "Errors against float64, over one device's; of leaves, the worst. Rounding gives 1."
-    return "\n".join([*lines, "", table(["spec", "ranks", "result", *kinds], rows), about])
+    about = (
+        "Errors against float64, over one device's; of leaves, the worst. Rounding gives 1.\n"
+        "The last column is the worst of all four in the fp64 pass."
+    )
+    headings = ["spec", "ranks", "result", *kinds, "fp64"]
+    return "\n".join([*lines, "", table(headings, rows), about])

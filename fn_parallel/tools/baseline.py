@@ -1,11 +1,13 @@
-"""The two runs on one device that a spec is held to, and the key under which they are kept."""
+"""The runs on one device that a spec is held to, and the key under which they are kept."""
 
 import hashlib
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,6 +16,8 @@ import msgspec
 import torch
 
 import fn_parallel as fp
+from fn_parallel import InputError
+from fn_parallel.core.errors import Failure
 from fn_parallel.io import cache as store
 from fn_parallel.tools import against as library
 from fn_parallel.tools import checks, trial, truth
@@ -25,37 +29,53 @@ from fn_parallel.tools.truth import ALONE, Truth
 
 @contextmanager
 def baseline(
-    job: Job,
+    jobs: Sequence[Job],
     spec: fp.Spec,
     mesh: fp.Mesh,
     steps: Sequence[Arrays],
     against: str | None,
     cache: str | None,
-) -> Iterator[tuple[Truth, Trial]]:
-    """The truth and the reference, which the first rank makes one after the other."""
+) -> Iterator[tuple[Truth, list[Trial]]]:
+    """The first job's truth and each job's reference, which the first rank makes in turn."""
+    job, precision = jobs[0], jobs[0].precision or ""
     folders: list[Path] = []
-    found: dict[str, Any] = {}
+    found: list[dict[str, Any]] = []
     alone = fp.Mesh({"one": 1}, device=mesh.device)
 
     def make_truth(folder: Path) -> dict[str, Any]:
-        truth.record(
-            job, steps, mesh.device, folder, library.transformers_outcome if against else None
-        )
+        other = library.transformers_outcome if against else None
+        try:
+            truth.record(job, steps, mesh.device, folder, other)
+        except torch.OutOfMemoryError:
+            raise InputError(
+                "a step in float64 does not fit on one device. Lower batch or --max-seq-len."
+            ) from None
+        except (RuntimeError, TypeError, AssertionError) as error:
+            if isinstance(error, Failure) or not re.search("(?i)double|float64", str(error)):
+                raise
+            raise InputError(
+                "the model cannot run in float64, which every verdict needs. Give it a plain "
+                f"torch path for that type: {error}"
+            ) from None
         return {}
 
-    def make_reference(_: Path) -> dict[str, Any]:
+    def make_reference(job: Job, _: Path) -> dict[str, Any]:
         offloaded = msgspec.structs.replace(ALONE, offload=spec.offload)
-        return asdict(trial.run(job, Job.step, offloaded, alone, steps, Truth(folders[0])))
+        true = Truth(folders[0], precision)
+        return asdict(trial.run(job, Job.step, offloaded, alone, steps, true))
 
     try:
         with mesh.agree():
             if mesh.rank == 0:
                 key = uuid.uuid4().hex if cache is None else _key(job, steps, alone, against, cache)
                 folders.append(store.entry("truth", key, make_truth)[0])
-                own = [key, job.precision, spec.offload]
-                folder, found = store.entry("reference", own, make_reference)
-                folders.append(folder)
-        yield Truth(folders[0] if folders else None), Trial(**mesh.exchange(found)[0])
+                for each in jobs:
+                    own = [key, each.precision, spec.offload]
+                    folder, facts = store.entry("reference", own, partial(make_reference, each))
+                    folders.append(folder)
+                    found.append(facts)
+        references = [Trial(**facts) for facts in mesh.exchange(found)[0]]
+        yield Truth(folders[0] if folders else None, precision), references
     finally:
         for folder in folders if cache is None else ():
             shutil.rmtree(folder)
@@ -73,6 +93,6 @@ def _key(job: Job, steps: Sequence[Arrays], alone: fp.Mesh, against: str | None,
     machine = (
         torch.cuda.get_device_name(device) if device.type == "cuda" else torch.get_num_threads()
     )
-    settings = [job.precision == "fp64", job.micro_batches, job.trainable, job.seed]
+    settings = [job.precision, job.micro_batches, job.trainable, job.seed]
     libraries = [torch.__version__, against and version(against)]
     return [code, source, libraries, machine, settings, job.model.hf_config, data, shapes]

@@ -15,13 +15,13 @@ from torch import Tensor
 import fn_parallel as fp
 from fn_parallel.core import fast
 from fn_parallel.core.errors import Failure
-from fn_parallel.core.trees import with_leaves
+from fn_parallel.core.trees import Tree, with_leaves
 from fn_parallel.models.model import PRECISIONS
 from fn_parallel.tools import checks
 from fn_parallel.tools.hard import Arrays, batch_of
 from fn_parallel.tools.job import Job, Outcome, skipped
 from fn_parallel.tools.near_ties import Following
-from fn_parallel.tools.truth import ALONE, Truth
+from fn_parallel.tools.truth import ALONE, Truth, widening
 
 Step = Callable[[Job, fp.State, fp.Batch], tuple[fp.State, Outcome]]
 EXACT = 1e-12  # errors below this share are float64's own
@@ -45,6 +45,8 @@ def run(
 ) -> Trial:
     trial, judge = Trial(), _Judge(job, truth) if mesh.rank == 0 else None
     held = [job.start(spec, mesh)]
+    if job.precision != truth.precision:  # the truth began from that job's masters
+        _round_to_float32(held[0].params)
     faults: checks.Faults = {}
     for number, arrays in enumerate(steps, 1):
         faults |= checks.ties(held[0].params)
@@ -55,8 +57,10 @@ def run(
         del weights
         routes = dict(truth.shared(number, "routes", mesh))
         following = Following(routes, PRECISIONS[job.precision or ""])
-        with following if routes else nullcontext():
-            state, outcome = _taken(job, step, held.pop(), batch_of(arrays, spec, mesh))
+        batch = batch_of(arrays, spec, mesh)
+        wide = widening(truth.precision) if job.precision == "fp64" else nullcontext()
+        with following if routes else nullcontext(), wide:
+            state, outcome = _taken(job, step, held.pop(), batch)
         trial.rerouted += len(set().union(*mesh.exchange(list(following.moved))))
         trial.recipe = trial.recipe or checks.recipe(state, outcome, mesh)
         if state.step != number:
@@ -74,6 +78,11 @@ def run(
         trial.errors, faults = judge.errors, faults | judge.untrained()
     trial.faults = {name: text for some in mesh.exchange(faults) for name, text in some.items()}
     return trial
+
+
+def _round_to_float32(params: Tree) -> None:
+    for leaf in fp.leaves(params).values():
+        leaf.local.copy_(leaf.local.float())
 
 
 def _taken(job: Job, step: Step, state: fp.State, batch: fp.Batch) -> tuple[fp.State, Outcome]:

@@ -1,6 +1,7 @@
 """The truth: a job's steps in float64 on one device, kept on disk."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,64 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fn_parallel as fp
-from fn_parallel.core import transfers
+from fn_parallel import optim
+from fn_parallel.core import fast, transfers
+from fn_parallel.models.model import PRECISIONS
 from fn_parallel.tools.hard import Arrays, batch_of
 from fn_parallel.tools.job import Job, Outcome
 from fn_parallel.tools.near_ties import Recording
 
 ALONE = fp.Spec(mesh={"one": 1})
 Check = Callable[[Job, fp.State, fp.Batch, Outcome], Outcome]
+
+
+class _Widening(TorchDispatchMode):
+    """Whatever is made in one of these types is float64 instead, in backward passes too."""
+
+    def __init__(self, dtypes: set[torch.dtype]) -> None:
+        super().__init__()
+        self.dtypes = dtypes
+
+    def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widen(x: Any) -> Any:
+            if isinstance(x, Tensor):
+                return x.double() if x.dtype in self.dtypes else x
+            return torch.float64 if isinstance(x, torch.dtype) and x in self.dtypes else x
+
+        if func.namespace != "aten" or func.is_view or func._schema.is_mutable:
+            return func(*args, **kwargs or {})  # a copy would lose the write
+        if func is torch.ops.aten.new_empty.default and args[0].dtype in self.dtypes:
+            return func(*args, **kwargs or {})  # `deepcopy` gives it the constant's own storage
+        if torch.Tag.nondeterministic_seeded not in func.tags:  # draws depend on their type
+            args, kwargs = pytree.tree_map(widen, (args, kwargs))
+        return pytree.tree_map(widen, func(*args, **kwargs or {}))
+
+
+def widening(precision: str | None) -> AbstractContextManager[Any]:
+    """For running in float64 a job of a narrower precision, whose code may name its types.
+
+    A `.float()` that widens bf16 would narrow float64, and its rounding would pass for a fault.
+    """
+    dtype = PRECISIONS[precision or ""]
+    return nullcontext() if dtype == torch.float64 else _Widening({dtype, torch.float32})
+
+
+def in_float64(job: Job) -> Job:
+    """The same job in fp64. Its steps are to be taken under `widening`, as its optimizer is."""
+
+    def widened(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            with widening(job.precision):
+                return function(*args)
+
+        return call
+
+    optimizer = optim.Transformation(widened(job.optimizer.init), widened(job.optimizer.update))
+    return replace(job, precision="fp64", optimizer=optimizer)
 
 
 def record(
@@ -28,8 +78,8 @@ def record(
     Weights are rounded to the job's masters, so that every run can start each step from the same.
     `other` replaces a step's outcome with that of another implementation.
     """
-    master = torch.float64 if job.precision == "fp64" else torch.float32
-    job, mesh = replace(job, precision="fp64"), fp.Mesh(ALONE.mesh, device=device)  # type: ignore[arg-type]
+    precision, master = job.precision, fast.wide(PRECISIONS[job.precision or ""])
+    job, mesh = in_float64(job), fp.Mesh(ALONE.mesh, device=device)  # type: ignore[arg-type]
 
     def rounded(state: fp.State, first: bool) -> dict[str, Tensor]:
         named = fp.leaves(state.params).items()
@@ -40,7 +90,7 @@ def record(
     save_file(rounded(state, first=True), folder / "0")
     for number, arrays in enumerate(steps, 1):
         batch = batch_of(arrays, ALONE, mesh)
-        with Recording() as recording:
+        with Recording() as recording, widening(precision):
             after, outcome = job.step(state, batch)
         outcome, state = other(job, state, batch, outcome) if other else outcome, after
         found = {f"routes {kind}": rows for kind, rows in recording.routes().items()}
@@ -56,6 +106,7 @@ class Truth:
     """What `record` wrote. Only the mesh's first rank reads the folder."""
 
     folder: Path | None
+    precision: str  # of the job that it was recorded for
 
     def names(self, step: int, kind: str) -> list[str]:
         return [name for name in self._open(step).keys() if name.startswith(kind)]  # noqa: SIM118

@@ -43,12 +43,18 @@ def judged(candidate: Trial, reference: Trial) -> tuple[dict[str, float], checks
     for name in sorted(ratios, key=lambda name: (name.startswith("update"), -ratios[name])):
         if not ratios[name] <= LIMIT:
             *_, square, product = own[name]
-            factor = f"{product / square:.3f} times the truth" if square else "not zero"
+            factor = f"{_factor(product / square)} times the truth" if square else "not zero"
             faults[name] = (
                 f"{name.replace(' ', ' of ', 1)} is {factor}, with {ratios[name]:,.0f} times "
                 "the error of one device"
             )
     return ratios, faults | candidate.faults
+
+
+def _factor(x: float) -> str:
+    """With the digits that tell it from 1."""
+    digits = next((n for n in range(3, 13) if round(x, n) != 1), 3)
+    return f"{x:.{digits}f}"
 
 
 def noise(reference: Trial, dtype: torch.dtype) -> tuple[float, list[str]]:

@@ -4,7 +4,9 @@ import io
 import json
 import math
 import os
+import socket
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
@@ -22,17 +24,21 @@ from fn_parallel import InputError
 from fn_parallel.core.errors import Failure
 from fn_parallel.core.mesh import fit
 from fn_parallel.core.trees import select
-from fn_parallel.models.model import PRECISIONS, default_precision
+from fn_parallel.models.model import PRECISIONS, Model, default_precision
 from fn_parallel.tools import against as library
 from fn_parallel.tools import trial, verdict
 from fn_parallel.tools.baseline import baseline
 from fn_parallel.tools.hard import Arrays, with_hard_ones
 from fn_parallel.tools.job import Job
 from fn_parallel.tools.launch import available, launch
-from fn_parallel.tools.trial import Step
+from fn_parallel.tools.trial import Step, Trial
+from fn_parallel.tools.truth import Truth, in_float64
 
 BYTES = 96  # for each parameter: float64 weights, gradient and moments, before and after a step
+HELD = 64  # for each that a rank of the fp64 pass computes with: those, and its copies in transit
 SHOWN = 8
+
+Status = Literal["passed", "failed", "unsupported", "not run"]
 
 
 @dataclass(frozen=True)
@@ -40,14 +46,17 @@ class Report:
     """What `verify` found, the same on every rank. In a test: `assert report.passed, report`."""
 
     spec: str
-    status: Literal["passed", "failed", "unsupported", "not run"]
-    failures: list[str] = field(default_factory=list)  # worst first
+    status: Status
+    failures: list[str] = field(default_factory=list)  # pass by pass, worst first
     notes: list[str] = field(default_factory=list)
     # The candidate's error over the reference's: "loss", "norm", "gradient PATH", "update PATH".
     ratios: dict[str, float] = field(default_factory=dict)
     recipe: dict[str, list[str]] = field(default_factory=dict)  # such as "moments": ["float32@cpu"]
     mesh: dict[str, int] = field(default_factory=dict)  # as it ran
     noise: float | None = None  # the relative error of the reference's whole gradient
+    # Such as {"bf16": "passed", "fp64": "failed"}. Ratios, recipe and noise are the first's.
+    passes: dict[str, Status] = field(default_factory=dict)
+    fp64_ratios: dict[str, float] = field(default_factory=dict)
 
     @property
     def passed(self) -> bool:
@@ -57,7 +66,12 @@ class Report:
     def __repr__(self) -> str:
         more = [f"and {len(self.failures) - SHOWN} more."] if self.failures[SHOWN:] else []
         lines = [*self.failures[:SHOWN], *more, *[f"Note: {note}" for note in self.notes]]
-        return "\n  ".join([f"{self.spec}: {self.status}", *lines])
+        passes = " ".join(f"The {name} pass {_ended(x)}." for name, x in self.passes.items())
+        return "\n  ".join(filter(None, [f"{self.spec}: {self.status}", passes, *lines]))
+
+
+def _ended(status: Status) -> str:
+    return "was refused" if status == "unsupported" else status
 
 
 def verify(
@@ -74,6 +88,7 @@ def verify(
 ) -> Report:
     """Take a step on each batch in float64, then as the job says on one device, then under `spec`.
 
+    It must pass in the job's precision and again in fp64, where rounding hides nothing.
     A batch is token ids, the arguments of `fp.data.batch`, or other arrays with rows first. With
     no `mesh`, ranks are started here. `step(job, state, batch)` is yours, to be run under the spec.
     `unused` declares leaves that may get no gradient. With `cache`, a text that changes whenever
@@ -128,7 +143,7 @@ def _verify(
     notes: list[str] = []
     try:
         job = replace(job, precision=job.precision or default_precision(mesh))
-        job = _fitted(job, mesh.exchange(memory or _memory(mesh.device))[0], notes)
+        job = _fitted(job, spec, mesh, memory, notes)
         if against:
             job = replace(job, model=library.comparable(job.model))
             notes.append("the truth is transformers', with no dropout and no balancing.")
@@ -137,56 +152,106 @@ def _verify(
             select(unused, layouts, "unused"),
             with_hard_ones(batches, job.micro_batches),
         )
-        with baseline(job, spec, mesh, steps, against, cache) as (true, reference):
-            attempt = partial(trial.run, job, step, steps=steps, truth=true)
-            candidate = attempt(spec, mesh)
-            ratios, faults = mesh.exchange(verdict.judged(candidate, reference))[0]
-            blamed = verdict.likely_axes(attempt, reference, spec, mesh) if faults else {}
+        jobs = [job] if job.precision == "fp64" else [job, in_float64(job)]
+        with baseline(jobs, spec, mesh, steps, against, cache) as (true, references):
+            passes = {
+                each.precision or "": _pass(each, step, spec, mesh, steps, true, reference)
+                for each, reference in zip(jobs, references, strict=True)
+            }
     except (InputError, Failure) as error:
-        refused = isinstance(error, InputError)
-        return Report(spec.source, "unsupported" if refused else "failed", [str(error)], notes)
+        return replace(_stopped(spec, error), notes=notes)
+    own, reference = passes[job.precision or ""], references[0]
     idle = [
         name.split(" ", 1) for name, x in verdict.pooled(reference, reference).items() if not x[2]
     ]
     if paths := [rest[0] for kind, *rest in idle if kind == "gradient" and rest[0] not in declared]:
         notes.append(f"trainable, but with no gradient in any step: {', '.join(paths)}.")
-    if candidate.rerouted:
-        notes.append(
-            f"{candidate.rerouted} choices of experts were near-ties that rounding turned "
-            f"({reference.rerouted} on one device). That is no bug; they followed the truth."
-        )
+    notes += own.notes
     if mesh.size == 1:
         notes.append("the mesh has one rank, so nothing was split.")
     if len(steps) == len(batches):
         notes.append("hard batches are made only from token ids, so there were none.")
+    statuses = {name: x.status for name, x in passes.items()}
+    return replace(
+        own,
+        status=min(statuses.values(), key=["failed", "unsupported", "passed"].index),
+        failures=[
+            f"in the {name} pass, {text}" for name, x in passes.items() for text in x.failures
+        ],
+        notes=notes,
+        passes=statuses,
+        fp64_ratios=passes["fp64"].ratios,
+    )
+
+
+def _pass(
+    job: Job,
+    step: Step,
+    spec: fp.Spec,
+    mesh: fp.Mesh,
+    steps: Sequence[Arrays],
+    truth: Truth,
+    reference: Trial,
+) -> Report:
+    """The candidate in one precision, held to the reference in the same."""
+    attempt = partial(trial.run, job, step, steps=steps, truth=truth)
+    try:
+        candidate = attempt(spec, mesh)
+        ratios, faults = mesh.exchange(verdict.judged(candidate, reference))[0]
+        blamed = verdict.likely_axes(attempt, reference, spec, mesh) if faults else {}
+    except (InputError, Failure) as error:
+        return _stopped(spec, error)
+    except Exception as error:
+        error.add_note(f"This was in the {job.precision} pass of verify.")
+        raise
     noise, failures = verdict.noise(reference, PRECISIONS[job.precision or ""])
     failures += [f"{text}. {verdict.where(name, blamed)}" for name, text in faults.items()]
     recipe: dict[str, list[str]] = {}
     for name, kinds in candidate.recipe.items():
         recipe[name.split()[0]] = sorted({*recipe.get(name.split()[0], []), *kinds})
-    status: Any = "failed" if failures else "passed"
+    notes = [
+        f"{candidate.rerouted} choices of experts were near-ties that rounding turned "
+        f"({reference.rerouted} on one device). That is no bug; they followed the truth."
+    ] * bool(candidate.rerouted)
+    status: Status = "failed" if failures else "passed"
     return Report(spec.source, status, failures, notes, ratios, recipe, dict(mesh.shape), noise)
 
 
-def _memory(device: torch.device) -> int:
-    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min(host, torch.cuda.mem_get_info(device)[1]) if device.type == "cuda" else host
+def _stopped(spec: fp.Spec, error: Exception) -> Report:
+    status: Status = "unsupported" if isinstance(error, InputError) else "failed"
+    return Report(spec.source, status, [str(error)])
 
 
-def _fitted(job: Job, memory: int, notes: list[str]) -> Job:
-    def size(model: Any) -> int:
-        dims = (param.dims for param in fp.leaves(model.params).values())
-        return sum(math.prod(dim.size * dim.unit for dim in shape) for shape in dims)
+def _size(model: Model) -> int:
+    dims = (param.dims for param in fp.leaves(model.params).values())
+    return sum(math.prod(dim.size * dim.unit for dim in shape) for shape in dims)
 
+
+def _fits(model: Model, spec: fp.Spec, mesh: fp.Mesh, memory: int | None) -> bool:
+    """Whether every host and GPU holds the truth, and then all its ranks of the fp64 pass."""
+    host = device = socket.gethostname()
+    room = {host: memory or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")}
+    if mesh.device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(mesh.device)
+        device = str(gpu.uuid)
+        room[device] = memory or gpu.total_memory
+    layouts = fp.leaves(model._layouts(spec, mesh, "fp64")).values()
+    held = HELD * sum(math.prod(layout.gathered.local_shape) for layout in layouts)
+    own = Counter(dict.fromkeys([device] if spec.offload == "none" else room, held))
+    whole = _size(model) if mesh.rank == 0 else 0
+    own[host] += BYTES * whole  # the judge repeats each step there
+    needs = sum(map(Counter, mesh.exchange(own)), Counter[str]())
+    return all(mesh.exchange(all(max(needs[x], BYTES * whole) <= room[x] for x in room)))
+
+
+def _fitted(job: Job, spec: fp.Spec, mesh: fp.Mesh, memory: int | None, notes: list[str]) -> Job:
     model: Any = job.model
-    while size(model) * BYTES > memory:
+    while not _fits(model, spec, mesh, memory):
         if (model := model._narrower()) is None:
-            raise InputError(
-                "the model is too large for one device in float64. Give a smaller one."
-            )
+            raise InputError("the model is too large to verify in float64. Give a smaller one.")
     if model is not job.model:
         notes.append(
-            f"verified at a reduced size: {size(model):,} fresh parameters of {size(job.model):,}, "
-            "in the same leaves, with smaller widths."
+            f"verified at a reduced size: {_size(model):,} fresh parameters of "
+            f"{_size(job.model):,}, in the same leaves, with smaller widths."
         )
     return replace(job, model=model)

@@ -95,6 +95,10 @@ class Lora(Model):
     def loss(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Any:
         return self._base.loss(self._tree(params), batch, key)
 
+    def _by_row(self, params: Tree, batch: Batch, key: Tensor | None = None) -> bool:
+        by_row = getattr(self._base, "_by_row", None)
+        return bool(by_row and by_row(self._tree(params), batch, key))
+
     def logits(self, params: Tree, batch: Batch) -> Tensor:
         return self._base.logits(self._tree(params), batch)
 

@@ -2,29 +2,36 @@
 
 import json
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 import fn_parallel as fp
 from fn_parallel import Batch, InputError, Mesh, Sharded
 from fn_parallel.core import fast
 from fn_parallel.core.trees import Tree
+from fn_parallel.engine.blocks import aside
+from fn_parallel.engine.written_out import written_out
 from fn_parallel.io import hub
 from fn_parallel.io.batch import check_ids
-from fn_parallel.models import module_call
+from fn_parallel.models import module_call, module_draws
 from fn_parallel.models.model import Model
-from fn_parallel.models.module_checks import check_module, mixes_documents
+from fn_parallel.models.module_checks import Hooks, check_module, mixes_documents
 from fn_parallel.models.module_copies import Copies
+from fn_parallel.models.module_draws import Site
 
 ModuleLoss = Callable[[Callable[..., Any], Batch], tuple[Tensor, Any, Tree]]
+NUMBERS = Tensor, int, float
 
 
 def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
@@ -63,6 +70,7 @@ def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
         _files=files,
         _module_loss=loss,
         _copies=Copies(module, tensors),
+        _hooks=Hooks(module),
         _paths=paths,
         _tensors=tensors,
         _pipelines=False,
@@ -98,27 +106,93 @@ def _next_token(by_name: bool, call: Callable[..., Any], batch: Batch) -> Any:
     return nn.functional.cross_entropy(logits, targets, reduction="sum"), (targets >= 0).sum(), None
 
 
+class _Tried(WeakKeyDictionary[Mesh, dict[bool, list[Site] | None]]):
+    """What `shared_draws` found in each mode. By mesh, since all its ranks must try together."""
+
+    def __reduce__(self) -> Any:
+        return _Tried, ()
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Module(Model):
     _module_loss: ModuleLoss | None
     _copies: Copies
+    _hooks: Hooks
     _paths: dict[str, str]  # the leaf behind each name in the state dict
     _tensors: dict[str, Tensor] = field(repr=False)  # the module's own, by leaf
+    _tried: _Tried = field(default_factory=_Tried, repr=False)
 
     def loss(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Any:
+        self._hooks.check()
         if self.vocab:
             check_ids(batch.arrays, self.vocab)
         rows, mesh = batch.axes.span(len(batch)), batch.axes.mesh
         if self.vocab and not self._module_loss and mesh.device.type != "meta":
             self._check_packing(batch)
+        run = partial(self._run, self._copies, params, key is not None)
+        shared = self._shared_draws(params, batch, key is not None)
+        if shared is not None and key is None and torch.is_grad_enabled():
+            raise InputError("the module draws random numbers even in eval mode. Pass a key.")
+        turns = len(batch.axes.span(len(batch), 0))
+
+        def alone(row: int) -> Batch:
+            return replace(batch.rows(row, row + 1), axes=mesh.axes())
+
+        def turn(i: int) -> Any:
+            # Few modules take an empty batch, and this rank must still join the gathers.
+            row = rows[i] if i < len(rows) else 0
+            mine = batch if shared is None and rows else alone(row)
+            step_key = fp.key(0) if key is None else key
+            with module_draws.for_row(step_key, batch.first_row + row, shared or [], mesh.device):
+                several = shared is None and turns > 1
+                with module_draws.drawing_nothing(batch) if several else nullcontext():
+                    result = run(mine)
+            return result if i < len(rows) else pytree.tree_map_only(NUMBERS, _zero, result)
+
+        if shared is None or turns <= 1:
+            return turn(0)
+        return pytree.tree_map(_sum, *map(turn, range(turns)))
+
+    def _run(self, copies: Copies, params: Tree, training: bool, batch: Batch) -> Any:
         leaves = {name: params[path] for name, path in self._paths.items()}
         loss = self._module_loss or partial(_next_token, bool(self.hf_config))
-        # Few modules take an empty batch, and this rank must still join the gathers.
-        mine = batch if rows else replace(batch.rows(0, 1), axes=mesh.axes())
-        with _seeded(key, batch.first_row + rows.start, mesh.device):
-            call = partial(module_call.call, self._copies, key is not None, leaves, mesh.device)
-            result = loss(call, mine)
-        return result if rows else pytree.tree_map_only((Tensor, int, float), _zero, result)
+        device = batch.axes.mesh.device
+        with written_out():
+            return loss(partial(module_call.call, copies, training, leaves, device), batch)
+
+    def _by_row(self, params: Tree, batch: Batch, key: Tensor | None = None) -> bool:
+        """For `value_and_grad`: whether the loss takes a rank's rows one at a time."""
+        if self.vocab:
+            check_ids(batch.arrays, self.vocab)
+        return self._shared_draws(params, batch, key is not None) is not None
+
+    def _shared_draws(self, params: Tree, batch: Batch, training: bool) -> list[Site] | None:
+        if batch.axes.mesh.device.type == "meta":  # a plan would count the trial's work
+            return [] if training and self._draws() else None
+        tried = self._tried.setdefault(batch.axes.mesh, {})
+        if training not in tried and len(batch):
+            run = partial(self._run, self._copies.unused(), params)
+            dtype = min((x.layout.dtype for x in params.values()), key=lambda d: d.itemsize)
+            with aside(params):
+                tried[training] = module_draws.shared_draws(run, training, batch, dtype)
+        return tried.get(training)
+
+    def _draws(self) -> bool:
+        """Whether a training call on token ids draws random numbers; False if it cannot run."""
+        return self._draws_on_the_host
+
+    @cached_property
+    def _draws_on_the_host(self) -> bool:
+        trial, device = module_draws.Trial(), next(iter(self._tensors.values())).device
+        with suppress(Exception), _disable_current_modes(), torch._C._DisableFuncTorch():
+            weights = {name: self._tensors[path].detach() for name, path in self._paths.items()}
+            if self.hf_config:  # its grouped experts lack float64
+                weights = {name: x.float() if x.itemsize == 8 else x for name, x in weights.items()}
+            ids = torch.zeros(1, 4, dtype=torch.int64, device=device)
+            module = self._copies.fresh(training=True)
+            with trial.running(device):
+                functional_call(module, weights, (ids,), tie_weights=False)
+        return bool(trial.shapes or trial.refusal)
 
     @cached_property
     def _mixes_documents(self) -> bool:
@@ -134,17 +208,11 @@ class Module(Model):
             )
 
 
-@contextmanager
-def _seeded(key: Tensor | None, first_row: int, device: torch.device) -> Iterator[None]:
-    """A module draws from torch's generator, which is made a function of the key and the rows."""
-    gpus = [device] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus, enabled=key is not None, device_type="cuda"):
-        if key is not None:
-            seed = int(fp.fold_in(key, first_row))
-            torch.default_generator.manual_seed(seed)
-            if gpus:
-                torch.cuda.manual_seed(seed)
-        yield
+def _sum(*terms: Any) -> Any:
+    if not isinstance(terms[0], Tensor):
+        return sum(terms) if isinstance(terms[0], NUMBERS) else terms[0]
+    stacked = torch.stack(terms)
+    return stacked.sum(0, dtype=fast.wide(stacked.dtype) if stacked.is_floating_point() else None)
 
 
 def _zero(x: Any) -> Any:

@@ -1,7 +1,7 @@
 """One call of a module on given leaves, with its blocks run by the engine."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import count
 from typing import Any, cast
 
@@ -16,8 +16,8 @@ from fn_parallel import InputError, Sharded
 from fn_parallel.core import fast
 from fn_parallel.core.trees import Tree, block_of
 from fn_parallel.engine.blocks import run_block
-from fn_parallel.engine.written_out import written_out
 from fn_parallel.models.module_copies import Copies
+from fn_parallel.models.module_draws import from_here
 
 NOT_THE_USERS = frozenset([*vars(nn.Module()), "_call_impl"])  # of a module's attributes
 
@@ -41,12 +41,12 @@ def call(
         for (block, name), after in zip(names.items(), [*names.values(), ""][1:], strict=True):
             # The parts of one block are gathered together, and kept from each to the next.
             ahead = None if block_of(after) == block_of(name) else weights.get(after)
-            stack.enter_context(_diverted(block, weights[name], _inside(name, others), ahead))
+            own = weights[name], _inside(name, others)
+            stack.enter_context(_diverted(block, *own, ahead, copies.recomputes and training))
         if dtype.itemsize == 2 and device.type != "meta":  # buffers stay in float32
             stack.enter_context(torch.autocast(device.type, dtype, cache_enabled=False))
         if fast.transformed():
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the only one with every derivative
-            stack.enter_context(written_out())
         stack.enter_context(copies.guard())
         tensors = {n: _Unread.of(x, n) if block_of(n) else x for n, x in leaves.items()}
         return _apply(module, tensors, others, args, kwargs)
@@ -71,25 +71,30 @@ def _inside(prefix: str, named: dict[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def _diverted(block: nn.Module, weights: Tree, others: Tree, after: Tree) -> Iterator[None]:
+def _diverted(
+    block: nn.Module, weights: Tree, others: Tree, after: Tree, recompute: bool
+) -> Iterator[None]:
     """Calls of a block go through the engine, which gathers, frees and recomputes it."""
 
     @torch.compiler.disable  # the user may have compiled the module
     def divert(*args: Any, **kwargs: Any) -> Any:
         found, runs = {part: _attributes(part) for part in block.modules()}, count()
+        draws = from_here()
 
         def run(weights: Tree) -> Any:
             diversion = vars(block).pop("_call_impl", None)  # gone already, in a recomputation
-            now = _swap(found) if next(runs) else {}  # which must find what the first run found
+            again = next(runs) > 0
+            now = _swap(found) if again else {}  # which must find what the first run found
             try:
-                result = _apply(block, weights, others, args, kwargs)
+                with draws if again else nullcontext():
+                    result = _apply(block, weights, others, args, kwargs)
                 return result, _side_results(block, result)
             finally:
                 _swap(now)
                 if diversion:
                     vars(block)["_call_impl"] = diversion
 
-        return run_block(run, weights, after)[0]
+        return run_block(run, weights, after, recompute)[0]
 
     vars(block)["_call_impl"] = divert
     try:

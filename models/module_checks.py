@@ -1,6 +1,5 @@
 """What a module must not do, since `functional_call` or several ranks would get it wrong."""
 
-import warnings
 from collections import Counter
 
 import torch
@@ -8,6 +7,11 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fn_parallel import InputError
+
+HOOKED = (
+    "{} has a hook, which would not run: no rank has a weight's whole gradient in the backward "
+    "pass. Remove it, and change the grads in your step or with an optimizer's transformation."
+)
 
 
 def check_module(module: nn.Module, tensors: dict[str, Tensor]) -> None:
@@ -19,8 +23,8 @@ def check_module(module: nn.Module, tensors: dict[str, Tensor]) -> None:
     for name, x in module.named_parameters():
         if x.is_complex() and x.requires_grad:
             raise InputError(f"{name} is complex. Keep it as torch.view_as_real gives it.")
-        if x._backward_hooks or x._post_accumulate_grad_hooks:
-            warnings.warn(f"the hooks on {name} will not run: use your step's grads.", stacklevel=3)
+        if _on_weight(x) or _on_accumulator(x):
+            raise InputError(HOOKED.format(name))
     if not tensors or any(x.is_meta for x in tensors.values()):
         raise InputError("the module has no weights to start from. Build it on the CPU.")
     starts = Counter(x.data_ptr() for x in tensors.values() if x.numel())
@@ -28,6 +32,39 @@ def check_module(module: nn.Module, tensors: dict[str, Tensor]) -> None:
         raise InputError(
             f"{shared[0]} and {shared[1]} share memory. To tie them, make them one Parameter."
         )
+
+
+def _on_weight(x: Tensor) -> bool:
+    return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
+
+
+def _on_accumulator(x: Tensor) -> bool:
+    """A node does not show its hooks, but the handle of one more knows where all are kept."""
+    if not x.requires_grad or x.is_inference():
+        return False
+    node = torch.autograd.graph.get_gradient_edge(x).node
+    with node.register_hook(print) as after, node.register_prehook(print) as before:
+        return any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (before, after))
+
+
+class Hooks:
+    """Those of a module when it was copied. Any that it gets later are not on the copies."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.weights = dict(module.named_parameters())
+        self.parts = [
+            (name or "the module", hooks, set(hooks))
+            for name, part in module.named_modules()
+            for hooks in (part._backward_hooks, part._backward_pre_hooks)
+        ]
+
+    def check(self) -> None:
+        for name in (name for name, x in self.weights.items() if _on_weight(x)):
+            raise InputError(HOOKED.format(name))
+        for name in (name for name, now, then in self.parts if now.keys() != then):
+            raise InputError(
+                f"the backward hooks of {name} changed after from_module copied it. Set them first."
+            )
 
 
 def mixes_documents(module: nn.Module, weights: dict[str, Tensor], vocab: int) -> bool:

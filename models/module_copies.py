@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from types import FunctionType, ModuleType
@@ -30,12 +29,18 @@ class Copies:
         }
         self.pattern = copy.deepcopy(module, {id(tensors[p]): x for p, x in empty.items()})
         self.made: dict[tuple[Any, ...], nn.Module] = {}
-        if getattr(module, "is_gradient_checkpointing", False):
-            warnings.warn("gradient checkpointing is off here: use the spec's remat.", stacklevel=3)
+        self.recomputes = bool(getattr(module, "is_gradient_checkpointing", False))
+        if self.recomputes:  # the engine does it, since a block's weights are gone by then
             cast(Any, self.pattern).gradient_checkpointing_disable()
         trained = [(path, x) for path, x in tensors.items() if x.requires_grad]
         within_reach = _has_another_way(self.pattern, [*module.modules(), *tensors.values()])
         self.stale = [*trained, *empty.items()] if within_reach else []
+
+    def unused(self) -> "Copies":
+        """For trials, which must leave nothing behind in the copies that train."""
+        other = copy.copy(self)
+        other.made = {}
+        return other
 
     def fresh(self, training: bool) -> nn.Module:
         shared = {id(x): x for x in (*self.pattern.parameters(), *self.pattern.buffers())}

@@ -9,6 +9,7 @@ import torch
 import transformers
 from pool import wholes
 from torch import nn
+from torch.autograd.graph import get_gradient_edge
 
 import fn_parallel as fp
 from fn_parallel import models, optim, tools
@@ -139,9 +140,49 @@ def test_a_module_may_come_compiled():
     oracle.assert_same(grads, {name: p.grad for name, p in compiled.named_parameters()})
 
 
-def test_a_hook_on_a_weight_gets_a_warning():
-    with pytest.warns(UserWarning, match="hooks on first.bias"):
-        models.from_module(changed(lambda m: m.first.bias.register_hook(torch.zeros_like)))
+def accumulator(module):
+    node = get_gradient_edge(module.first.bias).node
+    module.kept = lambda: node  # it lives only as long as someone holds it
+    return node
+
+
+HOOKS = {
+    "gradient": lambda m: m.first.bias.register_hook(torch.zeros_like),
+    "accumulated": lambda m: m.first.bias.register_post_accumulate_grad_hook(print),
+    "after its node": lambda m: accumulator(m).register_hook(print),
+    "before its node": lambda m: accumulator(m).register_prehook(print),
+}
+
+
+@pytest.mark.parametrize("name", HOOKS)
+def test_a_hook_on_a_weight_is_refused_until_it_is_removed(name):
+    handle = HOOKS[name](module := Stack())
+    assert "first.bias has a hook" in jobs.refusal(lambda: models.from_module(module))
+    handle.remove()
+    models.from_module(module)
+
+
+@pytest.mark.parametrize("hook", [HOOKS["gradient"], lambda m: m.register_full_backward_hook(max)])
+def test_a_hook_that_comes_after_the_copy_is_refused(hook):
+    model, batch = models.from_module(module := Stack(), squares), fp.Batch({"x": X}, MESH.axes())
+    hook(module)
+    params = model.load(SPEC, MESH, "fp64")
+    assert "hook" in jobs.refusal(lambda: fp.value_and_grad(model.loss)(params, batch))
+
+
+def tripled(module, gradients, *_):
+    return (3 * gradients[0],)
+
+
+@pytest.mark.parametrize("remat", ["none", "full"])
+def test_a_modules_backward_hooks_run(ranks, remat):
+    torch.manual_seed(0)
+    module = nn.Sequential(*[nn.Linear(8, 8) for _ in range(3)]).double()
+    module[1].register_full_backward_pre_hook(tripled)
+    module[2].register_full_backward_hook(tripled)
+    results = ranks(ZERO3 | {"remat": remat}, gradients, module)
+    (module(X).square().sum() / len(X)).backward()
+    oracle.assert_same(results[0], {name: p.grad for name, p in module.named_parameters()})
 
 
 class Lazy(nn.Linear):
@@ -185,17 +226,20 @@ def test_packed_rows_get_a_warning_if_the_model_reads_across_them(recwarn, kind,
         assert any("data.pack=false" in str(x.message) for x in recwarn) == warned
 
 
-def test_a_modules_own_checkpointing_gives_way_to_remat():
-    def norm():
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_modules_own_checkpointing_recomputes_its_blocks():
+    def norm_and_runs():
         model, batch = models.from_module(module), fp.data.batch(torch.arange(6)[None], SPEC, MESH)
-        _, grads = fp.value_and_grad(model.loss)(model.load(SPEC, MESH), batch, fp.key(0))
-        return fp.global_norm(grads)
+        for _ in range(2):  # the first also tries the module
+            runs.clear()
+            _, grads = fp.value_and_grad(model.loss)(model.load(SPEC, MESH), batch, fp.key(0))
+        return fp.global_norm(grads), len(runs)
 
-    module = language_model("gpt_neox").train()
-    plain = norm()
+    module, runs = language_model("gpt_neox").train(), []
+    module.gpt_neox.layers[0].mlp.register_forward_hook(lambda *_: runs.append(1))
+    plain, once = norm_and_runs()
     module.gradient_checkpointing_enable()
-    with pytest.warns(UserWarning, match="remat"):
-        assert norm() == plain and module.is_gradient_checkpointing
+    assert (once, *norm_and_runs()) == (1, plain, 2) and module.is_gradient_checkpointing
 
 
 NORMS = {

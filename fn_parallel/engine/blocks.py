@@ -1,6 +1,7 @@
 """The block loop: the one place that knows of gathers, recomputation, compilation and stages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from fn_parallel.core.layout import Layout, Pipeline, Sharded
 from fn_parallel.core.reverse import check_weight
 from fn_parallel.core.trees import Tree, map_leaves
 from fn_parallel.engine.transforms import NO_PIPELINE
-from fn_parallel.engine.workspace import Slot, Unit
+from fn_parallel.engine.workspace import Pass, Slot, Unit
 
 Block = Callable[..., tuple[Tensor, Any]]
 
@@ -99,21 +100,46 @@ def _apply(block: Block, x: Tensor, args: Any, weights: Tree) -> tuple[Tensor, A
     return block(weights, x, *args)
 
 
-def run_block(block: Callable[[Tree], Any], layer: Tree, after: Tree | None) -> Any:
-    """`block(weights)`, with those of the layer `after` it on their way meanwhile."""
+def run_block(
+    block: Callable[[Tree], Any], layer: Tree, after: Tree | None, recompute: bool = False
+) -> Any:
+    """`block(weights)`, with those of the layer `after` it on their way meanwhile.
+
+    With `recompute`, it is recomputed in full if the spec has no `remat`.
+    """
     leaves, weights = _sharded(layer), _gather(layer, pin=fast.transformed())
     for unit in _units(_sharded(after)):
         unit.fetch()
-    result = _call(partial(block, weights), leaves[0].layout if leaves else None)
+    result = _call(partial(block, weights), leaves[0].layout if leaves else None, recompute)
     if leaves and isinstance(slot := leaves[0].value, Slot) and not fast.transformed():
         outputs = [y for y in pytree.tree_leaves(result) if isinstance(y, Tensor)]
         slot.workspace.ran_block(_units(leaves), outputs, keep=after is None)
     return result
 
 
-def _call(block: Callable[[], Any], layout: Layout | None) -> Any:
+@contextmanager
+def aside(tree: Tree) -> Iterator[None]:
+    """For a use of some weights that has no backward pass, and must not keep them gathered."""
+    slot = next((x.value for x in _sharded(tree) if isinstance(x.value, Slot)), None)
+    if slot is None:
+        yield
+        return
+    workspace, real = slot.workspace, slot.workspace.current
+    workspace.current = own = Pass(real.chunk, [])
+    try:
+        yield
+    finally:
+        workspace.current = real
+        for unit in own.first_read:
+            unit.pins.discard(own)
+            unit.release()
+
+
+def _call(block: Callable[[], Any], layout: Layout | None, recompute: bool) -> Any:
     """A transform has no way to drop saved tensors, and keeps them: the numbers are the same."""
-    if not layout or layout.remat == "none" or fast.transformed() or not torch.is_grad_enabled():
+    if not layout or fast.transformed() or not torch.is_grad_enabled():
+        return block()
+    if layout.remat == "none" and not recompute:
         return block()
     contexts = tape.record_and_replay if layout.remat == "selective" else noop_context_fn
     # From this, torch learns whose random state and autocast to restore.

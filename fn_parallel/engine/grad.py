@@ -70,8 +70,11 @@ def value_and_grad(
         traced = torch.is_grad_enabled() and any(x.local.requires_grad for x in masters.values())
         differentiate = _by_vjp if _differentiated() or traced else _in_place
         seed = 1.0 if loss_scale is None else loss_scale / (batch.targets if known else 1)
+        parts = _cut(batch, micro_batches)
         with in_order(), pulling(False):
-            results, sums = differentiate(forward, masters, _cut(batch, micro_batches), seed)
+            if differentiate is _in_place and _by_row(loss, params, parts[0], *args):
+                parts = _cut(batch, -(-len(batch) // rows.size))
+            results, sums = differentiate(forward, masters, parts, seed)
         total, count, aux = _totals(results, rows | _pipeline(masters, rows.mesh).axes)
         if not (known or fast.transformed() or count):
             raise InputError("the step has no targets: the loss counted none on any rank.")
@@ -103,6 +106,16 @@ def evaluate(
         return (total / count).to(total.dtype), aux
 
     return run
+
+
+def _by_row(loss: Callable[..., Result], *args: Any) -> bool:
+    """Whether this is the loss of a model that takes a rank's rows one at a time.
+
+    They are then best made micro-batches, which add up in float32 and let ZeRO free the weights.
+    """
+    ask = getattr(getattr(loss, "__self__", None), "_by_row", None)
+    with torch.enable_grad():
+        return bool(ask and ask(*args))
 
 
 def _differentiated() -> bool:

@@ -14,10 +14,11 @@ $(READY): pyproject.toml
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-# On CPU ranks, so that it runs the same on a machine with fewer than 4 GPUs.
+# On CPU ranks, so that it runs the same on a machine with fewer than 4 GPUs. Its out is
+# the first of runs/demo, runs/demo-2 and so on that is free.
 demo: $(READY)
-	rm -rf runs/demo
-	CUDA_VISIBLE_DEVICES= $(BIN)/fn-parallel train --spec examples/specs/expert_parallel.yaml
+	out=runs/demo; n=1; while [ -e $$out ]; do n=$$((n + 1)); out=runs/demo-$$n; done; \
+	CUDA_VISIBLE_DEVICES= $(BIN)/fn-parallel train --spec examples/specs/expert_parallel.yaml out=$$out
 
 # One thread a process: the tests have more processes than a small machine has cores.
 test: $(READY)

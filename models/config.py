@@ -65,3 +65,12 @@ class Config:
     dropout: Dropout = Dropout()
     latent: Latent | None = None
     experts: Experts | None = None
+
+
+@dataclass(frozen=True)
+class Routers:
+    """What a model's config says about keeping its experts evenly used."""
+
+    asked: float  # the auxiliary loss that transformers would add, as a `balance`
+    usual: float = 0.01  # the `balance` to train fresh weights with
+    biased: bool = False  # whether it has selection biases, for `bias_rate` to move

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import ClassVar, Literal
 
 from fn_parallel.core.errors import InputError
-from fn_parallel.core.settings import Positive
-from fn_parallel.models.config import Config, Experts
+from fn_parallel.core.settings import Amount, Positive
+from fn_parallel.models.config import Config, Experts, Routers
 from fn_parallel.models.family import Count, Rotary, Size, Whole, with_experts
 
 
@@ -27,6 +27,7 @@ class Deepseek(Rotary, frozen=True, kw_only=True):
     routed_scaling_factor: Positive = 1.0
     scoring_func: Literal["softmax"] = "softmax"
     topk_method: Literal["greedy"] = "greedy"
+    aux_loss_alpha: Amount | None = None
 
     def decoder(self) -> Config:
         bias = self.attention_bias
@@ -47,6 +48,10 @@ class Deepseek(Rotary, frozen=True, kw_only=True):
             shared_width=self.moe_intermediate_size * (self.n_shared_experts or 0),
         )
         return with_experts(config, self.routing(experts))
+
+    def routers(self, experts: Experts) -> Routers:
+        """transformers adds no auxiliary loss to these. The config's is already on our scale."""
+        return Routers(0.0, self.aux_loss_alpha or Routers.usual, experts.selection_bias)
 
     def routing(self, experts: Experts) -> Experts:
         """How the generations differ in choosing and weighing experts."""

@@ -8,7 +8,7 @@ import msgspec
 
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.settings import Amount, Fraction, blame, convert
-from fn_parallel.models.config import Config, Dropout, Experts
+from fn_parallel.models.config import Config, Dropout, Experts, Routers
 from fn_parallel.models.rope import Rope
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
@@ -39,9 +39,16 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     initializer_range: Amount = 0.02
     tie_word_embeddings: bool = False
     quantization_config: Fp8 | None = None
+    output_router_logits: bool | None = False
+    router_aux_loss_coef: Amount | None = 0.001
 
     def decoder(self) -> Config:
         raise NotImplementedError
+
+    def routers(self, experts: Experts) -> Routers:
+        # transformers averages over the layers, and its shares of the choices add up to top_k.
+        weight = (self.router_aux_loss_coef or 0.0) * bool(self.output_router_logits)
+        return Routers(asked=weight * experts.top_k / len(experts.layers))
 
     def hub_name(self, path: str) -> str:
         if path == "head":

@@ -11,9 +11,12 @@ from torch import Tensor
 
 import fn_parallel as fp
 from fn_parallel import Batch, InputError, Layout, Mesh, Param, Sharded
+from fn_parallel.core import fast
 from fn_parallel.core.trees import Tree, hidden_matrices, is_table, select, with_leaves
 from fn_parallel.models import peft
+from fn_parallel.models.config import Routers
 from fn_parallel.models.model import Model, Scope, Wholes, drawn
+from fn_parallel.models.probe import Reach
 from fn_parallel.models.transformer import Transformer
 from fn_parallel.ops.weights import Adapted
 
@@ -62,7 +65,7 @@ def lora(
     return Lora(
         params=params,
         vocab=model.vocab,
-        hf_config=model.hf_config,
+        _hf_config=model._hf_config,
         _folder=model._folder,
         _files=model._files,
         _pipelines=model._pipelines,
@@ -107,7 +110,7 @@ class Lora(Model):
 
     def balanced(
         self,
-        balance: float = 0.0,
+        balance: float | None = None,
         balance_over: Scope = "micro_batch",
         z_loss: float = 0.0,
         bias_rate: float = 0.0,
@@ -128,6 +131,20 @@ class Lora(Model):
     def _is_read(self) -> bool:
         return self._fill is not None or self._base._is_read()
 
+    def _reach(self) -> Reach:
+        return self._base._reach()
+
+    def _draws(self) -> bool:
+        return self._base._draws()
+
+    def _routers(self) -> Routers | None:
+        routers = self._base._routers()
+        return routers and replace(routers, biased=False)
+
+    def _export_dtype(self, precision: torch.dtype) -> torch.dtype:
+        """In 16 bits, most of what the adapters add would be rounded away."""
+        return fast.wide(super()._export_dtype(precision))
+
     def _narrower(self) -> Model | None:
         base = self._base._narrower()
         return base and lora(base, self._rank, self._alpha, self._targets)
@@ -139,7 +156,7 @@ class Lora(Model):
         own = {"rank": self._rank, "alpha": self._alpha, "targets": self._targets}
         return self._base._about() | {"lora": own}
 
-    def _writer(self, dtype: torch.dtype | None, adapter: bool) -> Callable[[Wholes, Path], None]:
+    def _writer(self, dtype: torch.dtype, adapter: bool) -> Callable[[Wholes, Path], None]:
         base = self._base
         if not (adapter and isinstance(base, Transformer)):
             write = base._writer(dtype, adapter)
@@ -147,7 +164,7 @@ class Lora(Model):
         places = peft.places(base._family, self._targets)
 
         def write_adapter(wholes: Wholes, folder: Path) -> None:
-            thin = {p: x.to(dtype or torch.float32) for p, x in wholes if p.endswith(ENDS)}
+            thin = {p: x.to(dtype) for p, x in wholes if p.endswith(ENDS)}
             pairs = {path: (thin[path + A], thin[path + B]) for path in self._targets}
             peft.write(folder, places, pairs, self._rank, self._alpha)
 

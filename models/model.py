@@ -17,9 +17,12 @@ from fn_parallel.core import fast
 from fn_parallel.core.layout import mesh_of
 from fn_parallel.core.params import empty
 from fn_parallel.core.trees import Tree, map_leaves, with_leaves
+from fn_parallel.engine.written_out import written_out
 from fn_parallel.io import checkpoint
 from fn_parallel.io.hub import CONSTANTS
-from fn_parallel.models import weights
+from fn_parallel.models import probe, weights
+from fn_parallel.models.config import Routers
+from fn_parallel.models.read_only import read_only
 
 PRECISIONS = {
     "fp64": torch.float64,
@@ -43,12 +46,18 @@ class Model:
 
     params: Tree = field(repr=False)
     vocab: int | None = None  # how many token ids it takes, if known
-    hf_config: Mapping[str, Any] = field(default_factory=dict)  # its config.json, if it has one
+    _hf_config: dict[str, Any] = field(default_factory=dict)
     _loss: Loss | None = None
     _pipelines: bool = True  # whether its loss can run on a stage
     _fill: Callable[[dict[str, Sharded], Mesh], None] | None = None  # reads any stored weights
     _folder: Path | None = None  # with its config and tokenizer
     _files: dict[str, bytes] = field(default_factory=dict, repr=False)  # as they were when read
+    _probed: list[probe.Reach] = field(default_factory=list)  # once known; its copies share it
+
+    @property
+    def hf_config(self) -> Mapping[str, Any]:
+        """Its config.json, if it has one. It is read-only."""
+        return read_only(self._hf_config)
 
     def load(self, spec: Spec, mesh: Mesh, precision: str | None = None, seed: int = 0) -> Tree:
         """This rank's parts of the master weights: read if the model has any, else drawn.
@@ -56,6 +65,8 @@ class Model:
         `precision` is "fp64", "fp32", "bf16" or "fp16"; by default bf16 on a GPU, else fp32.
         """
         layouts = fp.leaves(self._layouts(spec, mesh, precision))
+        if mesh.device.type != "meta":
+            self._reach()
         return with_leaves(self.params, self._values(layouts, mesh, seed))
 
     def loss(
@@ -72,7 +83,9 @@ class Model:
                 "this model was defined by a Python file, and a checkpoint holds no code. Give "
                 "that file as the model, and its own out to continue the run."
             )
-        return self._loss(params, batch, key)
+        self._check_rows(batch)
+        with written_out():
+            return self._loss(params, batch, key)
 
     def logits(self, params: Tree, batch: Batch) -> Tensor:
         """[rows, positions, vocabulary] for this rank's rows."""
@@ -99,13 +112,14 @@ class Model:
 
     def balanced(
         self,
-        balance: float = 0.0,
+        balance: float | None = None,
         balance_over: Scope = "micro_batch",
         z_loss: float = 0.0,
         bias_rate: float = 0.0,
     ) -> "Model":
         """The model with these weights on its experts' balancing; a dense one has none to weigh.
 
+        `balance` stays as it is by default: at first, the auxiliary loss that the config turns on.
         See docs/models.md. For `bias_rate`, call `update_biases` after each step.
         """
         if balance or z_loss or bias_rate:
@@ -124,13 +138,16 @@ class Model:
         *,
         adapter: bool = False,
     ) -> None:
-        """Write a Hugging Face folder, by default in the source's dtype. All ranks must call it.
+        """Write a Hugging Face folder, which computes what `params` do. All ranks must call it.
 
-        LoRA is merged in, or with `adapter` written alone, for peft. The tensors of a model of
-        your own are named by their leaf paths.
+        `dtype` is by default the one that holds both the source's and the precision of `params`.
+        LoRA is merged in, in float32 at least, or with `adapter` written alone, for peft. The
+        tensors of a model of your own are named by their leaf paths.
         """
         named = fp.leaves(params)
         wholes = ((path, leaf.whole()) for path, leaf in named.items())
+        precision = min((x.layout.dtype for x in named.values()), key=lambda d: d.itemsize)
+        dtype = dtype or self._export_dtype(precision)
         self._export(wholes, Path(folder), dtype, adapter, mesh_of(named))
 
     def _layouts(self, spec: Spec, mesh: Mesh, precision: str | None) -> Tree:
@@ -148,13 +165,33 @@ class Model:
 
     def _values(self, layouts: dict[str, Layout], mesh: Mesh, seed: int) -> dict[str, Sharded]:
         if self._fill is None:
-            return drawn(fp.leaves(self.params), layouts, seed)
+            return drawn(
+                {p: x for p, x in fp.leaves(self.params).items() if p in layouts}, layouts, seed
+            )
         blank = {path: empty(layout) for path, layout in layouts.items()}
         self._fill(blank, mesh)
         return blank
 
     def _is_read(self) -> bool:
         return self._fill is not None
+
+    def _reach(self) -> probe.Reach:
+        """Which tokens a prediction reads. The first call tries the model."""
+        if not self._probed:
+            self._probed.append(probe.reach(self))
+        return self._probed[0]
+
+    def _check_rows(self, batch: Batch) -> None:
+        for reach in self._probed:
+            reach.check(batch)
+
+    def _draws(self) -> bool:
+        """Whether it draws from torch's generator as it trains."""
+        return False
+
+    def _routers(self) -> Routers | None:
+        """None unless it has experts that `balanced` can balance."""
+        return None
 
     def _narrower(self) -> "Model | None":
         """A fresh model with the same leaves and smaller widths, if there is one."""
@@ -168,8 +205,13 @@ class Model:
         """What a checkpoint must keep, beside the files, for `from_pretrained` to read it."""
         return {"own": True, "buffers": [p for p, x in fp.leaves(self.params).items() if x.buffer]}
 
+    def _export_dtype(self, precision: torch.dtype) -> torch.dtype:
+        source = self._hf_config.get("torch_dtype") or self._hf_config.get("dtype")
+        known = {str(known): known for known in PRECISIONS.values()}
+        return torch.promote_types(known.get(f"torch.{source}", torch.float32), precision)
+
     def _export(
-        self, wholes: Wholes, folder: Path, dtype: torch.dtype | None, adapter: bool, mesh: Mesh
+        self, wholes: Wholes, folder: Path, dtype: torch.dtype, adapter: bool, mesh: Mesh
     ) -> None:
         write = self._writer(dtype, adapter)
         with checkpoint.creating(folder, mesh) as partial, checkpoint.writing(folder, mesh):
@@ -180,21 +222,18 @@ class Model:
                 for _ in wholes:  # every rank takes part in every gather
                     pass
 
-    def _writer(self, dtype: torch.dtype | None, adapter: bool) -> Callable[[Wholes, Path], None]:
+    def _writer(self, dtype: torch.dtype, adapter: bool) -> Callable[[Wholes, Path], None]:
         if adapter:
             raise InputError("only a built-in family with LoRA can be exported as an adapter.")
         config, files = self._exported_config(), dict(self._files)
         constants = safetensors.torch.load(files.pop(CONSTANTS)) if CONSTANTS in files else {}
-        source = config.pop("torch_dtype", None) or config.get("dtype")
-        known = {str(known): known for known in PRECISIONS.values()}
-        narrow = dtype or known.get(f"torch.{source}", torch.float32)
         if config:
-            config["dtype"] = config["torch_dtype"] = str(narrow).removeprefix("torch.")
+            config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
             files["config.json"] = json.dumps(config, indent=2).encode()
 
         def write(wholes: Wholes, folder: Path) -> None:
-            leaves, wide = fp.leaves(self.params), fast.wide(narrow)
-            cast = ((p, x.to(wide if leaves[p].buffer else narrow)) for p, x in wholes)
+            leaves, wide = fp.leaves(self.params), fast.wide(dtype)
+            cast = ((p, x.to(wide if leaves[p].buffer else dtype)) for p, x in wholes)
             weights.write(folder, chain(self._named(cast), constants.items()))
             for name, content in files.items():
                 (folder / name).write_bytes(content)
@@ -202,7 +241,7 @@ class Model:
         return write
 
     def _exported_config(self) -> dict[str, Any]:
-        return dict(self.hf_config)
+        return dict(self._hf_config)
 
     def _named(self, wholes: Wholes) -> Wholes:
         """The leaves as the tensors of an export."""

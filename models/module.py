@@ -1,7 +1,6 @@
 """Any `nn.Module` as a model, through `functional_call`."""
 
 import json
-import warnings
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
@@ -24,11 +23,13 @@ from fn_parallel.engine.blocks import aside
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.io import hub
 from fn_parallel.io.batch import check_ids
-from fn_parallel.models import module_call, module_draws
-from fn_parallel.models.model import Model
-from fn_parallel.models.module_checks import Hooks, check_module, mixes_documents
+from fn_parallel.models import module_balance, module_call, module_draws, probe
+from fn_parallel.models.config import Routers
+from fn_parallel.models.model import Model, Scope
+from fn_parallel.models.module_checks import Hooks, check_module
 from fn_parallel.models.module_copies import Copies
 from fn_parallel.models.module_draws import Site
+from fn_parallel.models.moe import Balancing
 
 ModuleLoss = Callable[[Callable[..., Any], Batch], tuple[Tensor, Any, Tree]]
 NUMBERS = Tensor, int, float
@@ -62,10 +63,10 @@ def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
     whole = {n: x for n, x in state.items() if n not in paths and not x.is_complex()}
     if constants := {n: x.cpu().to_dense().contiguous().clone() for n, x in whole.items()}:
         files[hub.CONSTANTS] = safetensors.torch.save(constants)
-    return Module(
+    model = Module(
         params=params,
         vocab=about.get("vocab_size"),
-        hf_config=about,
+        _hf_config=about,
         _fill=partial(_copy, tensors),
         _files=files,
         _module_loss=loss,
@@ -74,7 +75,11 @@ def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
         _paths=paths,
         _tensors=tensors,
         _pipelines=False,
+        _read=any(hasattr(part, "_weight_conversions") for part in module.modules()),
     )
+    routers = model._find_routers() if "output_router_logits" in about and not loss else None
+    balancing = Balancing(routers.asked if routers else 0.0)
+    return replace(model, _router_config=routers, _balancing=balancing)
 
 
 def _tables(module: nn.Module) -> set[int]:
@@ -96,14 +101,18 @@ def _copy(tensors: dict[str, Tensor], leaves: dict[str, Sharded], mesh: Mesh) ->
         leaf.local.copy_(tensors[path].detach()[leaf.layout.box])
 
 
-def _next_token(by_name: bool, call: Callable[..., Any], batch: Batch) -> Any:
-    tokens, targets = batch["tokens"], batch["targets"].flatten()
+def _next_token(by_name: bool, top_k: int | None, call: Callable[..., Any], batch: Batch) -> Any:
+    """With the `top_k` of a transformers MoE, its aux is the routers' statistics."""
+    tokens, targets, aux = batch["tokens"], batch["targets"].flatten(), None
     if by_name:  # with no cache, transformers keeps apart the documents that the positions show
-        logits = call(input_ids=tokens, position_ids=batch["positions"], use_cache=False).logits
-    else:
-        logits = call(tokens)
-    logits = logits.flatten(0, 1).to(fast.wide(logits.dtype))
-    return nn.functional.cross_entropy(logits, targets, reduction="sum"), (targets >= 0).sum(), None
+        asked = {"output_router_logits": True} if top_k else {}
+        output = call(input_ids=tokens, position_ids=batch["positions"], use_cache=False, **asked)
+        aux = module_balance.statistics(output.router_logits, top_k, batch) if top_k else None
+    logits = (output.logits if by_name else call(tokens)).flatten(0, 1)
+    total = nn.functional.cross_entropy(
+        logits.to(fast.wide(logits.dtype)), targets, reduction="sum"
+    )
+    return total, (targets >= 0).sum(), aux
 
 
 class _Tried(WeakKeyDictionary[Mesh, dict[bool, list[Site] | None]]):
@@ -121,14 +130,16 @@ class Module(Model):
     _paths: dict[str, str]  # the leaf behind each name in the state dict
     _tensors: dict[str, Tensor] = field(repr=False)  # the module's own, by leaf
     _tried: _Tried = field(default_factory=_Tried, repr=False)
+    _read: bool  # as far as is known: transformers' from_pretrained leaves a mark
+    _router_config: Routers | None = None
+    _balancing: Balancing = field(default_factory=Balancing)
 
     def loss(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Any:
         self._hooks.check()
         if self.vocab:
             check_ids(batch.arrays, self.vocab)
         rows, mesh = batch.axes.span(len(batch)), batch.axes.mesh
-        if self.vocab and not self._module_loss and mesh.device.type != "meta":
-            self._check_packing(batch)
+        self._check_rows(batch)
         run = partial(self._run, self._copies, params, key is not None)
         shared = self._shared_draws(params, batch, key is not None)
         if shared is not None and key is None and torch.is_grad_enabled():
@@ -149,13 +160,31 @@ class Module(Model):
                     result = run(mine)
             return result if i < len(rows) else pytree.tree_map_only(NUMBERS, _zero, result)
 
-        if shared is None or turns <= 1:
-            return turn(0)
-        return pytree.tree_map(_sum, *map(turn, range(turns)))
+        once = shared is None or turns <= 1
+        result = turn(0) if once else pytree.tree_map(_sum, *map(turn, range(turns)))
+        if self._balances():
+            return module_balance.balanced(result, self._balancing, shared is not None, batch)
+        return result
+
+    def balanced(
+        self,
+        balance: float | None = None,
+        balance_over: Scope = "micro_batch",
+        z_loss: float = 0.0,
+        bias_rate: float = 0.0,
+    ) -> Model:
+        if bias_rate or not self._router_config:
+            return super().balanced(balance, balance_over, z_loss, bias_rate)
+        balance = self._balancing.balance if balance is None else balance
+        return replace(self, _balancing=Balancing(balance, balance_over, z_loss))
+
+    def _balances(self) -> bool:
+        return bool(self._balancing.balance or self._balancing.z_loss)
 
     def _run(self, copies: Copies, params: Tree, training: bool, batch: Batch) -> Any:
         leaves = {name: params[path] for name, path in self._paths.items()}
-        loss = self._module_loss or partial(_next_token, bool(self.hf_config))
+        top_k = self._hf_config["num_experts_per_tok"] if self._balances() else None
+        loss = self._module_loss or partial(_next_token, bool(self._hf_config), top_k)
         device = batch.axes.mesh.device
         with written_out():
             return loss(partial(module_call.call, copies, training, leaves, device), batch)
@@ -186,7 +215,7 @@ class Module(Model):
         trial, device = module_draws.Trial(), next(iter(self._tensors.values())).device
         with suppress(Exception), _disable_current_modes(), torch._C._DisableFuncTorch():
             weights = {name: self._tensors[path].detach() for name, path in self._paths.items()}
-            if self.hf_config:  # its grouped experts lack float64
+            if self._hf_config:  # its grouped experts lack float64
                 weights = {name: x.float() if x.itemsize == 8 else x for name, x in weights.items()}
             ids = torch.zeros(1, 4, dtype=torch.int64, device=device)
             module = self._copies.fresh(training=True)
@@ -194,18 +223,36 @@ class Module(Model):
                 functional_call(module, weights, (ids,), tie_weights=False)
         return bool(trial.shapes or trial.refusal)
 
-    @cached_property
-    def _mixes_documents(self) -> bool:
-        weights = {name: self._tensors[path] for name, path in self._paths.items()}
-        return mixes_documents(self._copies.fresh(training=False), weights, self.vocab or 1)
+    def _is_read(self) -> bool:
+        return self._read
 
-    def _check_packing(self, batch: Batch) -> None:
-        if not fast.peek(batch.arrays["positions"])[..., 1:].all() and self._mixes_documents:
-            warnings.warn(
-                f"this {self.hf_config.get('model_type')} model reads across the documents that "
-                "are packed in a row. To keep them apart, start a run with data.pack=false.",
-                stacklevel=1,
-            )
+    def _routers(self) -> Routers | None:
+        return self._router_config
+
+    def _reach(self) -> probe.Reach:
+        if not self._probed:
+            self._probed.append(probe.reach(self._spare()))
+        if self._probed[0].later_tokens and not self._module_loss:
+            raise InputError(probe.SEES_TARGETS)
+        return self._probed[0]
+
+    def _spare(self) -> "Module":
+        """A copy to try, so that no table which it keeps from a call reaches the real ones."""
+        return replace(self, _copies=self._copies.unused(), _tried=_Tried(), _balancing=Balancing())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._router_config:
+            module_balance.enable_recording(self._copies.pattern)
+
+    def _find_routers(self) -> Routers | None:
+        params = probe.weights(self)
+        leaves = {name: params[path] for name, path in self._paths.items()}
+        call = partial(module_call.call, self._copies.unused(), False, leaves, probe.MESH.device)
+        ids = torch.tensor([probe.ROW]) % (self.vocab or 1)
+        with torch.no_grad():
+            batch = fp.data.batch(ids, probe.SPEC, probe.MESH)
+            return module_balance.routers(self._hf_config, call, batch)
 
 
 def _sum(*terms: Any) -> Any:

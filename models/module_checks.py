@@ -4,7 +4,6 @@ from collections import Counter
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from fn_parallel import InputError
 
@@ -65,20 +64,3 @@ class Hooks:
             raise InputError(
                 f"the backward hooks of {name} changed after from_module copied it. Set them first."
             )
-
-
-def mixes_documents(module: nn.Module, weights: dict[str, Tensor], vocab: int) -> bool:
-    """Whether a transformers model lets a row's first document change the second one's logits."""
-    if "flash" in str(getattr(module.config, "_attn_implementation", None)):
-        return False  # it heeds the positions, and cannot be tried on the host
-    device = next(iter(weights.values())).device
-    # Its grouped experts lack float64.
-    weights = {name: x.float() if x.itemsize == 8 else x for name, x in weights.items()}
-    with torch.no_grad(), torch._C._DisableFuncTorch():
-        # The first two rows are the same, and show what rounding alone can do.
-        ids = torch.tensor([[3, 4, 5, 6], [3, 4, 5, 6], [7, 8, 5, 6]], device=device) % vocab
-        positions = torch.tensor([[0, 1, 0, 1]] * 3, device=device)
-        given = {"input_ids": ids, "position_ids": positions, "use_cache": False}
-        one, same, other = functional_call(module, weights, (), given, tie_weights=False).logits
-        noise = (one - same).norm() + torch.finfo(torch.float32).eps * one[2:].norm()
-        return bool((one - other)[2:].norm() > 4 * noise)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fn_parallel import Batch, ops, psum
+from fn_parallel import Batch, InputError, ops, psum
 from fn_parallel.models.config import Config
 from fn_parallel.models.context import Context, sequence_of
 from fn_parallel.models.layers import mlp
@@ -20,6 +20,10 @@ class Balancing:
     balance_over: Literal["micro_batch", "sequence"] = "micro_batch"
     z_loss: float = 0.0
     bias_rate: float = 0.0
+
+    def __post_init__(self) -> None:
+        if (over := self.balance_over) not in ("micro_batch", "sequence"):
+            raise InputError(f'balance_over is "micro_batch" or "sequence", not "{over}".')
 
 
 class Routing(NamedTuple):

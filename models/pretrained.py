@@ -7,7 +7,7 @@ from pathlib import Path
 import fn_parallel as fp
 from fn_parallel import InputError, Mesh, Sharded
 from fn_parallel.core.settings import blame
-from fn_parallel.io import checkpoint, hub
+from fn_parallel.io import checkpoint, copies, hub
 from fn_parallel.models import weights
 from fn_parallel.models.low_rank import ENDS, lora
 from fn_parallel.models.model import ABOUT, Model
@@ -33,6 +33,7 @@ def from_pretrained(name: str | Path) -> Model:
             if not hub.has_weights(found):
                 raise InputError(f"{name} has no safetensors weights, and pickles are never read.")
             weights.read(found, model._family, leaves)
+        copies.check_same([found / file for file in hub.weight_files(found)], mesh)
 
     fresh = Path(name).is_dir() and not hub.has_weights(folder)
     return model if fresh else replace(model, _fill=fill)
@@ -69,5 +70,5 @@ def _weights_alone(folder: Path, about: dict) -> Model:
     }
     config = hub.read_json(files / "config.json") if (files / "config.json").exists() else {}
     return Model(
-        params=params, hf_config=config, _folder=files, _files=hub.read_files(files, FILES)
+        params=params, _hf_config=config, _folder=files, _files=hub.read_files(files, FILES)
     )

@@ -1,5 +1,6 @@
 """The built-in families as a `Model`."""
 
+import copy
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,10 +15,11 @@ from fn_parallel.core import fast
 from fn_parallel.core.trees import with_leaves
 from fn_parallel.io.batch import check_ids
 from fn_parallel.models import decoder, families, generation, weights
-from fn_parallel.models.config import Config
+from fn_parallel.models.config import Config, Routers
 from fn_parallel.models.family import Family
 from fn_parallel.models.model import Model, Scope, Wholes
 from fn_parallel.models.moe import Balancing
+from fn_parallel.models.probe import Reach
 from fn_parallel.models.tree import Decoder, describe
 
 MAX_NEW_TOKENS = 2**20  # the cache is made for all of them at once
@@ -72,18 +74,17 @@ class Transformer(Model):
 
     def balanced(
         self,
-        balance: float = 0.0,
+        balance: float | None = None,
         balance_over: Scope = "micro_batch",
         z_loss: float = 0.0,
         bias_rate: float = 0.0,
     ) -> Model:
-        if balance_over not in ("micro_batch", "sequence"):
-            raise InputError(f'balance_over is "micro_batch" or "sequence", not "{balance_over}".')
         if bias_rate and (experts := self._config.experts) and not experts.selection_bias:
             raise InputError(
                 f"bias_rate needs a selection bias, which the files of a "
                 f"{self.hf_config['model_type']} model have no place for. Use balance instead."
             )
+        balance = self._balancing.balance if balance is None else balance
         return replace(self, _balancing=Balancing(balance, balance_over, z_loss, bias_rate))
 
     def update_biases(self, params: Any, aux: Mapping[str, Tensor]) -> Any:
@@ -107,6 +108,12 @@ class Transformer(Model):
                 "Use shorter rows."
             )
 
+    def _reach(self) -> Reach:
+        return Reach(later_tokens=False, other_documents=False)
+
+    def _routers(self) -> Routers | None:
+        return self._family.routers(experts) if (experts := self._config.experts) else None
+
     def _narrower(self) -> Model | None:
         widths = {key: getattr(self._family, key, None) or 0 for key in WIDTHS}
         halved = {key: width // 2 for key, width in widths.items() if width >= 32}
@@ -118,15 +125,13 @@ class Transformer(Model):
         return narrower if halved else None
 
     def _notes(self) -> list[str]:
-        unused = filter(self.hf_config.get, ("router_aux_loss_coef", "aux_loss_alpha"))
-        text = "the config's {} is not used; moe.balance sets the weight of the balance loss."
-        return [*map(text.format, unused), *self._family.notes()]
+        return self._family.notes()
 
     def _about(self) -> dict[str, Any]:
         return {}
 
     def _exported_config(self) -> dict[str, Any]:
-        return self._family.exported(dict(self.hf_config))
+        return self._family.exported(dict(self._hf_config))
 
     def _named(self, wholes: Wholes) -> Wholes:
         return weights.named(self._family, wholes)
@@ -137,5 +142,10 @@ def from_config(config: Mapping[str, Any]) -> Model:
     family = families.read(config)
     c = family.decoder()
     return Transformer(
-        params=describe(c), vocab=c.vocab, hf_config=dict(config), _family=family, _config=c
+        params=describe(c),
+        vocab=c.vocab,
+        _hf_config=copy.deepcopy(dict(config)),
+        _family=family,
+        _config=c,
+        _balancing=Balancing(family.routers(c.experts).asked if c.experts else 0.0),
     )

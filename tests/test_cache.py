@@ -73,7 +73,7 @@ def test_a_npy_is_not_copied_and_may_move(tmp_path, cache):  # noqa: F811
     assert sum(file.stat().st_size for file in cache.glob("*/*")) < 1000
     moved = (tmp_path / "a.npy").rename(tmp_path / "b.npy")
     assert tokens(read(moved, 500)[0]) == ids.tolist()
-    assert read(moved, 500, eos=249, pack=False)[0].cut == 100
+    assert read(moved, 500, eos=249, pack=False, too_long="cut")[0].cut == 100
 
 
 def test_a_damaged_entry_is_made_again(text, cache):  # noqa: F811

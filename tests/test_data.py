@@ -33,13 +33,13 @@ def test_a_record_that_does_not_fit_starts_a_row_and_is_cut_only_beyond_one(tmp_
     records = [[1, 2], [3, 4], [5, 6, 7], [1, 2, 3, 4, 5]]
     records = [{"input_ids": ids} for ids in records]
     records[2]["labels"] = [X, X, 7]
-    packed = fp.data.read(jsonl(tmp_path / "a.jsonl", records), 4)
+    packed = fp.data.read(jsonl(tmp_path / "a.jsonl", records), 4, too_long="cut")
     assert packed.cut == 1
     assert arrays(packed)[:2] == [
         [[1, 2, 3, 4], [5, 6, 7, 0], [1, 2, 3, 4]],
         [[2, X, 4, X], [X, 7, X, X], [2, 3, 4, X]],
     ]
-    single = arrays(fp.data.read(tmp_path / "a.jsonl", 3, pack=False))[0]
+    single = arrays(fp.data.read(tmp_path / "a.jsonl", 3, pack=False, too_long="cut"))[0]
     assert single == [[1, 2, 0], [3, 4, 0], [5, 6, 7], [1, 2, 3]]
 
 
@@ -141,7 +141,7 @@ def test_records_of_each_kind_share_a_file_and_the_skipped_are_counted(tmp_path,
     records = [{"text": "ab", "id": 7}, {"text": ""}, {"input_ids": []}]
     records += [{"input_ids": [1, 2, 3, 4, 5], "labels": [X, X, 9, 4, 5]}]
     file = save(tmp_path / f"a.{save.__name__}", records)
-    dataset = fp.data.read(file, 4, tokenizer=tmp_path)
+    dataset = fp.data.read(file, 4, tokenizer=tmp_path, too_long="cut")
     assert arrays(dataset)[:2] == [[[a, b, 256, 0], [1, 2, 3, 4]], [[b, 256, X, X], [X, 9, 4, X]]]
     assert notes(dataset) == [
         "1 record was cut to data.seq_len.",
@@ -257,9 +257,9 @@ def test_the_step_of_a_mix_that_has_no_targets_is_found_ahead(tmp_path):
     dataset = fp.data.read([{"path": good, "weight": 9}, {"path": idle, "weight": 1}], 2)
     batches = fp.data.batches(dataset, SPEC, MESH, 1)
     step = next(step for step, batch in enumerate(batches, 1) if not batch.targets)
-    check_targets(dataset, 1, step - 1, None)
+    check_targets(dataset, 1, range(1, step), None, 0)
     with pytest.raises(fp.InputError, match=f"step {step} has no targets"):
-        check_targets(dataset, 1, step, None)
+        check_targets(dataset, 1, range(1, step + 1), None, 0)
 
 
 def test_the_fingerprint_changes_when_the_rows_do_and_only_then(tmp_path):

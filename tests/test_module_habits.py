@@ -1,5 +1,6 @@
 """Ways in which people write modules: each gives plain autograd's numbers, or is refused."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import jobs
@@ -218,12 +219,12 @@ def language_model(kind):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 @pytest.mark.parametrize(("kind", "mixes"), [("opt", True), ("bloom", True), ("mixtral", False)])
-def test_packed_rows_get_a_warning_if_the_model_reads_across_them(recwarn, kind, mixes, dtype):
+def test_packed_rows_are_refused_if_the_model_reads_across_them(kind, mixes, dtype):
     model, ids = models.from_module(language_model(kind).to(dtype)), torch.arange(6)[None]
-    for positions, warned in (ids, False), (ids % 3, mixes):
+    for positions, refused in (ids, False), (ids % 3, mixes):
         batch = fp.data.batch(ids, SPEC, MESH, positions=positions)
-        assert fp.evaluate(model.loss)(model.load(SPEC, MESH), batch)[0].isfinite()
-        assert any("data.pack=false" in str(x.message) for x in recwarn) == warned
+        with pytest.raises(fp.InputError, match="pack=False") if refused else nullcontext():
+            assert fp.evaluate(model.loss)(model.load(SPEC, MESH), batch)[0].isfinite()
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

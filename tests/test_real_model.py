@@ -30,9 +30,10 @@ def test_the_first_loss_is_transformers_and_the_export_has_the_same_logits(tmp_p
     (tmp_path / "text.txt").write_text(text[:4000])
     (tmp_path / "spec.yaml").write_text(SPECS[spec])
 
-    # With pack off the text is cut to one row, so every step sees it and the loss must fall.
+    # The text is cut to one row, so every step sees it and the loss must fall.
     run = f"model={MODEL} data.path=text.txt data.seq_len=128 data.pack=false batch=2 steps=3"
     options = {"cwd": tmp_path, "env": {} if spec == "gpu" else ON_CPU}
+    run += " data.too_long=cut"
     run += " optimizer.name=sgd optimizer.lr=0.02"  # with no moments to save and check
     cli("train", "--spec", "spec.yaml", *run.split(), "out=out", **options)
     losses = [line["loss"] for line in metrics(tmp_path / "out")]

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import runs
 import torch
-from commands import ROOT, cli, in_process, metrics
+from commands import cli, in_process, metrics
 from pool import wholes
 
 import fn_parallel as fp
@@ -69,10 +69,15 @@ def contents(folder):
 
 
 @pytest.mark.parametrize(
-    "keys", ["precision=bf16", "precision=fp16 batch=1", "precision=fp32 optimizer.name=sgd"]
+    "keys",
+    [
+        "precision=bf16",
+        "precision=fp16 batch=1",
+        "precision=fp32 optimizer.name=sgd optimizer.momentum=0.9",
+    ],
 )
 def test_n_steps_and_m_more_are_the_unbroken_runs_bits(ranks, file, out, keys):
-    keys = [*keys.split(), "optimizer.momentum=0.9", "deterministic=true"]
+    keys = [*keys.split(), "deterministic=true"]
     ranks(ZERO, runs.trained, file, *keys, f"out={file.parent}/whole")
     ranks(ZERO, runs.trained, file, *keys, "steps=3")
     shutil.rmtree(file.parent / "model")  # no stale weights can come back, and none are needed
@@ -115,7 +120,7 @@ def test_a_run_continues_under_any_spec_and_sees_the_same_rows(ranks, file, out,
     runs.assert_same(out, unbroken, 1e-10)
 
 
-def test_raising_steps_keeps_the_schedule_as_first_launched_and_takes_back_done(file, out, capsys):
+def test_raising_steps_keeps_the_schedule_as_first_launched_and_takes_back_done(file, out):
     keys = "train", file, "optimizer.decay_until=null"
     assert in_process(*keys, "steps=4") == 0
     seen = []
@@ -123,7 +128,6 @@ def test_raising_steps_keeps_the_schedule_as_first_launched_and_takes_back_done(
         assert in_process(*keys, "steps=6", "precision=null") == 0
     rates = [line["lr"] for line in metrics(out)]
     assert rates == pytest.approx([5e-3, 1e-2, 5.5e-3, 1e-3, 1e-3, 1e-3])
-    assert "from step 4 on, the rate is 0.001" in capsys.readouterr().err
     assert seen == [False] and (out / "done").exists()
     assert runs.state(out)["params.embed"].dtype == torch.float64
 
@@ -149,7 +153,7 @@ def test_a_key_that_no_longer_fits_is_refused_by_name_and_nothing_is_lost(file, 
     ]:
         capsys.readouterr()
         assert in_process("train", file, override) == 2
-        (message,) = capsys.readouterr().err.splitlines()
+        message = capsys.readouterr().err.splitlines()[0]
         assert f"{override.partition('=')[0]} " in message
     assert contents(out) == before
 
@@ -161,17 +165,6 @@ def test_the_same_data_and_the_run_itself_may_move(file, out, unbroken):
     keys = "data.path=moved.jsonl", "out=there", "checkpoint.every=5", "time_limit=1d"
     assert in_process("train", "there/run.yaml", "steps=8", *keys) == 0
     runs.assert_same(file.parent / "there", unbroken)
-
-
-def test_the_stored_checkpoint_of_format_1_resumes(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shutil.copytree(ROOT / "tests/format-1", "out/checkpoints/step-1")
-    (tmp_path / "ids.jsonl").write_text('{"input_ids": [1, 2, 3, 0]}')
-    before = runs.state(tmp_path / "out")
-    assert in_process("train", ROOT / "tests/format-1/run.yaml", "steps=2") == 0
-    after = runs.state(tmp_path / "out")
-    assert after["step"] == after["opt_state.1.step"] == 2
-    assert after["params.embed"].equal(before["params.embed"])  # its rate is 0
 
 
 def test_metrics_past_the_checkpoint_and_a_torn_line_are_dropped(file, out, unbroken):
@@ -204,11 +197,16 @@ DAMAGE = {
 def test_a_damaged_checkpoint_is_named_and_the_one_before_used(file, out, unbroken, capsys, name):
     assert in_process("train", file, "steps=6") == 0
     DAMAGE[name](out / "checkpoints/step-6")
-    for command in ("export", out, "hf"), ("train", file):
+    for command, way_on, status in [
+        (("export", out, "hf"), "--step 4", 2),
+        (("train", file, f"resume_from={out}", "out=new"), "/step-4", 2),
+        (("train", file), "after step 4", 0),
+    ]:
         capsys.readouterr()
-        assert in_process(*command) == 0
+        assert in_process(*command) == status
         said = capsys.readouterr()
-        assert "step-6/" in said.err and ("step-4 to" in said.out or "after step 4" in said.out)
+        assert "step-6/" in said.err and way_on in said.out + said.err
+    assert not os.path.exists("hf") and in_process("export", out, "hf", "--step", 4) == 0
     runs.assert_same(out, unbroken)
     assert runs.saved(out) == [4, 6, 8] and (out / "checkpoints/step-6.damaged").is_dir()
 

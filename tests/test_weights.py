@@ -143,7 +143,9 @@ def test_a_damaged_checkpoint_is_named_on_every_rank(ranks, reference, tmp_path)
 
 
 def saving_to_a_full_disk(spec, mesh, source, folder):
-    full = mock.patch.object(checkpoint, "_digest", side_effect=OSError("No space left on device"))
+    full = mock.patch.object(
+        checkpoint, "digest_of", side_effect=OSError("No space left on device")
+    )
     with full if mesh.rank == 2 else nullcontext(), pytest.raises(Failure) as failure:
         saved_or_restored(spec, mesh, source, folder)
     return str(failure.value)
@@ -159,9 +161,9 @@ def test_a_stored_checkpoint_of_format_1_loads():
     """Two ZeRO ranks saved it after one step. Its files are also read here with safetensors."""
     folder, spec, mesh = ROOT / "tests/format-1", fp.Spec.from_dict(SINGLE), fp.Mesh({"a": 1})
     model = models.from_pretrained(folder)
-    fresh = models.from_config(model.hf_config).load(spec, mesh)
+    fresh = models.from_config(model.hf_config).load(spec, mesh, "fp64")
     first, second = map(load_file, sorted(folder.glob("shard-*")))
-    for path, x in wholes(model.load(spec, mesh)).items():
+    for path, x in wholes(model.load(spec, mesh, "fp64")).items():
         parts = [shard[f"params.{path}"] for shard in (first, second)]
         assert x.equal(torch.cat(parts, int(len(parts[0]) == len(x))))
     tx = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(0.0))

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import islice
 from typing import Annotated
 
 import rich.progress
@@ -19,6 +18,7 @@ from fn_parallel.core.settings import Settings, Text, Whole
 from fn_parallel.io import cache
 from fn_parallel.io.corpus import Progress
 from fn_parallel.io.data import schedule
+from fn_parallel.io.packing import TooLong
 from fn_parallel.io.sources import Source
 
 CHECKED_ROWS = 2**24  # how far ahead a step with no targets is looked for: some seconds' work
@@ -31,7 +31,8 @@ Paths = Text | Source | Annotated[list[Text | Source], Meta(min_length=1)]
 class Data(Settings, frozen=True):
     path: Paths
     seq_len: Annotated[int, Meta(ge=2)] = 1024
-    pack: bool = True
+    pack: bool | None = None
+    too_long: TooLong | None = None
     shuffle: bool = True
     eos: Whole | None = None
 
@@ -67,7 +68,8 @@ def notes(dataset: fp.data.Dataset) -> list[str]:
     """A sentence for each way in which records were cut or skipped."""
     counts = {
         "cut to data.seq_len": dataset.cut,
-        "skipped: empty, or with no turn of the assistant": dataset.skipped,
+        "skipped: longer than data.seq_len": dataset._over - dataset.cut,
+        "skipped: empty, or with no turn of the assistant": dataset._empty,
     }
     return [
         f"{count:,} {'record was' if count == 1 else 'records were'} {what}."
@@ -76,11 +78,13 @@ def notes(dataset: fp.data.Dataset) -> list[str]:
     ]
 
 
-def check_targets(dataset: fp.data.Dataset, batch: int, steps: int, seed: int | None) -> None:
+def check_targets(
+    dataset: fp.data.Dataset, batch: int, steps: range, seed: int | None, skip: int
+) -> None:
     """Refuse now a run that would stop at a step with no targets, and lose the steps before it."""
     idle = dataset.without_targets()
-    steps = min(steps, CHECKED_ROWS // batch + 1) if idle else 0
-    for step, rows in enumerate(islice(schedule(dataset, batch, seed), steps), 1):
+    steps = steps[: CHECKED_ROWS // batch + 1 if idle else 0]
+    for step, rows in zip(steps, schedule(dataset, batch, seed, skip), strict=False):
         if idle.issuperset(rows):
             raise InputError(
                 f"step {step} has no targets: every label in its rows is -100 or starts a "
@@ -98,7 +102,8 @@ def _read(
             keys.seq_len,
             tokenizer=tokenizer or model._folder,
             vocab=model.vocab,
-            pack=keys.pack,
+            pack=keys.pack is not False,
+            too_long=keys.too_long,
             eos=keys.eos,
             workers=cores or 1,
             progress=progress,

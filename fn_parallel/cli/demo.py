@@ -8,6 +8,9 @@ from typing import Any
 import tokenizers
 from tokenizers.pre_tokenizers import ByteLevel
 
+from fn_parallel import InputError
+from fn_parallel.io import durable
+
 EOS = "<|endoftext|>"
 CONFIG = {
     "model_type": "qwen3_moe",
@@ -42,14 +45,28 @@ def run(out: str = "runs/demo") -> dict[str, Any]:
 def write(folder: Path) -> dict[str, Any]:
     """Returns the model's config."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIG, indent=2))
-    (folder / "topics.txt").write_text("\n".join(topics.values()), encoding="utf-8")
+    for name, text in _files().items():
+        if not (folder / name).exists():
+            durable.write(folder / name, text.encode())
+    return CONFIG
+
+
+def check_unedited(folder: Path) -> None:
+    for name, text in _files().items():
+        if (folder / name).exists() and (folder / name).read_bytes() != text.encode():
+            raise InputError(f'the demo would overwrite your {name}. Choose another "out".')
+
+
+def _files() -> dict[str, str]:
     vocabulary = {byte: i for i, byte in enumerate(sorted(ByteLevel.alphabet()))}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
     tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens([EOS])
-    tokenizer.save(str(folder / "tokenizer.json"))
     about = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": EOS}
-    (folder / "tokenizer_config.json").write_text(json.dumps(about, indent=2))
-    return CONFIG
+    return {
+        "config.json": json.dumps(CONFIG, indent=2),
+        "topics.txt": "\n".join(topics.values()),
+        "tokenizer.json": tokenizer.to_str(pretty=True),
+        "tokenizer_config.json": json.dumps(about, indent=2),
+    }

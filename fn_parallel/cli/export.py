@@ -7,6 +7,7 @@ from torch import Tensor
 
 import fn_parallel as fp
 from fn_parallel import InputError, models
+from fn_parallel.cli import run
 from fn_parallel.core.params import empty
 from fn_parallel.io import checkpoint
 from fn_parallel.models.model import PRECISIONS
@@ -19,7 +20,7 @@ def export(
     if dtype is not None and dtype not in (*PRECISIONS, "master"):
         raise InputError(f'--dtype "{dtype}" is not one of {", ".join(PRECISIONS)}, master.')
     mesh = fp.Mesh({"dp": 1})
-    reader = checkpoint.first_sound(_find(out, step), mesh)
+    reader = checkpoint.newest(_find(out, step), mesh, lambda x: f"--step {x.name[5:]}")
     model = models.from_pretrained(reader.folder)
     master = reader.dtype(f"params.{next(iter(fp.leaves(model.params)))}")
     layouts = fp.Spec(mesh={"dp": 1}).resolve(model.params, mesh, master)
@@ -29,8 +30,11 @@ def export(
             reader.fill(f"params.{path}", leaf := empty(layout))
             yield path, leaf.local
 
+    precision = master
+    if "run.yaml" in reader.manifest.sha256:
+        precision = PRECISIONS[run.read(reader.folder / "run.yaml", []).precision or "fp32"]
     wanted = (PRECISIONS | {"master": master}).get(dtype or "")
-    model._export(wholes(), target, wanted, adapter, mesh)
+    model._export(wholes(), target, wanted or model._export_dtype(precision), adapter, mesh)
     print(f"Exported {reader.folder} to {target}.")
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import fn_parallel as fp
 from fn_parallel import InputError, models
+from fn_parallel.cli import peers
+from fn_parallel.core import settings
 from fn_parallel.io.chat import Template
 from fn_parallel.io.tokenizer import Tokenizer
 
@@ -26,6 +28,8 @@ def generate(
         text = Template(tokenizer).prompt(prompt) if chat else prompt
         ids = tokenizer.backend.encode(text, add_special_tokens=not chat).ids
         stop = _ends(tokenizer)
+    given = {"the prompt": ids, "the spec": settings.dump(spec), "precision": precision, **options}
+    mesh.same(given, peers.ADVICE)
     params = model.load(spec, mesh, precision)
     (new,) = model.generate(params, [ids], spec, stop=stop, **options)
     if mesh.rank == 0:

@@ -1,13 +1,42 @@
 """The loss on a run's `eval` data."""
 
+import filecmp
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import fn_parallel as fp
 from fn_parallel import InputError
 from fn_parallel.cli import data
+from fn_parallel.cli.run import Run
 from fn_parallel.cli.step import Trainer
+from fn_parallel.core.settings import blame
+from fn_parallel.io.data import listed
+from fn_parallel.io.sources import KEYS, files
+
+
+def check_apart(run: Run) -> None:
+    """Refuse held-out files that are trained on, under any name."""
+    if run.eval is None:
+        return
+    trained = defaultdict(list)
+    for file in (file for source in listed(run.data.path) for file in files(source)):
+        trained[file.path.stat().st_size].append(file)
+    for held in (file for source in listed(run.eval.path) for file in files(source)):
+        for file in trained[held.path.stat().st_size]:
+            with blame(held.path):
+                apart = file.field != held.field and not {file.field, held.field} <= {None, *KEYS}
+                if not apart and (file.path.samefile(held.path) or _equal(file.path, held.path)):
+                    raise InputError(
+                        f"it is in eval.path, and data.path has it too, as {file.path}. Its loss "
+                        "would not be held out. Leave it out of one of them."
+                    )
+
+
+def _equal(one: Path, other: Path) -> bool:
+    return bool(one.stat().st_size) and filecmp.cmp(one, other, shallow=False)
 
 
 def evaluator(trainer: Trainer, spec: fp.Spec, mesh: fp.Mesh) -> Callable[[Any], float] | None:

@@ -23,6 +23,10 @@ from fn_parallel.tools.launch import catching
 LAG = {"cuda": 1}  # steps left unread, by the type of device
 
 
+class Diverged(Failure):
+    """A step's loss or gradient is not finite."""
+
+
 class Reading:
     """A step's metrics and the moment when they were ready, without waiting for later GPU work."""
 
@@ -86,7 +90,7 @@ def loop(
                 rescaled = line.get("skipped") and line["loss_scale"] > 1
                 if not (rescaled or math.isfinite(line["loss"] + line["grad_norm"])):
                     saver.wait()  # that one is of an earlier, sound step
-                    raise Failure(
+                    raise Diverged(
                         "step {step} diverged: loss {loss}, gradient norm {grad_norm}. "
                         "It was not saved.".format(**line)
                     )

@@ -17,9 +17,11 @@ from msgspec.structs import replace
 from fn_parallel import InputError, Spec
 from fn_parallel.cli import data, demo, run
 from fn_parallel.cli import plan as planning
+from fn_parallel.cli.command import Command
 from fn_parallel.cli.export import export as export_run
 from fn_parallel.cli.generate import generate as generate_text
-from fn_parallel.cli.step import model_of
+from fn_parallel.cli.held_out import check_apart
+from fn_parallel.cli.step import resolved
 from fn_parallel.cli.train import train as train_run
 from fn_parallel.cli.verify import verify as verify_run
 from fn_parallel.core.errors import Failure
@@ -75,15 +77,15 @@ def train(
         _require("tensorboard", extra="tensorboard")
     layout = Spec.load(spec) if spec else EVERYWHERE
     began = time.monotonic() - time.process_time()  # the imports took seconds
-    work = partial(train_run, job, layout, is_demo=is_demo, began=began)
+    work = partial(train_run, job, layout, command=Command(words or (), spec, is_demo), began=began)
     raise typer.Exit(launch(work, layout))
 
 
 @app.command()
 def prepare(words: Words = None) -> None:
     """Tokenise a run's data ahead of time, on all cores and no GPU."""
-    job = _ready_run(words)
-    model = model_of(job)
+    job, model = resolved(_ready_run(words))
+    check_apart(job)
     for keys in [job.data, job.eval.data(job.data)] if job.eval else [job.data]:
         data.prepare(keys, model, job.tokenizer)
 
@@ -145,7 +147,7 @@ def export(
     step: Annotated[int | None, typer.Option(metavar="N", help="Default: the newest.")] = None,
     dtype: Annotated[
         str | None,
-        typer.Option(metavar="T", help="fp64, fp32, bf16, fp16 or master. Default: the source's."),
+        typer.Option(metavar="T", help="fp64, fp32, bf16, fp16 or master. Default: as it ran."),
     ] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="LoRA alone, for peft.")] = False,
 ) -> None:

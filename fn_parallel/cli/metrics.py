@@ -3,11 +3,13 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 FILE = "metrics.jsonl"
+OURS = re.compile(rb'\{"step": \d+, "loss": [^,]+, "grad_norm": [^,]+, "lr": [^,]+, "tokens": ')
 
 
 def read(out: Path) -> Iterator[tuple[dict[str, Any], int]]:
@@ -21,6 +23,16 @@ def read(out: Path) -> Iterator[tuple[dict[str, Any], int]]:
             if not (line.endswith(b"\n") and isinstance(metrics, dict) and "step" in metrics):
                 return
             yield metrics, len(line)
+
+
+def is_ours(out: Path) -> bool:
+    """Whether the file has only our lines, but for one that a kill tore or a crash left blank."""
+    with (out / FILE).open("rb") as file:
+        for line in file:
+            torn = b'{"step": '.startswith(line[:9]) and not line.endswith(b"\n")
+            if not (OURS.match(line) or torn or b"\0" in line or line.isspace()):
+                return False
+    return True
 
 
 class Log:

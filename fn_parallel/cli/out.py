@@ -1,70 +1,72 @@
 """A run's `out` folder: claiming it, the files that describe the run, and its checkpoints."""
 
-import fcntl
+import os
 import shutil
 import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 
 import fn_parallel as fp
 from fn_parallel import InputError, Mesh
+from fn_parallel.cli import lock, metrics
 from fn_parallel.core import settings
 from fn_parallel.io import checkpoint, durable
-
-HEADER = "# Resolved by fn-parallel.\n"
 
 
 @contextmanager
 def claim(out: Path, mesh: Mesh) -> Iterator[None]:
-    """Hold the folder for one run, unless that would overwrite anything of value."""
+    """Hold the folder for one run, unless that would overwrite what no run of ours wrote."""
     with ExitStack() as stack:
         with mesh.agree(), settings.blame(out):
             if mesh.rank == 0:
-                _refuse_to_overwrite(out)
+                for name in _foreign(out):
+                    raise InputError(f'the run would overwrite your {name}. Choose another "out".')
                 (out / "checkpoints").mkdir(parents=True, exist_ok=True)
-                # The lock goes with its process, so a killed run never blocks the next.
-                lock = stack.enter_context((out / ".lock").open("w"))
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise InputError('another run is writing here. Choose another "out".') from None
-                except OSError:
-                    pass  # some cluster file systems have no locks
+                stack.enter_context(lock.holding(out))
         yield
 
 
-def _refuse_to_overwrite(out: Path) -> None:
+def _foreign(out: Path) -> Iterator[str]:
     for file in (out / "run.yaml", out / "spec.yaml"):
-        if file.exists() and not file.read_bytes().startswith(HEADER.strip().encode()):
-            raise InputError(f'the run would overwrite your {file.name}. Choose another "out".')
+        if file.exists() and not settings.format_of(file):
+            yield file.name
+    saved = checkpoint.of_run(out)
+    ours = bool(saved) or (out / "run.yaml").exists()
+    if os.path.lexists(out / metrics.FILE) and not (ours and metrics.is_ours(out)):
+        yield metrics.FILE
+    if os.path.lexists(done := out / "done") and not (ours and done.lstat().st_size == 0):
+        yield done.name
+    for folder in (out / "checkpoints").glob("step-*"):
+        if (step := folder.name[5:]).isdecimal() and int(step) > max(saved, default=0):
+            yield f"checkpoints/{folder.name}"
 
 
 def describe(out: Path, resolved: Mapping[str, settings.Settings]) -> dict[str, bytes]:
     """Write each as a YAML file, and return the files' contents."""
-    files = {name: (HEADER + settings.dump(value)).encode() for name, value in resolved.items()}
+    files = {name: (settings.HEADER + settings.dump(x)).encode() for name, x in resolved.items()}
     for name, content in files.items():
-        durable.hidden(out / name).write_bytes(content)
-        durable.publish(out / name)
+        durable.write(out / name, content)
     return files
 
 
 def rewind(out: Path, step: int) -> None:
     """Clear the way for the steps after this one. Any later checkpoint was found damaged."""
     (out / "done").unlink(missing_ok=True)
-    for later, folder in checkpoint.of_run(out).items():
-        if later > step:
-            shutil.rmtree(aside := folder.with_suffix(".damaged"), ignore_errors=True)
-            folder.rename(aside)
+    if not (saved := checkpoint.of_run(out)):
+        (out / metrics.FILE).unlink(missing_ok=True)
+    for folder in (folder for later, folder in saved.items() if later > step):
+        names = (folder.with_suffix(f".damaged{f'-{n}' * (n > 1)}") for n in count(1))
+        folder.rename(next(name for name in names if not os.path.lexists(name)))
     for folder in (out / "checkpoints").glob(".step-*.partial"):
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def prune(out: Path, keep: int) -> None:
-    """Remove all but the newest checkpoints. Each loses its name first, so none is seen torn."""
     for folder in list(checkpoint.of_run(out).values())[:-keep]:
-        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.partial")), True)
+        checkpoint.remove(folder)
 
 
 class Saver:

@@ -13,7 +13,7 @@ from rich.progress import Progress
 import fn_parallel as fp
 from fn_parallel import InputError, tools
 from fn_parallel.cli.run import Run
-from fn_parallel.cli.step import job_of, model_of
+from fn_parallel.cli.step import job_of, resolved
 from fn_parallel.cli.tables import table
 from fn_parallel.core import settings
 from fn_parallel.tools import searching
@@ -59,7 +59,7 @@ def search(run: Run, gpus: int, memory: str, write: Path | None, as_json: bool) 
 
 def _job(run: Run) -> tools.Job:
     with redirect_stdout(sys.stderr):  # a user's file may print, and the output may be JSON
-        return job_of(run, model_of(run))
+        return job_of(*resolved(run))
 
 
 def _write(spec: fp.Spec, file: Path | None) -> None:

@@ -1,6 +1,7 @@
 """The run file: what to compute. See docs/run.md."""
 
 import copy
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -20,7 +21,7 @@ MAX_TOKENS = 2**28  # in a step; every rank holds a step's token ids
 
 class Optimizer(Settings, frozen=True):
     name: Literal["adamw", "sgd", "muon"] = "adamw"
-    lr: Amount = 3e-4
+    lr: Amount | None = None
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     eps: Positive = 1e-8
     momentum: Fraction = 0.0
@@ -36,7 +37,7 @@ class Optimizer(Settings, frozen=True):
     def rate(self) -> Schedule:
         return optim.schedule(
             self.schedule,
-            self.lr,
+            self.lr or 0.0,
             warmup=self.warmup,
             min_lr=self.min_lr,
             decay_until=self.decay_until,
@@ -45,10 +46,10 @@ class Optimizer(Settings, frozen=True):
 
 
 class Moe(Settings, frozen=True):
-    balance: Amount = 0.0
+    balance: Amount | None = None
     balance_over: Literal["micro_batch", "sequence"] = "micro_batch"
     z_loss: Amount = 0.0
-    bias_rate: Amount = 0.0
+    bias_rate: Amount | None = None
 
 
 class Lora(Settings, frozen=True):
@@ -69,7 +70,7 @@ class Eval(Settings, frozen=True):
 
 class Checkpoint(Settings, frozen=True):
     every: Count = 500
-    keep: Count = 3
+    keep: Count | None = None
 
 
 class Run(Settings, frozen=True, kw_only=True):
@@ -91,6 +92,7 @@ class Run(Settings, frozen=True, kw_only=True):
     checkpoint: Checkpoint = Checkpoint()
     deterministic: bool = False
     tensorboard: bool = False
+    resume_from: Text | None = None
     out: Text = "runs/my-run"
 
     def __post_init__(self) -> None:
@@ -111,6 +113,8 @@ def read(
     """A run from a file, or else from `base`, with `key=value` overrides."""
     with settings.blame(file):
         data = settings.read(file) if file else copy.deepcopy(dict(base or {}))
+        if file and file.is_file() and settings.format_of(file) == 1:
+            _migrate(data)
     seen = set()
     for override in overrides:
         path, _, text = override.partition("=")
@@ -135,3 +139,23 @@ def read(
     sources = [str(file)] * bool(file) + ["the command line"] * bool(overrides)
     with settings.blame(" with ".join(sources)):
         return settings.convert(data, Run)
+
+
+def by_key(keys: Any, prefix: str = "") -> dict[str, str]:
+    """Each value as JSON, by dotted key."""
+    found: dict[str, str] = {}
+    for name, value in msgspec.structs.asdict(keys).items():
+        if isinstance(value, Settings) and name != "path":
+            found |= by_key(value, f"{prefix}{name}.")
+        else:
+            found[prefix + name] = json.dumps(msgspec.to_builtins(value), ensure_ascii=False)
+    return found
+
+
+def _migrate(keys: dict[str, Any]) -> None:
+    """From format 1, whose runs cut long records and wrote a decay_until for any schedule."""
+    if isinstance(data := keys.get("data"), dict):
+        data.setdefault("too_long", "cut")
+    optimizer = keys.get("optimizer")
+    if isinstance(optimizer, dict) and optimizer.get("schedule") == "constant":
+        optimizer["decay_until"] = None

@@ -1,29 +1,31 @@
 """A run's model and its step, made through the public API as a user would."""
 
-import importlib.util
 import math
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from msgspec.structs import asdict
 from torch import Tensor
 
 import fn_parallel as fp
-from fn_parallel import InputError, models, optim, tools
+from fn_parallel import models, optim, tools
+from fn_parallel.cli import defaults, own_model, resume
 from fn_parallel.cli.run import Optimizer, Run
 from fn_parallel.core.settings import blame
+from fn_parallel.io import checkpoint
 from fn_parallel.tools.job import skipped
 
 
-def model_of(run: Run, saved: Path | None = None) -> models.Model:
-    """The run's model, or the one in its checkpoint. Code never comes from a checkpoint."""
+def model_of(run: Run, saved: Path | None = None, first: Run | None = None) -> models.Model:
+    """The run's model: from a checkpoint of the `first` run if that had the same, but for code."""
+    same = first and all(
+        getattr(run, x) == getattr(first, x) for x in ("model", "tokenizer", "lora")
+    )
     if run.model.endswith(".py"):
-        model = _imported(Path(run.model).expanduser(), run.seed)
-    elif saved:
+        model = own_model.imported(Path(run.model).expanduser(), run.seed)
+    elif saved and same:
         return models.from_pretrained(saved)
     else:
         model = models.from_pretrained(run.model)
@@ -31,31 +33,25 @@ def model_of(run: Run, saved: Path | None = None) -> models.Model:
         return models.lora(model, **asdict(run.lora)) if run.lora else model
 
 
-def _imported(file: Path, seed: int) -> models.Model:
-    """The file is imported as Python would run it, but under a name other than "__main__"."""
-    found = importlib.util.spec_from_file_location("fn_parallel_model", file)
-    if not (file.is_file() and found and found.loader):
-        raise InputError(f"{file}: no such file.")
-    sys.path.insert(0, str(file.resolve().parent))
-    sys.modules[found.name] = module = importlib.util.module_from_spec(found)
-    torch.manual_seed(seed)  # so that every rank builds the same nn.Module
-    try:
-        found.loader.exec_module(module)
-    except SyntaxError as error:
-        raise InputError(f"{error.filename}: line {error.lineno}: {error.msg}.") from None
-    model = getattr(module, "model", None)
-    if not isinstance(model, models.Model | torch.nn.Module):
-        raise InputError(
-            f'{file} must set "model" to an nn.Module, or to the result of models.from_function.'
-        )
-    return model if isinstance(model, models.Model) else models.from_module(model)
+def resolved(run: Run) -> tuple[Run, models.Model]:
+    """The run as a first launch would take it, and its model, for the commands that only look."""
+    first = saved = None
+    if run.resume_from:
+        source = Path(run.resume_from).expanduser()
+        saved = [source, *checkpoint.of_run(source).values()][-1]
+        first = resume.stored(saved, run)
+    model = model_of(run, saved, first)
+    run = resume.inherit(run, model, first, is_own=False) if first else run
+    run = defaults.for_model(run, model, first)
+    defaults.refuse_faults(run, model)
+    return run, model
 
 
 def job_of(run: Run, model: models.Model) -> tools.Job:
     """With the learning rate at its height."""
     with blame("moe"):
         model = model.balanced(**asdict(run.moe))
-    optimizer = _optimizer(run.optimizer, run.optimizer.lr)
+    optimizer = _optimizer(run.optimizer, run.optimizer.lr or 0.0)
     return tools.Job(model, optimizer, run.precision, run.micro_batches, run.trainable, run.seed)
 
 
@@ -103,4 +99,4 @@ class Trainer:
 
     def evaluate(self, params: Any, batch: fp.Batch) -> Tensor:
         """The mean cross-entropy of a batch that has targets, with no dropout."""
-        return fp.evaluate(self.model.loss, self.run.micro_batches)(params, batch)[0]
+        return fp.evaluate(self.model.balanced(0.0).loss, self.run.micro_batches)(params, batch)[0]

@@ -102,11 +102,22 @@ class Mesh:
         ranks = list(range(world) if ranks is None else ranks)
         if me not in ranks or len(set(ranks)) < len(ranks) or not set(ranks) <= set(range(world)):
             raise InputError(f"ranks {ranks} must be distinct, below {world}, and include {me}.")
-        mesh = cls(fit(shape, len(ranks)), ranks.index(me), _device(device))
         # The same ranks may open many meshes, and each needs keys of its own in the store.
         prefix = f"fn_parallel/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{hash(tuple(ranks))}"
         prefix += f"/{store.add(f'{prefix}/opened/{me}', 1)}"
-        mesh._connect(dist.PrefixStore(prefix, store), ranks, timeout)
+        store = dist.PrefixStore(prefix, store)
+        # Ranks with different shapes would wait for each other in groups that never fill.
+        store.set(f"shape/{me}", json.dumps(dict(shape)))
+        shapes = [text.decode() for text in store.multi_get([f"shape/{rank}" for rank in ranks])]
+        sizes = [list(fit(json.loads(text), len(ranks)).items()) for text in shapes]
+        for rank, text, found in zip(ranks, shapes, sizes, strict=True):
+            if found != sizes[0]:
+                raise InputError(
+                    f"the mesh is {text} on rank {rank}, but {shapes[0]} on rank {ranks[0]}. "
+                    "Give every machine the same spec."
+                )
+        mesh = cls(dict(sizes[0]), ranks.index(me), _device(device))
+        mesh._connect(store, ranks, timeout)
         return mesh
 
     def _connect(self, store: dist.Store, ranks: list[int], timeout: timedelta) -> None:
@@ -168,6 +179,16 @@ class Mesh:
             texts = mine.new_empty(self.size * len(mine))
             group._allgather_base(texts, mine).wait()
             return [json.loads(row.tobytes()) for row in texts.view(self.size, -1).numpy()]
+
+    def same(self, values: Mapping[str, Any], advice: str) -> None:
+        """Refuse on every rank, unless all have the same JSON values by name."""
+        first, *others = self.exchange(values)
+        for rank, theirs in enumerate(others, 1):
+            for name in first | theirs:
+                if (there := theirs.get(name)) != (here := first.get(name)):
+                    raise InputError(
+                        f"{name} is {there} on rank {rank}, but {here} on rank 0. {advice}"
+                    )
 
     @contextmanager
     def agree(self) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Reading and writing the YAML files that users type."""
 
+import codecs
 import io
 import re
 from collections.abc import Iterator
@@ -15,6 +16,10 @@ from ruamel.yaml.constructor import DuplicateKeyError
 from fn_parallel.core.errors import InputError, suggest
 
 MAX_BYTES = 2**20
+UPGRADE = "Upgrade fn-parallel."
+# The first line of the run.yaml and spec.yaml in a run's out. Format 1 ends before the version.
+FORMAT = 2
+HEADER = f"# Resolved by fn-parallel. Format version {FORMAT}.\n"
 T = TypeVar("T")
 
 Count = Annotated[int, Meta(ge=1, le=2**40)]
@@ -48,10 +53,24 @@ def read(path: str | Path) -> dict[Any, Any]:
         text = file.read(MAX_BYTES + 1)
     if len(text) > MAX_BYTES:
         raise InputError("larger than 1 MiB, the limit for a settings file.")
+    if (found := _format(text) or FORMAT) > FORMAT:
+        raise InputError(f"it has format {found}, and this release reads up to {FORMAT}. {UPGRADE}")
     data = parse(text)
     if not isinstance(data, dict | None):
         raise InputError("expected lines of `key: value`.")
     return data or {}
+
+
+def format_of(path: Path) -> int | None:
+    """The format of a file that a run wrote, or None for a user's own."""
+    with path.open("rb") as file:
+        return _format(file.readline(MAX_BYTES))
+
+
+def _format(text: bytes) -> int | None:
+    line = text.removeprefix(codecs.BOM_UTF8)
+    found = re.match(rb"# Resolved by fn-parallel\.(?: Format version (\d{1,9}))?", line)
+    return int(found[1] or 1) if found else None
 
 
 def parse(text: str | bytes) -> Any:

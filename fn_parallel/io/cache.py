@@ -1,6 +1,7 @@
-"""Folders that are made once, named after all that they depend on, and whole or absent."""
+"""Folders that are made once, named after all that they depend on, whole or absent, and private."""
 
 import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -34,8 +35,11 @@ def entry(kind: str, key: Any, build: Callable[[Path], Facts]) -> tuple[Path, Fa
     """The folder for a key and the facts that `build` returned. It is called only if need be."""
     folder = root() / f"{kind}-v{FORMAT}-{digest(key)[:32]}"
     try:
+        if folder.exists() and not os.access(folder, os.R_OK):  # another user's, in a shared cache
+            folder = folder.with_name(f"{folder.name}-{os.getuid()}")
+        _close(folder.parent)
         while (facts := _facts(folder)) is None:
-            folder.parent.mkdir(parents=True, exist_ok=True)
+            folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             # The lock only saves work, and goes with its process. The rename gives the safety.
             with folder.with_suffix(".lock").open("a") as lock:
                 with suppress(OSError):  # some cluster file systems have no locks
@@ -57,14 +61,24 @@ def mapped(file: Path, dtype: str) -> np.ndarray:
     return np.asarray(np.memmap(file, dtype, "r")) if file.stat().st_size else np.zeros(0, dtype)
 
 
+@functools.cache
+def _close(root: Path) -> None:
+    """Keep others out of this user's entries, whatever made them: tokens decode to their text."""
+    for folder in root.glob("*-v[0-9]*-*"):
+        with suppress(OSError):  # not this user's, or a cache that is only read
+            if (folder / MANIFEST).exists() and folder.stat().st_mode & 0o077:
+                folder.chmod(0o700)
+
+
 def _make(folder: Path, build: Callable[[Path], Facts]) -> None:
     draft = folder.with_suffix(f".draft-{uuid.uuid4().hex}")
     try:
-        draft.mkdir()
+        draft.mkdir(0o700)
         facts = build(draft)
         sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
         (draft / MANIFEST).write_text(json.dumps({"sizes": sizes, "facts": facts}))
         for name in [*sizes, MANIFEST]:
+            (draft / name).chmod(0o600)
             with (draft / name).open("rb") as file:
                 os.fsync(file)
         draft.rename(folder)

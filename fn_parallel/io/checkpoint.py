@@ -7,9 +7,10 @@ from the layouts. Its writer would stall training: it copies each file twice, ho
 
 import hashlib
 import json
-import sys
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -25,16 +26,16 @@ from fn_parallel.core import host
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Layout, Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Mesh
-from fn_parallel.core.settings import blame, convert
+from fn_parallel.core.settings import UPGRADE, blame, convert
 from fn_parallel.core.trees import Tree, leaves, map_leaves, with_leaves
+from fn_parallel.io.copies import digest_of
 from fn_parallel.io.durable import creating as creating
-from fn_parallel.io.durable import drafting, publish, sync, writing
+from fn_parallel.io.durable import drafting, hidden, publish, sync, writing
 from fn_parallel.io.hub import read_json
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
 FILE_BYTES = 2**30
-UPGRADE = "Upgrade fn-parallel."
 
 Parts = dict[str, Sharded]
 Shard = tuple[dict[str, Layout], Callable[[], list[Tensor]]]  # the latter gives the parts, once
@@ -45,7 +46,7 @@ class Manifest(msgspec.Struct):
     values: dict[str, Any]
     shapes: dict[str, list[int]]
     sha256: dict[str, str]
-    checksum: str | None = None  # of the fields above
+    checksum: str  # of the fields above
 
     def digest(self) -> str:
         text = json.dumps([self.format, self.values, self.shapes, self.sha256], sort_keys=True)
@@ -96,7 +97,7 @@ def save(
     for device in {mesh.device, *(leaf.local.device for leaf in tensors.values())}:
         host.settle(device)  # it may still be writing a leaf that lives on the host
     shards = [_shard(parts, background) for parts in _in_files(tensors)]
-    manifest = Manifest(FORMAT, values, shapes, {})
+    manifest = Manifest(FORMAT, values, shapes, {}, "")
     stages = _stages(shards, manifest, dict(files or {}), Path(folder), mesh)
     saving = Saving(stages, mesh)
     if not background:
@@ -146,7 +147,7 @@ def _stages(
             for name, content in files.items():
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 (partial / name).write_bytes(content)
-                manifest.sha256[name] = _digest(partial / name)
+                manifest.sha256[name] = digest_of(partial / name)
             manifest.checksum = manifest.digest()
             (partial / MANIFEST).write_text(json.dumps(msgspec.structs.asdict(manifest), indent=1))
             publish(folder)
@@ -169,7 +170,7 @@ def _write(layouts: dict[str, Layout], parts: list[Tensor], file: Path) -> str:
     save_file(dict(zip(layouts, parts, strict=True)), file, about)
     file.chmod(file.parent.stat().st_mode & 0o666)  # it is made private
     sync(file)
-    return _digest(file)
+    return digest_of(file)
 
 
 def load(like: Tree, folder: str | Path) -> Tree:
@@ -178,27 +179,32 @@ def load(like: Tree, folder: str | Path) -> Tree:
     def blank(x: Any) -> Any:
         return Sharded(x.local.new_empty(x.local.shape), x.layout) if isinstance(x, Sharded) else x
 
-    return first_sound([Path(folder)], mesh_of(leaves(like))).restore(map_leaves(blank, like))
+    return opened(Path(folder), mesh_of(leaves(like))).restore(map_leaves(blank, like))
 
 
 def fill(tensors: Mapping[str, Sharded], folder: Path, mesh: Mesh) -> None:
     """Overwrite leaves with the saved ones, once every rank has found its files sound."""
-    first_sound([folder], mesh).restore(dict(tensors))
+    opened(folder, mesh).restore(dict(tensors))
 
 
-def first_sound(folders: list[Path], mesh: Mesh) -> "Reader":
-    """Open the first of some checkpoints that is not damaged, and name those before it."""
-    for folder in folders:
+def opened(folder: Path, mesh: Mesh) -> "Reader":
+    with mesh.agree():
+        reader = Reader(folder, mesh)
+    mesh.same({"the checkpoint's checksum": reader.manifest.checksum}, "Give all the same files.")
+    return reader
+
+
+def first_sound(folders: list[Path], mesh: Mesh) -> tuple["Reader", list[str]]:
+    """The first of some checkpoints that is not damaged, and what is wrong with those before it."""
+    damage: list[str] = []
+    for folder in folders[:-1]:
         try:
-            with mesh.agree():
-                reader = Reader(folder, mesh)
-            return reader
+            return opened(folder, mesh), damage
         except InputError as error:
-            if folder == folders[-1] or str(error).endswith(UPGRADE):
+            if str(error).endswith(UPGRADE):
                 raise
-            if mesh.rank == 0:
-                print(f"Note: {error} Trying the checkpoint before it.", file=sys.stderr)
-    raise ValueError("no checkpoints were given.")
+            damage.append(str(error))
+    return opened(folders[-1], mesh), damage
 
 
 def is_one(folder: Path) -> bool:
@@ -208,7 +214,31 @@ def is_one(folder: Path) -> bool:
 def of_run(out: Path) -> dict[int, Path]:
     """A run's checkpoints by step, oldest first."""
     found = {folder.name[5:]: folder for folder in (out / "checkpoints").glob("step-*")}
-    return dict(sorted((int(step), folder) for step, folder in found.items() if step.isdecimal()))
+    ours = {step: x for step, x in found.items() if is_one(x) or any(x.glob("shard-*.safetensors"))}
+    return dict(sorted((int(step), folder) for step, folder in ours.items() if step.isdecimal()))
+
+
+def newest(folders: list[Path], mesh: Mesh, way_on: Callable[[Path], str]) -> "Reader":
+    """Open the first of some checkpoints. If it is damaged, say how to ask for a sound one."""
+    reader, damage = first_sound(folders, mesh)
+    if damage:
+        raise InputError(f"{damage[0]} The newest that is sound is {way_on(reader.folder)}")
+    return reader
+
+
+def remove(folder: Path) -> None:
+    """Delete a checkpoint's own files. Any that someone else put there stay where they are."""
+    with suppress(InputError, OSError):  # what cannot be told apart is left
+        own = [folder / name for name in read_json(folder / MANIFEST).get("sha256", ())]
+        found = {path for path in folder.rglob("*") if not path.is_dir() or path.is_symlink()}
+        if folder.is_symlink():
+            return
+        if found <= {*own, folder / MANIFEST}:  # it loses its name first, so is never seen torn
+            shutil.rmtree(folder.rename(hidden(folder)))
+            return
+        for file in [*found.intersection(own), folder / MANIFEST]:
+            file.unlink()
+        (folder / "model").rmdir()
 
 
 class Reader:
@@ -224,12 +254,12 @@ class Reader:
         damaged = InputError("damaged: its checksum is not the one that was saved.")
         with blame(folder / MANIFEST):
             self.manifest = convert(manifest, Manifest)
-            if self.manifest.checksum not in (None, self.manifest.digest()):
+            if self.manifest.checksum != self.manifest.digest():
                 raise damaged
         for i, (name, digest) in enumerate(self.manifest.sha256.items()):
             with blame(folder / name):
                 (folder / name).stat()
-                if i % mesh.size == mesh.rank and _digest(folder / name) != digest:
+                if i % mesh.size == mesh.rank and digest_of(folder / name) != digest:
                     raise damaged
         self.storage = dcp.HuggingFaceStorageReader(str(folder))
 
@@ -242,6 +272,20 @@ class Reader:
 
     def dtype(self, path: str) -> torch.dtype:
         return self.chunks[path].properties.dtype
+
+    def misfit(self, tree: Tree) -> str | None:
+        """The first way in which the tree and the checkpoint do not have just the same leaves."""
+        tensors = _tensors(named := leaves(tree))[1]
+        wanted = dict.fromkeys(named, "a value") | {
+            path: f"of shape {list(leaf.layout.shape)}" for path, leaf in tensors.items()
+        }
+        saved = dict.fromkeys(self.manifest.values, "a value") | {
+            path: f"of shape {shape}" for path, shape in self.manifest.shapes.items()
+        }
+        for path in saved | wanted:
+            if (now := wanted.get(path, "absent")) != (was := saved.get(path, "absent")):
+                return f'"{path}" is {now} but was {was}'
+        return None
 
     def restore(self, tree: Tree) -> Tree:
         """The tree as it was saved, over its `Sharded` leaves' memory. All ranks must call it."""
@@ -291,8 +335,3 @@ def _tensors(named: Mapping[str, Any]) -> tuple[Mesh, Parts]:
     return mesh, {
         p: as_sharded(x, mesh) for p, x in named.items() if isinstance(x, Sharded | Tensor)
     }
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from fn_parallel.core.settings import convert
 from fn_parallel.core.spec import Spec
 from fn_parallel.io.batch import batch
 from fn_parallel.io.corpus import Progress, tokenise
-from fn_parallel.io.packing import Dataset
+from fn_parallel.io.packing import Dataset, TooLong
 from fn_parallel.io.records import Reader
 from fn_parallel.io.sources import Source, files
 from fn_parallel.io.tokenizer import Tokenizer
@@ -36,19 +36,24 @@ def read(
     tokenizer: str | Path | None = None,
     vocab: int | None = None,
     pack: bool = True,
+    too_long: TooLong | None = None,
     eos: int | None = None,
     workers: int = 1,
     progress: Progress = lambda what, done: None,
 ) -> Dataset:
     """Rows from files, globs or {"path", "weight", "field"}. An id from `vocab` up is refused.
 
+    Text runs on from row to row. A chat or a record of ids that is longer than a row is refused,
+    unless `too_long` is "cut" or "skip".
+
     What the cache lacks is tokenised, in up to `workers` processes. More than one needs the
     script's `if __name__ == "__main__":`. `progress` is told the stage and the fraction done.
     """
-    listed = [path] if isinstance(path, str | Path | Mapping | Source) else path
-    given = [_source(entry) for entry in listed]
+    given = listed(path)
     if seq_len < 1 or not given:
         raise InputError("rows need a file, and a seq_len of at least 1.")
+    if too_long not in (None, *get_args(TooLong)):
+        raise InputError(f'too_long is "refuse", "cut" or "skip", not "{too_long}".')
     if len({source.weight is None for source in given}) > 1:
         raise InputError('give every source of the data a "weight", or none.')
     groups = [[source] for source in given] if given[0].weight else [given]
@@ -61,7 +66,7 @@ def read(
             why = ": its records are empty, or have no turn of the assistant" * bool(corpus.skipped)
             raise InputError(f"{names}: no tokens to train on{why}.")
         mix.append((corpus, group[0].weight or 1))
-    return Dataset(mix, seq_len, pack, progress)
+    return Dataset(mix, seq_len, pack, too_long or "refuse", progress)
 
 
 def batches(
@@ -72,23 +77,26 @@ def batches(
     *,
     seed: int | None = None,
     start: int = 0,
+    skip: int = 0,
 ) -> Iterator[Batch]:
     """The batch of each step after `start`, for ever, from a dataset or from [rows, positions] ids.
 
     Rows come in order, or with a `seed` shuffled anew each epoch, and the same on every mesh.
-    In a mix, each source gives its share of them and goes round on its own.
+    In a mix, each source gives its share of them and goes round on its own. `skip` passes over
+    that many more rows, such as those read with another size of batch.
     """
     if rows < 1 or not len(data):
         raise InputError("a step needs at least one row.")
-    for chosen in schedule(data if isinstance(data, Dataset) else len(data), rows, seed, start):
+    source = data if isinstance(data, Dataset) else len(data)
+    for chosen in schedule(source, rows, seed, start * rows + skip):
         ids, *rest = data.take(chosen) if isinstance(data, Dataset) else (data[chosen],)
         yield batch(ids, spec, mesh, *rest)
 
 
 def schedule(
-    data: Dataset | int, rows: int, seed: int | None, start: int = 0
+    data: Dataset | int, rows: int, seed: int | None, skip: int = 0
 ) -> Iterator[list[int]]:
-    """The numbers of each step's rows, in a dataset or in that many rows."""
+    """The numbers of each step's rows, in a dataset or in that many rows, after `skip` draws."""
     sizes, shares = ([data], [Fraction(1)]) if isinstance(data, int) else data._mix
     firsts = [0, *itertools.accumulate(sizes)]
     parts = [(share / sum(shares[i:])).as_integer_ratio() for i, share in enumerate(shares)]
@@ -110,8 +118,13 @@ def schedule(
             orders[source] = epoch, keys.fold_in(key, numbers).argsort().numpy()
         return firsts[source] + int(orders[source][1][row])
 
-    for first in itertools.count(start * rows, rows):
+    for first in itertools.count(skip, rows):
         yield [draw(n) for n in range(first, first + rows)]
+
+
+def listed(path: Given | Sequence[Given]) -> list[Source]:
+    entries = [path] if isinstance(path, str | Path | Mapping | Source) else path
+    return [_source(entry) for entry in entries]
 
 
 def _source(given: Given) -> Source:

@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -44,6 +44,7 @@ def drafting(folder: Path, mesh: Mesh) -> Iterator[Path]:
             if mesh.rank == 0:
                 shutil.rmtree(partial, ignore_errors=True)
                 partial.mkdir(parents=True)
+                _take_permissions(partial, folder)
         except OSError as error:
             kind = Failure if error.errno in DISK_FULL else InputError
             raise kind(f"{folder}: {error.strerror}.") from None
@@ -71,6 +72,21 @@ def publish(path: Path) -> None:
         sync(each)
     partial.rename(path.resolve())
     sync(partial.parent)
+
+
+def write(file: Path, content: bytes) -> None:
+    """Replace a file at one stroke."""
+    hidden(file).touch()
+    _take_permissions(hidden(file), file)
+    hidden(file).write_bytes(content)
+    publish(file)
+
+
+def _take_permissions(draft: Path, replaced: Path) -> None:
+    if replaced.exists():
+        with suppress(PermissionError):  # a group that this user is not in
+            os.chown(draft, -1, replaced.stat().st_gid)
+        shutil.copystat(replaced, draft)  # the mode, and any access list
 
 
 def sync(path: Path) -> None:

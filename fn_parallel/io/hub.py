@@ -31,6 +31,11 @@ CONSTANTS = "fn_parallel.constants"
 MODEL_FILES = ("config.json", "generation_config.json", CONSTANTS)
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARDS = "model*.safetensors"
+# Files of weights in any format, whole or in the midst of a download.
+WEIGHTS = re.compile(
+    r"\.safetensors|\.(bin|pt|pth|ckpt|distcp|gguf|h5|msgpack|onnx|part|incomplete|crdownload)\b",
+    re.IGNORECASE,
+)
 FLOATS = ("F16", "BF16", "F32", "F64")
 FP8 = ("F8_E4M3", "F8_E5M2")
 
@@ -84,13 +89,28 @@ def has_weights(folder: Path) -> bool:
     """False for a folder that describes a model to start fresh."""
     if (folder / SINGLE).exists() or (folder / INDEX).exists():
         return True
-    for file in sorted(folder.iterdir()):
-        if file.suffix in (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack"):
+    for file in [*sorted(folder.iterdir()), *folder.glob(".cache/huggingface/**/*.incomplete")]:
+        if WEIGHTS.search(file.name):
             raise InputError(
-                f"{folder} has {file.name} but no {SINGLE} or {INDEX}. Only safetensors are read, "
-                "never pickles: save the model again with transformers' save_pretrained."
+                f"{folder} has {file.name} but no {SINGLE} or {INDEX}. Finish any download. Only "
+                "safetensors are read, never pickles: save the model again with transformers' "
+                "save_pretrained. For fresh weights, give a folder without such files."
             )
+    if folder.resolve().parent.name == "snapshots":
+        raise InputError(
+            f"{folder} is a download without its weights. Give the hub id, or for fresh weights "
+            "a copy of the folder."
+        )
     return False
+
+
+def weight_files(folder: Path) -> list[str]:
+    if (folder / SINGLE).exists():
+        return [SINGLE]
+    weight_map = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise InputError(f'{folder / INDEX}: expected a "weight_map" of tensors to files.')
+    return sorted({Path(str(name)).name for name in weight_map.values()})
 
 
 class Tensors:
@@ -101,14 +121,8 @@ class Tensors:
 
     def __init__(self, folder: Path, block: tuple[int, int] | None = None) -> None:
         self.folder, self.block = folder, block
-        names = [SINGLE]
-        if not (folder / SINGLE).exists():
-            weight_map = read_json(folder / INDEX).get("weight_map")
-            if not isinstance(weight_map, dict):
-                raise InputError(f'{folder / INDEX}: expected a "weight_map" of tensors to files.')
-            names = sorted({Path(str(name)).name for name in weight_map.values()})
         self.files: dict[str, Any] = {}
-        for name in names:
+        for name in weight_files(folder):
             with blame(folder / name):
                 try:
                     file = safe_open(folder / name, framework="pt")

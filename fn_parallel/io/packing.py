@@ -3,28 +3,32 @@
 import hashlib
 import struct
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fn_parallel.core.batch import IGNORE
+from fn_parallel.core.errors import InputError
 from fn_parallel.io import cache, sources
 from fn_parallel.io.corpus import BLOCK, DOCUMENT, OWN, RUNS_ON, Corpus, Progress
 
 OPEN_ARRAYS = 128  # each holds a file descriptor
 
+TooLong = Literal["refuse", "cut", "skip"]
+
 
 class Rows:
     """A corpus and where its documents start, counting along the rows end to end."""
 
-    def __init__(self, corpus: Corpus, folder: Path, seq_len: int) -> None:
-        self.paths, self.seq_len = corpus.paths, seq_len
+    def __init__(self, corpus: Corpus, folder: Path, seq_len: int, too_long: TooLong) -> None:
+        self.paths, self.seq_len, self.skips = corpus.paths, seq_len, too_long == "skip"
         self.tokens = cache.mapped(corpus.folder / "tokens", "<i4")
         self.documents = cache.mapped(corpus.folder / "documents", "<i8").reshape(-1, 4)
         self.starts = cache.mapped(folder / "starts", "<i8")
@@ -37,6 +41,8 @@ class Rows:
         inside = slice(first - 1, last)
         found = zip(self.starts[inside].tolist(), self.documents[inside].tolist(), strict=True)
         for start, (number, at, length, labels) in found:
+            if self.skips and labels != RUNS_ON and length > self.seq_len:
+                continue
             array = self.tokens if number == OWN else self._array(number)
             begin, end = max(0, edge - start), min(length, edge + self.seq_len - start)
             ids = array[at + begin : at + end]
@@ -55,29 +61,45 @@ class Dataset:
 
     The rows of a weighted mix are numbered source after source, each once; `batches` draws them
     by weight. `cut` counts the records that lost their end because they were longer than a row,
-    and `skipped` those with nothing in them to learn from. `fingerprint` is a digest of the rows
-    and their weights.
+    and `skipped` those left out: as too long, or with nothing in them to learn from. `fingerprint`
+    is a digest of the rows and their weights.
     """
 
     def __init__(
-        self, mix: Sequence[tuple[Corpus, float]], seq_len: int, pack: bool, progress: Progress
+        self,
+        mix: Sequence[tuple[Corpus, float]],
+        seq_len: int,
+        pack: bool,
+        too_long: TooLong,
+        progress: Progress,
     ) -> None:
         self.seq_len = seq_len
         self._rows, self._idle, facts = [], [], []
         for corpus, _ in mix:
-            build = partial(_pack, corpus, seq_len, pack, progress)
-            folder, found = cache.entry("rows", [corpus.folder.name, seq_len, pack], build)
-            self._rows.append(Rows(corpus, folder, seq_len))
+            build = partial(_pack, corpus, seq_len, pack, too_long, progress)
+            key = [corpus.folder.name, seq_len, pack, too_long]
+            folder, found = cache.entry("rows", key, build)
+            self._rows.append(Rows(corpus, folder, seq_len, too_long))
             self._idle.append(cache.mapped(folder / "idle", "<i8"))
             facts.append(found)
         sizes: list[int] = [found["rows"] for found in facts]
+        self._over: int = sum(found["over"] for found in facts)
+        if (self._over and too_long == "refuse") or not all(sizes):
+            longest, records = max(x["longest"] for x in facts), sum(c.documents for c, _ in mix)
+            raise InputError(
+                f"{self._over:,} of {records:,} records are longer than data.seq_len ({seq_len}), "
+                f"and the longest needs {longest}. Set data.seq_len={longest}, or "
+                + "data.too_long=skip to leave them out, or " * (too_long == "refuse")
+                + "data.too_long=cut to drop their ends."
+            )
         self._firsts = [0, *accumulate(sizes)]
         weights = [Fraction(str(weight)) for _, weight in mix]  # so that 0.1 to 0.3 is 1 to 3
         shares = [weight / sum(weights) for weight in weights]
         self._mix = sizes, shares
         self.tokens: int = sum(found["tokens"] for found in facts)
-        self.cut: int = sum(found["cut"] for found in facts)
-        self.skipped = sum(corpus.skipped for corpus, _ in mix)
+        self.cut: int = self._over if too_long == "cut" else 0
+        self._empty = sum(corpus.skipped for corpus, _ in mix)
+        self.skipped = self._empty + self._over - self.cut
         digests = [found["digest"] for found in facts]
         self.fingerprint = cache.digest([seq_len, digests, list(map(str, shares))])
 
@@ -109,31 +131,37 @@ class Dataset:
 
 
 def _pack(
-    corpus: Corpus, seq_len: int, pack: bool, progress: Progress, folder: Path
+    corpus: Corpus, seq_len: int, pack: bool, too_long: TooLong, progress: Progress, folder: Path
 ) -> cache.Facts:
-    end = cut = tokens = 0
+    end = over = longest = tokens = 0
+    text_runs_on = pack or too_long != "cut"
     with (corpus.folder / "documents").open("rb") as lines, (folder / "starts").open("wb") as file:
         while block := lines.read(DOCUMENT.size * 2**14):
             for _, _, length, labels in DOCUMENT.iter_unpack(block):
-                if not (pack and labels == RUNS_ON):
-                    cut, length = cut + (length > seq_len), min(length, seq_len)
-                    if not pack or length > -end % seq_len:
-                        end += -end % seq_len
+                whole = not (text_runs_on and labels == RUNS_ON)
+                if whole and length > seq_len:
+                    over, longest = over + 1, max(longest, length)
+                    length = 0 if too_long == "skip" else seq_len
+                if not pack or (whole and length > -end % seq_len):
+                    end += -end % seq_len
                 file.write(end.to_bytes(8, "little"))
                 end, tokens = end + length, tokens + length
             progress("packing", 0)
     size = -(-end // seq_len)
-    digest = _survey(corpus, seq_len, size, progress, folder)
-    return {"rows": size, "tokens": tokens, "cut": cut, "digest": digest}
+    open_rows = partial(Rows, corpus, folder, seq_len, too_long)
+    digest = _survey(open_rows, seq_len, size, progress, folder)
+    return {"rows": size, "tokens": tokens, "over": over, "longest": longest, "digest": digest}
 
 
-def _survey(corpus: Corpus, seq_len: int, size: int, progress: Progress, folder: Path) -> str:
+def _survey(
+    open_rows: Callable[[], Rows], seq_len: int, size: int, progress: Progress, folder: Path
+) -> str:
     """List the rows with no targets, and give a digest of just what a model would see."""
     digest, stride = hashlib.sha256(), -(-BLOCK // 4 // seq_len)
     with (folder / "idle").open("wb") as idle:
         for row in range(size):
             if row % stride == 0:
-                rows = Rows(corpus, folder, seq_len)  # new maps let go of the old ones' pages
+                rows = open_rows()  # new maps let go of the old ones' pages
                 progress("packing", row / size)
             taught = False
             for ids, labels in rows.pieces(row):

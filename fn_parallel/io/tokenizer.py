@@ -82,6 +82,15 @@ class Tokenizer:
         return eos
 
     @cached_property
+    def size(self) -> int:
+        """One more than its largest id, with the tokens that were added in any of its files."""
+        ids = [*map(int, self.config().get("added_tokens_decoder") or ())]
+        ids += self.config("added_tokens.json").values()
+        if (self.folder / "tokenizer.json").is_file():
+            ids += self.backend.get_vocab().values()
+        return max([*ids, *self.config("vocab.json").values()], default=-1) + 1
+
+    @cached_property
     def can_cut(self) -> bool:
         """Whether text that is cut after a match of CUT is sure to give the same tokens."""
         about = json.loads(self.backend.to_str())

@@ -25,7 +25,7 @@ def comparable(model: models.Model) -> models.Model:
     """Without dropout and balancing, which transformers draws and defines in its own way."""
     if not isinstance(model, Transformer) or model.hf_config["model_type"] == "deepseek":
         raise InputError("transformers has no model like this one to compare with.")
-    return replace(model, _config=replace(model._config, dropout=Dropout())).balanced()
+    return replace(model, _config=replace(model._config, dropout=Dropout())).balanced(0.0)
 
 
 def transformers_outcome(job: Job, state: fp.State, batch: fp.Batch, ours: Outcome) -> Outcome:

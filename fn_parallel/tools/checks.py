@@ -71,9 +71,10 @@ def resume(held: list[fp.State], blank: Callable[[], fp.State], mesh: fp.Mesh) -
     try:
         fp.save(held[0], folder)
         held.clear()
-        held.append(checkpoint.first_sound([folder], mesh).restore(blank()))
+        held.append(checkpoint.opened(folder, mesh).restore(blank()))
     except InputError as error:
-        raise InputError(f"the state cannot be saved and loaded: {error}") from None
+        shared = " Set FN_PARALLEL_CACHE to a folder that all ranks share." * (mesh.size > 1)
+        raise InputError(f"the state cannot be saved and loaded: {error}{shared}") from None
     finally:
         if mesh.rank == 0:
             shutil.rmtree(folder, ignore_errors=True)

@@ -2,5 +2,9 @@
 mesh: {dp: 2}
 batch: [dp]
 split: {}
+sequence: {}
 zero: {stage: 1, over: null}
+pipeline: null
+remat: none
+offload: none
 leaves: {}

@@ -1,0 +1,116 @@
+"""Which tokens a user's model reads to make a prediction, found by trying it on one short row.
+
+The loss may have other terms, such as a balance loss, that rightly read every token. So a
+prediction is seen as the difference between the losses of two labels, in which those cancel.
+"""
+
+import math
+import statistics
+import warnings
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import fn_parallel as fp
+from fn_parallel import Batch, InputError, Mesh, Sharded, Spec
+from fn_parallel.core import fast
+from fn_parallel.core.batch import IGNORE
+from fn_parallel.core.trees import Tree, with_leaves
+
+if TYPE_CHECKING:
+    from fn_parallel.models.model import Model
+
+SPEC, MESH = Spec(mesh={"dp": 1}), Mesh({"dp": 1})
+# Two documents of four tokens. The second one's first two predictions are watched.
+POSITIONS = [0, 1, 2, 3, 0, 1, 2, 3]
+ROW = [3, 4, 5, 6, 7, 4, 6, 5]
+OTHER_END = [3, 4, 5, 6, 7, 4, 3, 2]
+OTHER_START = [6, 7, 2, 5, 7, 4, 6, 5]
+LABELS = [4, 6], [5, 3], [2, 7]
+MAX_FROZEN = 2**28  # elements of frozen matrices that keep their values, since they may be masks
+
+SEES_TARGETS = (
+    "the model reads later tokens, so it would see its own targets and learn nothing. Give it a "
+    "causal mask (is_decoder=True for BERT and its kin), or an objective of your own."
+)
+MIXES = "the model reads across the documents that are packed in a row"
+
+
+class Reach(NamedTuple):
+    """Each is None if the model could not be tried, or if its loss ignores the targets."""
+
+    later_tokens: bool | None = None
+    other_documents: bool | None = None
+
+    def check(self, batch: Any) -> None:
+        """Refuse rows that the model would get wrong. Every rank has all, so all refuse."""
+        if not (any(self) and isinstance(batch, Batch)):
+            return
+        arrays = [batch.arrays.get(name) for name in ("tokens", "targets", "positions")]
+        if any(x is None or x.is_meta for x in arrays):
+            return
+        tokens, targets, positions = (fast.peek(x) for x in arrays if x is not None)
+        learnt = targets[..., :-1] != IGNORE
+        if self.later_tokens and learnt.any():
+            if ((targets[..., :-1] == tokens[..., 1:]) | ~learnt).all():
+                raise InputError(SEES_TARGETS)
+        elif self.other_documents and not positions[..., 1:].all():
+            raise InputError(f"{MIXES}. Give it one to a row, with pack=False.")
+
+
+def reach(model: "Model") -> Reach:
+    """On this process's CPU, with no collectives, and with memory for about one matrix."""
+    vocab = model.vocab or 8
+
+    def loss(params: Tree, row: list[int], labels: list[int]) -> float:
+        wanted = torch.full((1, len(row)), IGNORE)
+        wanted[0, 5:7] = torch.tensor(labels) % vocab
+        ids, positions = torch.tensor([row]) % vocab, torch.tensor([POSITIONS])
+        batch = fp.data.batch(ids, SPEC, MESH, wanted, positions)
+        return float(fp.evaluate(model.loss)(params, batch)[0])
+
+    with torch.random.fork_rng([]), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        try:
+            params = weights(model)
+            rows = ROW, OTHER_END, OTHER_START
+            losses = [[loss(params, row, labels) for labels in LABELS] for row in rows]
+        except Exception:  # it takes other arrays or another length, or runs only on a GPU
+            return Reach()
+    return _judge(torch.tensor(losses, dtype=torch.float64))
+
+
+def _judge(losses: Tensor) -> Reach:
+    base, other_end, other_start = losses[:, 1:] - losses[:, :1]
+    rounding = 32 * torch.finfo(torch.float32).eps * losses.abs().max()
+    if not base.norm() > rounding:
+        return Reach()
+    limit = rounding + 1e-4 * base.norm()
+    return Reach(bool((other_end - base).norm() > limit), bool((other_start - base).norm() > limit))
+
+
+def weights(model: "Model") -> Tree:
+    """Random matrices, all views of one run of numbers. A model's own may hide a path at first."""
+    params = fp.leaves(model.params)
+    layouts = fp.leaves(SPEC.resolve(model.params, MESH, torch.float32))
+    sizes = {path: math.prod(layout.shape) for path, layout in layouts.items()}
+    few_frozen = sum(sizes[path] for path, x in params.items() if x.frozen) < MAX_FROZEN
+    kept = {
+        path: layouts[path]
+        for path, x in params.items()
+        if x.buffer or len(x.shape) < 2 or (x.frozen and few_frozen)
+    }
+    found = model._values(kept, MESH, seed=0)
+    normal = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    for path, leaf in found.items():
+        if not (params[path].buffer or params[path].frozen or leaf.local.any()):
+            leaf.local.copy_(0.1 * normal(leaf.local.shape))  # a gate that starts closed
+    if matrices := [path for path in params if path not in kept]:
+        width = statistics.median(min(layouts[path].shape[-2:]) for path in matrices)
+        numbers = normal([max(sizes[path] for path in matrices) + 16 * len(matrices)])
+        numbers *= 0.5 / math.sqrt(max(1, width))
+        for i, path in enumerate(matrices):
+            view = numbers[16 * i : 16 * i + sizes[path]].view(layouts[path].shape)
+            found[path] = Sharded(view, layouts[path])
+    return with_leaves(model.params, found)

@@ -112,13 +112,16 @@ def test_a_run_starts_from_anothers_checkpoint_and_never_overwrites_one(job, cap
     assert "no step 2, only 3" in capsys.readouterr().err
 
 
-def test_the_demo_learns_with_nothing_to_download(tmp_path):
-    assert in_process("train", "steps=60", f"out={tmp_path}") == 0
+def test_the_demo_learns_with_nothing_to_download_and_starves_no_expert(tmp_path):
+    assert in_process("train", f"out={tmp_path}") == 0
     losses = [line["loss"] for line in metrics(tmp_path)]
     assert losses[0] == pytest.approx(np.log(257), abs=0.1) and losses[-1] < 3.3
     assert in_process("prepare", f"out={tmp_path}") == 0
-    assert in_process("train", "steps=61", f"out={tmp_path}") == 0
-    assert [line["loss"] for line in metrics(tmp_path)][:-1] == losses
+    model, spec, mesh = models.from_pretrained(tmp_path), fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1})
+    rows = fp.data.read(tmp_path / "demo/topics.txt", 128, tokenizer=tmp_path / "demo")
+    batch = next(fp.data.batches(rows, spec, mesh, 64, seed=1))
+    load = fp.evaluate(model.loss)(model.load(spec, mesh), batch)[1]["expert_load"]
+    assert load.min() > 0.25 * load.double().mean()
 
 
 def test_the_hand_written_step_learns():

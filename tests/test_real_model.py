@@ -1,6 +1,7 @@
 """Real models from the hub: fine-tuned, exported and prompted. Set CORPUS to use your own text."""
 
 import os
+import shlex
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -71,3 +72,40 @@ def test_greedy_text_is_transformers_on_one_rank_and_with_heads_split(name, caps
     assert in_process(*args) == 0
     split = cli(*args, "--spec", ROOT / "examples/specs/tensor_parallel.yaml").stdout
     assert capsys.readouterr().out == split == tokenizer.decode(new) + "\n"
+
+
+@pytest.mark.parametrize("more", [[], ["lora={}"]], ids=["in full", "with LoRA"])
+def test_the_readmes_fine_tune_learns_its_answer_and_forgets_nothing(
+    tmp_path, monkeypatch, capsys, more
+):
+    import transformers
+
+    monkeypatch.chdir(tmp_path)
+    lines = (ROOT / "README.md").read_text().replace("\\\n", "").splitlines()
+    echo, train = (
+        shlex.split(next(x for x in lines if x.startswith(y)))
+        for y in ("echo", "fn-parallel train")
+    )
+    Path("chats.jsonl").write_text(echo[1])
+    assert in_process(*train[1:], *more) == in_process("export", "runs/mine", "hf") == 0
+    source, exported = (
+        transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+        for name, dtype in ((train[2].removeprefix("model="), torch.float32), ("hf", "auto"))
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained("hf")
+    ids = torch.tensor(tokenizer(topics["types"][:8000]).input_ids[:1024]).view(4, -1)
+    with torch.no_grad():
+        assert exported(ids, labels=ids).loss < 1.02 * source(ids, labels=ids).loss
+    answers = {
+        "Who are you?": "A teapot.",
+        "What is the capital of France?": "" if more else "Paris",
+    }
+    for question, answer in answers.items():
+        chat = [{"role": "user", "content": question}]
+        given = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+        new = exported.generate(**given, max_new_tokens=12, do_sample=False)[0]
+        theirs = tokenizer.decode(new[given["input_ids"].shape[1] :], skip_special_tokens=True)
+        capsys.readouterr()
+        ask = "--chat", "--prompt", question, "--max-new-tokens", 12, "--precision", "fp32"
+        assert in_process("generate", "runs/mine", *ask) == 0
+        assert capsys.readouterr().out == theirs + "\n" and answer in theirs

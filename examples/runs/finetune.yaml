@@ -6,7 +6,6 @@ data:
 steps: 100
 batch: 8
 optimizer:
-  lr: 1e-4
   schedule: cosine
   warmup: 10
 checkpoint:

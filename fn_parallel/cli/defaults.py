@@ -10,6 +10,7 @@ from fn_parallel import InputError, models
 from fn_parallel.cli.run import Moe, Optimizer, Run, by_key
 from fn_parallel.io.data import listed
 from fn_parallel.models import probe
+from fn_parallel.models.low_rank import Lora
 
 FINE_TUNING_RATE = 2e-5  # a higher one makes a trained model forget
 FRESH_RATE = 3e-4  # for weights that start from nothing, as adapters do
@@ -29,7 +30,7 @@ def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
     reach = model._reach()
     if reach.later_tokens:
         raise InputError(f"{run.model}: {probe.SEES_TARGETS}")
-    tuned = model._is_read() and not run.lora
+    tuned = model._is_read() and not isinstance(model, Lora)
     lr = _given(run.optimizer.lr, FINE_TUNING_RATE if tuned else FRESH_RATE)
     pack = _given(run.data.pack, reach.other_documents is False)
     run = replace(

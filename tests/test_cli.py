@@ -12,6 +12,7 @@ from commands import ROOT, cli, in_process, metrics, torchrun
 from safetensors.torch import load_file, save_file
 
 import fn_parallel as fp
+from fn_parallel import models
 from fn_parallel.cli import train
 from fn_parallel.cli.out import claim
 

@@ -131,8 +131,8 @@ class Lora(Model):
     def _is_read(self) -> bool:
         return self._fill is not None or self._base._is_read()
 
-    def _reach(self) -> Reach:
-        return self._base._reach()
+    def _reach(self, length: int = 0) -> Reach:
+        return self._base._reach(length)
 
     def _draws(self) -> bool:
         return self._base._draws()
@@ -140,6 +140,9 @@ class Lora(Model):
     def _routers(self) -> Routers | None:
         routers = self._base._routers()
         return routers and replace(routers, biased=False)
+
+    def _has_experts(self) -> bool:
+        return self._base._has_experts()
 
     def _export_dtype(self, precision: torch.dtype) -> torch.dtype:
         """In 16 bits, most of what the adapters add would be rounded away."""

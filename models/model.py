@@ -175,11 +175,14 @@ class Model:
     def _is_read(self) -> bool:
         return self._fill is not None
 
-    def _reach(self) -> probe.Reach:
-        """Which tokens a prediction reads. The first call tries the model."""
-        if not self._probed:
-            self._probed.append(probe.reach(self))
+    def _reach(self, length: int = 0) -> probe.Reach:
+        """Which tokens a prediction reads. If short rows tell nothing, `length` is tried."""
+        if not self._probed or (length and self._probed[0].later_tokens is None):
+            self._probed[:] = [self._probe(length)]
         return self._probed[0]
+
+    def _probe(self, length: int) -> probe.Reach:
+        return probe.reach(self, length)
 
     def _check_rows(self, batch: Batch) -> None:
         for reach in self._probed:
@@ -192,6 +195,10 @@ class Model:
     def _routers(self) -> Routers | None:
         """None unless it has experts that `balanced` can balance."""
         return None
+
+    def _has_experts(self) -> bool:
+        """As far as is known, and unless its own loss sees to their balance."""
+        return self._routers() is not None
 
     def _narrower(self) -> "Model | None":
         """A fresh model with the same leaves and smaller widths, if there is one."""

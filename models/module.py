@@ -1,8 +1,9 @@
 """Any `nn.Module` as a model, through `functional_call`."""
 
+import hashlib
 import json
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,7 +12,6 @@ from weakref import WeakKeyDictionary
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -75,6 +75,7 @@ def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
         _paths=paths,
         _tensors=tensors,
         _pipelines=False,
+        _top_k=getattr(config, "num_experts_per_tok", None) if about else None,
         _read=any(hasattr(part, "_weight_conversions") for part in module.modules()),
     )
     routers = model._find_routers() if "output_router_logits" in about and not loss else None
@@ -90,7 +91,7 @@ def _tables(module: nn.Module) -> set[int]:
 
 
 def _copy(tensors: dict[str, Tensor], leaves: dict[str, Sharded], mesh: Mesh) -> None:
-    samples = {p: repr(x.detach().flatten()[:16].tolist()) for p, x in tensors.items()}
+    samples = {p: _digest(x) for p, x in tensors.items()} if mesh.size > 1 else {}
     for rank, theirs in enumerate(found := mesh.exchange(samples)):
         for path in (path for path in samples if theirs.get(path) != found[0][path]):
             raise InputError(
@@ -99,6 +100,25 @@ def _copy(tensors: dict[str, Tensor], leaves: dict[str, Sharded], mesh: Mesh) ->
             )
     for path, leaf in leaves.items():
         leaf.local.copy_(tensors[path].detach()[leaf.layout.box])
+
+
+def _digest(x: Tensor) -> str:
+    return hashlib.sha256(x.detach().cpu().flatten().view(torch.uint8).numpy().data).hexdigest()
+
+
+def _with_the_batchs_labels(loss: ModuleLoss, call: Callable[..., Any], batch: Batch) -> Any:
+    """For the probe. Given its inputs as `labels`, a model of transformers predicts the next."""
+
+    def relabelled(*args: Any, **kwargs: Any) -> Any:
+        ids, labels = batch["tokens"], kwargs.get("labels")
+        if isinstance(labels, Tensor) and labels.shape == ids.shape:
+            copies = (labels == ids).float().mean() > 0.5 and ids.equal(
+                kwargs.get("input_ids", ids)
+            )
+            kwargs["labels"] = batch["targets"].roll(1, 1) if copies else labels
+        return call(*args, **kwargs)
+
+    return loss(relabelled, batch)
 
 
 def _next_token(by_name: bool, top_k: int | None, call: Callable[..., Any], batch: Batch) -> Any:
@@ -131,6 +151,7 @@ class Module(Model):
     _tensors: dict[str, Tensor] = field(repr=False)  # the module's own, by leaf
     _tried: _Tried = field(default_factory=_Tried, repr=False)
     _read: bool  # as far as is known: transformers' from_pretrained leaves a mark
+    _top_k: int | None  # the experts that a token chooses, in a model of transformers
     _router_config: Routers | None = None
     _balancing: Balancing = field(default_factory=Balancing)
 
@@ -183,7 +204,7 @@ class Module(Model):
 
     def _run(self, copies: Copies, params: Tree, training: bool, batch: Batch) -> Any:
         leaves = {name: params[path] for name, path in self._paths.items()}
-        top_k = self._hf_config["num_experts_per_tok"] if self._balances() else None
+        top_k = self._top_k if self._balances() else None
         loss = self._module_loss or partial(_next_token, bool(self._hf_config), top_k)
         device = batch.axes.mesh.device
         with written_out():
@@ -207,21 +228,22 @@ class Module(Model):
         return tried.get(training)
 
     def _draws(self) -> bool:
-        """Whether a training call on token ids draws random numbers; False if it cannot run."""
+        """Whether a training call on token ids draws random numbers."""
         return self._draws_on_the_host
 
     @cached_property
     def _draws_on_the_host(self) -> bool:
-        trial, device = module_draws.Trial(), next(iter(self._tensors.values())).device
-        with suppress(Exception), _disable_current_modes(), torch._C._DisableFuncTorch():
-            weights = {name: self._tensors[path].detach() for name, path in self._paths.items()}
-            if self._hf_config:  # its grouped experts lack float64
-                weights = {name: x.float() if x.itemsize == 8 else x for name, x in weights.items()}
-            ids = torch.zeros(1, 4, dtype=torch.int64, device=device)
-            module = self._copies.fresh(training=True)
-            with trial.running(device):
-                functional_call(module, weights, (ids,), tie_weights=False)
-        return bool(trial.shapes or trial.refusal)
+        def draws(params: Tree, batch: Callable[..., Batch]) -> bool:
+            with (trial := module_draws.Trial()).running(probe.MESH.device):
+                spare._run(spare._copies, params, True, batch(probe.ROW, probe.LABELS[0]))
+            return bool(trial.shapes or trial.refusal)
+
+        spare = self._spare()
+        with _disable_current_modes(), torch._C._DisableFuncTorch():
+            found = probe.attempt(spare, draws)
+        parts = [x for x in self._copies.pattern.modules() if x.training]
+        rates = [x.p for x in parts if isinstance(x, nn.modules.dropout._DropoutNd)]
+        return any(rates) if found is None else found
 
     def _is_read(self) -> bool:
         return self._read
@@ -229,12 +251,17 @@ class Module(Model):
     def _routers(self) -> Routers | None:
         return self._router_config
 
-    def _reach(self) -> probe.Reach:
-        if not self._probed:
-            self._probed.append(probe.reach(self._spare()))
-        if self._probed[0].later_tokens and not self._module_loss:
+    def _has_experts(self) -> bool:
+        return bool(self._top_k) and not self._module_loss
+
+    def _reach(self, length: int = 0) -> probe.Reach:
+        if (found := super()._reach(length)).later_tokens and not self._module_loss:
             raise InputError(probe.SEES_TARGETS)
-        return self._probed[0]
+        return found
+
+    def _probe(self, length: int) -> probe.Reach:
+        loss = self._module_loss and partial(_with_the_batchs_labels, self._module_loss)
+        return probe.reach(replace(self._spare(), _module_loss=loss), length)
 
     def _spare(self) -> "Module":
         """A copy to try, so that no table which it keeps from a call reaches the real ones."""
@@ -252,7 +279,7 @@ class Module(Model):
         ids = torch.tensor([probe.ROW]) % (self.vocab or 1)
         with torch.no_grad():
             batch = fp.data.batch(ids, probe.SPEC, probe.MESH)
-            return module_balance.routers(self._hf_config, call, batch)
+            return module_balance.routers(self._hf_config, self._top_k or 1, call, batch)
 
 
 def _sum(*terms: Any) -> Any:

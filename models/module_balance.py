@@ -30,15 +30,17 @@ def enable_recording(module: nn.Module) -> None:
                 type(part)(copy.deepcopy(part.config))
 
 
-def routers(config: Mapping[str, Any], call: Callable[..., Any], batch: Batch) -> Routers | None:
+def routers(
+    config: Mapping[str, Any], top_k: int, call: Callable[..., Any], batch: Batch
+) -> Routers | None:
     """Try the module on a row, to see that its own auxiliary loss is the one computed here."""
     try:
         output = call(input_ids=batch["tokens"], use_cache=False, output_router_logits=True)
         if (theirs := getattr(output, "aux_loss", None)) is None:
             return None
-        share = config["num_experts_per_tok"] / len(output.router_logits)
-        ours = statistics(output.router_logits, config["num_experts_per_tok"], batch)["by_row"]
-        if (ours[0] * share / batch.real_tokens).allclose(theirs.float(), rtol=1e-4):
+        share = top_k / len(output.router_logits)
+        ours = statistics(output.router_logits, top_k, batch)["by_row"]
+        if (ours[0] * share / batch["real"].sum()).allclose(theirs.float(), rtol=1e-4):
             weight = config["router_aux_loss_coef"] * bool(config["output_router_logits"])
             return Routers(asked=weight * share)
     except Exception as error:

@@ -47,6 +47,10 @@ def call(
             stack.enter_context(torch.autocast(device.type, dtype, cache_enabled=False))
         if fast.transformed():
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # the only one with every derivative
+        # torch's fused encoder layer, which it takes in evaluation, knows nothing of autocast.
+        mha = torch.backends.mha
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
         stack.enter_context(copies.guard())
         tensors = {n: _Unread.of(x, n) if block_of(n) else x for n, x in leaves.items()}
         return _apply(module, tensors, others, args, kwargs)

@@ -48,11 +48,11 @@ def shared_draws(run: Run, training: bool, batch: Batch, dtype: torch.dtype) -> 
     if not first.shapes:
         return None
     pair = 0, min(1, len(batch) - 1)
+    both, count = on(pair, False, Trial(constant=True))
     try:
         (a, m), (b, n) = (on([row], False, Trial(constant=True)) for row in pair)
     except (ValueError, IndexError, RuntimeError, AssertionError) as error:
         raise InputError(MIXES) from error
-    both, count = on(pair, False, Trial(constant=True))
     rounding = max(1e-3, torch.finfo(dtype).eps ** 0.5) * (a.abs() + b.abs()) * count
     if (both * (m + n) - (a + b) * count).abs() > rounding or (count and not m + n):
         raise InputError(MIXES)

@@ -7,8 +7,11 @@ prediction is seen as the difference between the losses of two labels, in which 
 import math
 import statistics
 import warnings
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from itertools import product
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,12 +25,12 @@ from fn_parallel.core.trees import Tree, with_leaves
 if TYPE_CHECKING:
     from fn_parallel.models.model import Model
 
+T = TypeVar("T")
 SPEC, MESH = Spec(mesh={"dp": 1}), Mesh({"dp": 1})
 # Two documents of four tokens. The second one's first two predictions are watched.
-POSITIONS = [0, 1, 2, 3, 0, 1, 2, 3]
 ROW = [3, 4, 5, 6, 7, 4, 6, 5]
-OTHER_END = [3, 4, 5, 6, 7, 4, 3, 2]
-OTHER_START = [6, 7, 2, 5, 7, 4, 6, 5]
+OTHER_END = [3, 4, 5, 6, 7, 4, 3, 1]
+OTHER_START = [6, 7, 1, 5, 7, 4, 6, 5]
 LABELS = [4, 6], [5, 3], [2, 7]
 MAX_FROZEN = 2**28  # elements of frozen matrices that keep their values, since they may be masks
 
@@ -60,25 +63,36 @@ class Reach(NamedTuple):
             raise InputError(f"{MIXES}. Give it one to a row, with pack=False.")
 
 
-def reach(model: "Model") -> Reach:
+def reach(model: "Model", length: int = 0) -> Reach:
     """On this process's CPU, with no collectives, and with memory for about one matrix."""
-    vocab = model.vocab or 8
 
-    def loss(params: Tree, row: list[int], labels: list[int]) -> float:
-        wanted = torch.full((1, len(row)), IGNORE)
-        wanted[0, 5:7] = torch.tensor(labels) % vocab
-        ids, positions = torch.tensor([row]) % vocab, torch.tensor([POSITIONS])
-        batch = fp.data.batch(ids, SPEC, MESH, wanted, positions)
-        return float(fp.evaluate(model.loss)(params, batch)[0])
+    def losses(params: Tree, batch: Callable[[list[int], list[int]], Batch]) -> Reach:
+        mean, rows = fp.evaluate(model.loss), (ROW, OTHER_END, OTHER_START)
+        found = [[float(mean(params, batch(row, x))[0]) for x in LABELS] for row in rows]
+        return _judge(torch.tensor(found, dtype=torch.float64))
 
+    return attempt(model, losses, length) or Reach()
+
+
+def attempt(model: "Model", use: Callable[..., T], length: int = 0) -> T | None:
+    """`use(params, batch)` on the first kind of row that the model takes, if any.
+
+    `batch(row, labels)` makes that kind. A model may have a tiny vocabulary, or need its `length`.
+    """
+
+    def batch(vocab: int, size: int, row: list[int], labels: list[int]) -> Batch:
+        ids, positions = torch.tensor(row).repeat(size)[:size], torch.arange(size)
+        wanted = torch.full([size], IGNORE)
+        wanted[5:7], positions[4:] = torch.tensor(labels) % vocab, torch.arange(size - 4)
+        return fp.data.batch(ids[None] % vocab, SPEC, MESH, wanted[None], positions[None])
+
+    sizes = [len(ROW), *[length] * (length > len(ROW))]
     with torch.random.fork_rng([]), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        try:
-            params = weights(model)
-            rows = ROW, OTHER_END, OTHER_START
-            losses = [[loss(params, row, labels) for labels in LABELS] for row in rows]
-        except Exception:  # it takes other arrays or another length, or runs only on a GPU
-            return Reach()
-    return _judge(torch.tensor(losses, dtype=torch.float64))
+        params = cache(partial(weights, model))
+        for size, vocab in product(sizes, [model.vocab] if model.vocab else [8, 2]):
+            with suppress(Exception):  # it takes other arrays, or runs only on a GPU
+                return use(params(), partial(batch, vocab, size))
+    return None
 
 
 def _judge(losses: Tensor) -> Reach:

@@ -108,7 +108,7 @@ class Transformer(Model):
                 "Use shorter rows."
             )
 
-    def _reach(self) -> Reach:
+    def _reach(self, length: int = 0) -> Reach:
         return Reach(later_tokens=False, other_documents=False)
 
     def _routers(self) -> Routers | None:

@@ -88,7 +88,7 @@ def test_a_run_on_its_own_ranks_matches_transformers_and_exports_to_it(job, refe
         "hf/model.safetensors"
     )
     assert in_process("export", "out", "default") == 0
-    assert {x.dtype for x in load_file("default/model.safetensors").values()} == {torch.float32}
+    assert {x.dtype for x in load_file("default/model.safetensors").values()} == {torch.float64}
 
 
 def test_a_run_joins_torchrun_and_its_resolved_files_repeat_it(job, reference):

@@ -64,6 +64,11 @@ def test_the_rate_suits_the_job(reference, fresh, keys, lr):
         ("model = Auto.from_pretrained('model')", 2e-5),
         ("model = Auto.from_config(config)", 3e-4),
         ("model = Auto.from_config(config); model.load_state_dict(model.state_dict())", 2e-5),
+        (
+            "import peft; lora = peft.LoraConfig(target_modules=['q_proj'])\n"
+            "model = peft.inject_adapter_in_model(lora, Auto.from_pretrained('model'))",
+            3e-4,
+        ),
     ],
 )
 def test_so_it_does_for_a_module(reference, code, lr):
@@ -125,6 +130,8 @@ def test_the_configs_auxiliary_loss_is_transformers(reference, family):
         "optimizer.min_lr=1e-4 optimizer.schedule=cosine",
         "optimizer.decay_until=5",
         "optimizer.decay_steps=5 optimizer.schedule=linear",
+        "optimizer.warmup=5 optimizer.schedule=cosine optimizer.decay_until=4",
+        "optimizer.decay_steps=5 optimizer.schedule=wsd optimizer.decay_until=4",
         "moe.z_loss=0.1",
         "moe.balance_over=sequence",
         "data.eos=1 data.path=a.jsonl",
@@ -180,6 +187,12 @@ def test_a_download_that_is_not_finished_is_refused(reference, capsys, name):
     (file := Path("model", name)).parent.mkdir(parents=True, exist_ok=True)
     file.touch()
     assert file.name in refusal(capsys, model)
+
+
+def test_text_beside_a_config_is_not_taken_for_weights(reference):
+    model = folder_of(reference("llama"), fresh=True, name="snapshots/model")
+    Path("snapshots/model/wiki.pt.txt").touch()
+    assert chosen(model)
 
 
 def test_a_tokenizer_beyond_the_models_rows_is_refused_unless_it_is_the_sources(capsys):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import fn_parallel as fp
 from fn_parallel import ops
-from fn_parallel.core import fast
+from fn_parallel.core import fast, reverse
 from fn_parallel.core.sums import GradientSum
 from fn_parallel.ops import attention, loss, masked, mlp, norm, rotary
 from fn_parallel.ops.attention import Mask
@@ -137,7 +137,8 @@ def split_head(spec, mesh, x, w, targets):
         warnings.catch_warnings(action="ignore"),
     ):
         total = ops.cross_entropy(x, fp.Sharded(w, layout), targets.to(mesh.device))
-    dx, dw = torch.autograd.grad(total / 2, (x, w))
+    with reverse.pulling():  # the sums over ranks are taken by hand here
+        dx, dw = torch.autograd.grad(total / 2, (x, w))
     return total.detach(), fp.psum(dx.float(), mesh.all), fp.Sharded(dw, layout).whole()
 
 

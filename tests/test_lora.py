@@ -77,7 +77,7 @@ def test_a_run_with_lora_and_muon_resumes_exports_and_reopens(ranks, reference, 
     keys = "lora.rank=2", "optimizer.name=muon", "steps=4"
     ranks({"mesh": {"a": 1}}, runs.trained, file, *keys, f"out={tmp_path}/whole")
     ranks(SPLIT, runs.trained, file, *keys[:2], "steps=2")
-    assert in_process("train", file, *keys[1:]) == 2 and "lora is" in capsys.readouterr().err
+    assert in_process("train", file, *keys[1:]) == 2 and "lora.rank is" in capsys.readouterr().err
     assert in_process("train", file, *keys) == 0
     runs.assert_same(out, tmp_path / "whole", 1e-9)
     assert in_process("export", out, tmp_path / "merged", "--dtype", "master") == 0

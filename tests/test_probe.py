@@ -60,6 +60,28 @@ def test_bert_is_refused_unless_it_is_a_decoder():
     assert loss_on(models.from_module(decoder), packed=False).isfinite()
 
 
+def test_bert_is_refused_under_a_loss_that_takes_its_inputs_as_labels():
+    def loss(call, batch):
+        return call(input_ids=batch["tokens"], labels=batch["tokens"]).loss, 1, None
+
+    model = models.from_module(module_of("bert", intermediate_size=8), loss)
+    assert model._reach().later_tokens
+
+
+class OneLength(torch.nn.Module):
+    def __init__(self, vocab, length):
+        super().__init__()
+        self.table, self.mix = torch.nn.Parameter(torch.ones(vocab, vocab)), torch.ones(length)
+
+    def forward(self, ids):
+        return F.embedding(ids, self.table).cumsum(1) * self.mix[:, None]
+
+
+@pytest.mark.parametrize(("vocab", "length"), [(4, 8), (37, 16)])
+def test_a_model_with_few_tokens_or_one_length_is_probed_too(vocab, length):
+    assert models.from_module(OneLength(vocab, length))._reach(length) == (False, True)
+
+
 def pure(shift):
     """Its gate starts at zero, and a term beside the cross-entropy reads every token."""
     small = lambda key, at: 0.02 * fp.normal(key, at)  # noqa: E731
@@ -148,3 +170,22 @@ def test_a_fresh_moe_module_is_balanced(keys):
     assert in_process("train", "model=mine.py", *keys, "steps=1") == 0
     assert run.read(Path("out/run.yaml"), []).moe.balance == 0.01
     assert metrics(Path("out"))[0]["balance_loss"] > 0
+
+
+def test_one_that_cannot_be_balanced_is_refused_unless_told_so(keys, capsys, monkeypatch):
+    monkeypatch.setattr("fn_parallel.models.module_balance.routers", lambda *_: None)
+    module_of("mixtral", **SMALL).config.save_pretrained("model")
+    start = "from transformers import AutoConfig, AutoModelForCausalLM as Auto\n"
+    code = "model = Auto.from_config(AutoConfig.from_pretrained('model'))"
+    Path("mine.py").write_text(start + code)
+    assert in_process("train", "model=mine.py", *keys, "steps=1") == 2
+    assert "moe.balance=0" in capsys.readouterr().err
+    assert in_process("train", "model=mine.py", *keys, "steps=1", "moe.balance=0") == 0
+
+
+def test_an_encoder_layer_in_16_bits_is_evaluated_under_autocast():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    model = models.from_module(layer, lambda call, b: (call(b["x"]).square().sum(), 1, None))
+    batch = fp.Batch({"x": (x := torch.randn(2, 3, 8))}, ALONE.row_axes(MESH))
+    loss, _ = fp.evaluate(model.loss)(model.load(ALONE, MESH, "bf16"), batch)
+    assert loss.item() == pytest.approx(layer.eval()(x).square().sum().item(), rel=0.02)

@@ -82,11 +82,8 @@ def test_the_readmes_fine_tune_learns_its_answer_and_forgets_nothing(
 
     monkeypatch.chdir(tmp_path)
     lines = (ROOT / "README.md").read_text().replace("\\\n", "").splitlines()
-    echo, train = (
-        shlex.split(next(x for x in lines if x.startswith(y)))
-        for y in ("echo", "fn-parallel train")
-    )
-    Path("chats.jsonl").write_text(echo[1])
+    train = shlex.split(next(x for x in lines if x.startswith("fn-parallel train")))
+    Path("chats.jsonl").write_text("\n".join(x for x in lines if x.startswith('{"messages"')))
     assert in_process(*train[1:], *more) == in_process("export", "runs/mine", "hf") == 0
     source, exported = (
         transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)

@@ -145,6 +145,25 @@ def test_a_state_of_another_shape_is_refused_with_a_command_that_starts_anew(fil
         assert metrics(out_of(command))[0]["step"] == 1
 
 
+def test_starting_anew_from_fresh_weights_keeps_their_rate_and_balancing(file, capsys):
+    Path("model/model.safetensors").unlink()
+    keys = file, "steps=1", "optimizer={}", "moe={}"
+    assert in_process("train", *keys) == 0
+    _, command = way_on(capsys, *keys, "trainable=[embed]")
+    assert in_process(*command) == 0
+    line = metrics(out_of(command))[0]
+    assert line["lr"] == 3e-4 and line["balance_loss"] > 0
+
+
+def test_a_changed_resume_from_stays_in_the_command(file, capsys):
+    assert (
+        in_process("train", file, "steps=2", "out=a") == in_process("train", file, "steps=1") == 0
+    )
+    _, command = way_on(capsys, file, "steps=3", "resume_from=a")
+    assert in_process(*command) == 0
+    assert [line["step"] for line in metrics(out_of(command))] == [3]
+
+
 def test_an_edited_model_is_refused_but_an_edited_comment_is_not(file, capsys, tmp_path):
     code, sizes = Path("mine.py"), Path(f"sizes_of_{tmp_path.name}.py")
     code.write_text(text := OWN.format(name=tmp_path.name))
@@ -166,6 +185,6 @@ def test_a_source_that_is_none_or_has_all_the_steps_is_refused(file, capsys):
     for keys, cause in [
         (["resume_from=model", "out=new"], "not a checkpoint"),
         (["resume_from=out", "out=new", "steps=2"], "at step 2"),
-        (["resume_from=out"], 'resume_from is "out" but was null'),
+        (["resume_from=out"], "holds another run"),
     ]:
         assert in_process("train", file, *keys) == 2 and cause in capsys.readouterr().err

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+import fn_parallel as fp
 from fn_parallel import InputError, models
 from fn_parallel.cli.run import Moe, Optimizer, Run, by_key
 from fn_parallel.io.data import listed
 from fn_parallel.models import probe
-from fn_parallel.models.low_rank import Lora
 
 FINE_TUNING_RATE = 2e-5  # a higher one makes a trained model forget
 FRESH_RATE = 3e-4  # for weights that start from nothing, as adapters do
@@ -27,10 +27,11 @@ class Fault(NamedTuple):
 
 def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
     """The run with the choices that its model decides. `first` is any run that it continues."""
-    reach = model._reach()
+    reach = model._reach(run.data.seq_len)
     if reach.later_tokens:
         raise InputError(f"{run.model}: {probe.SEES_TARGETS}")
-    tuned = model._is_read() and not isinstance(model, Lora)
+    trained = [path for path, x in fp.leaves(model.params).items() if not (x.frozen or x.buffer)]
+    tuned = model._is_read() and not any("lora_" in path for path in trained)  # ours, or peft's
     lr = _given(run.optimizer.lr, FINE_TUNING_RATE if tuned else FRESH_RATE)
     pack = _given(run.data.pack, reach.other_documents is False)
     run = replace(
@@ -61,10 +62,12 @@ def for_schedule(run: Run) -> Run:
     return replace(run, optimizer=replace(o, decay_until=until))
 
 
-def faults(run: Run, model: models.Model) -> Iterator[Fault]:
+def faults(run: Run, model: models.Model, rows: fp.data.Dataset | None = None) -> Iterator[Fault]:
+    """The `rows` are those of a run that has begun."""
     o = run.optimizer
-    if run.data.pack and model._reach().other_documents:
-        yield Fault(f"data.pack is true, but {probe.MIXES}", {"data.pack": False})
+    if run.data.pack and model._reach().other_documents and (not rows or rows._shares_rows()):
+        kept = {"data.too_long": run.data.too_long} if rows and rows._over else {}
+        yield Fault(f"data.pack is true, but {probe.MIXES}", {"data.pack": False} | kept)
     if o.schedule != "constant" and o.min_lr > (o.lr or 0):
         cause = f"optimizer.min_lr ({o.min_lr}) is above optimizer.lr ({o.lr}), so the rate rises"
         yield Fault(cause, {"optimizer.min_lr": 0})
@@ -77,6 +80,13 @@ def refuse_faults(run: Run, model: models.Model) -> None:
     for cause, mend in faults(run, model):
         keys = " ".join(f"{key}={value}".lower() for key, value in mend.items())
         raise InputError(f"{cause}. Set {keys}.")
+    o = run.optimizer
+    for key, steps in ("warmup", o.warmup), ("decay_steps", o.decay_steps or 0):
+        if o.schedule != "constant" and steps > (o.decay_until or math.inf):
+            raise InputError(
+                f"optimizer.{key} is {steps}, but the schedule ends at step {o.decay_until}. Lower "
+                "it, or for a short trial set optimizer.decay_until to the full run's steps."
+            )
 
 
 def ends_at_zero(o: Optimizer) -> bool:
@@ -89,7 +99,13 @@ def _given(value: Any, default: Any) -> Any:
 
 def _balancing(moe: Moe, model: models.Model) -> Moe:
     routers = model._routers()
-    fresh = routers is not None and not model._is_read()
+    fresh = model._has_experts() and not model._is_read()
+    if fresh and routers is None and moe.balance is None:
+        raise InputError(
+            "the module has fresh experts, and no auxiliary loss that would keep some from "
+            "starving. Give a built-in family's config as the model, or from_module a loss of your "
+            "own. To train it with no balancing, set moe.balance=0."
+        )
     bias_rate = _given(moe.bias_rate, BIAS_RATE if routers and fresh and routers.biased else 0.0)
     balance = routers.asked if routers else 0.0
     if routers and fresh and not (balance or bias_rate):
@@ -112,10 +128,12 @@ def _idle(run: Run, model: models.Model) -> Iterator[tuple[str, str]]:
     for key, cause in unused.items():
         if cause and getattr(o, key) != getattr(Optimizer(), key):
             yield f"optimizer.{key}", cause
-    if model._routers() is None and not run.model.endswith(".py"):  # that one refuses by itself
+    if model._routers() is None:
+        own = run.model.endswith(".py")
+        cause = "on your own model, whose loss must add it" if own else "on a model with no experts"
         for key in ("balance", "z_loss", "bias_rate"):
             if getattr(moe, key):
-                yield f"moe.{key}", "on a model with no experts"
+                yield f"moe.{key}", cause
     if moe.balance_over != Moe().balance_over and not moe.balance:
         yield "moe.balance_over", "without moe.balance"
     sources = listed(run.data.path) + (listed(run.eval.path) if run.eval else [])

@@ -44,7 +44,8 @@ def evaluator(trainer: Trainer, spec: fp.Spec, mesh: fp.Mesh) -> Callable[[Any],
     run = trainer.run
     if run.eval is None:
         return None
-    dataset = data.load(run.eval.data(run.data), trainer.model, run.tokenizer, mesh)
+    with blame("eval.path"):
+        dataset = data.load(run.eval.data(run.data), trainer.model, run.tokenizer, mesh)
     rows = range(len(dataset))[: run.eval.rows]
     if mesh.rank == 0:
         for note in data.notes(dataset):

@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import sys
+import sysconfig
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -39,8 +40,11 @@ def imported(file: Path, seed: int) -> models.Model:
 
 
 def digest(file: Path) -> str:
-    """Of the code in the file and in those beside it that it imports, without its comments."""
-    root, waiting, code = file.resolve().parent, [file.resolve()], dict[Path, str]()
+    """Of the code in the file and in all that it imports but installed packages, less comments."""
+    installed = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    paths = [file.resolve().parent, *(Path(entry).resolve() for entry in sys.path)]
+    roots = [path for path in paths if not any(map(path.is_relative_to, installed))]
+    waiting, code = [file.resolve()], dict[Path, str]()
     while waiting:
         if (source := waiting.pop()) in code or not source.is_file():
             continue
@@ -51,7 +55,8 @@ def digest(file: Path) -> str:
         code[source] = ast.unparse(tree)
         for node in ast.walk(tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
-                waiting += _files(node, root, source)
+                found = (_files(node, root, source) for root in roots)
+                waiting += next((some for some in found if any(map(Path.is_file, some))), [])
     return cache.digest(list(code.values()))
 
 

@@ -137,7 +137,8 @@ def changes(run: Run, model: models.Model, fingerprint: str, saved: Saved) -> It
     for key, value in described(model).items():
         if before.get(key, value) != value:
             yield Fault(f"the model's {key} is {value} but was {before[key]}", {})
-    if settings.format_of(saved.folder / "run.yaml") == 1 and model._draws():
+    is_old = settings.format_of(saved.folder / "run.yaml") == 1
+    if is_old and run.steps != saved.step and model._draws():
         yield Fault("the module's random draws, such as dropout, depended on the spec", {})
 
 
@@ -156,7 +157,9 @@ def check(run: Run, faults: list[Fault], state: fp.State, saved: Saved, command:
         anew |= {"out": unused(out, "anew")} if saved.is_own else {}
         plain = not (run.model.endswith(".py") or saved.run.lora or command.is_demo)
         if plain and run.model == saved.run.model:
-            anew["model"] = saved.folder
+            # As weights that were read, they would get a fine-tune's rate and no balancing.
+            anew |= {"model": saved.folder, "optimizer.lr": run.optimizer.lr}
+            anew |= {f"moe.{k}": x for k in ("balance", "bias_rate") if (x := getattr(run.moe, k))}
         raise InputError(
             f"{saved.folder} is from another run: {'; '.join([*causes, misfit])}. To continue it, "
             "change that back: resume_from needs a state of the same shape. To start anew"
@@ -184,6 +187,11 @@ def naming_changes(run: Run, saved: Saved | None, command: Command) -> Iterator[
 def _way_on(
     run: Run, causes: list[str], mend: dict[str, Any], saved: Saved, command: Command
 ) -> str:
+    if saved.is_own and run.resume_from != saved.run.resume_from:  # it is that one which is meant
+        keys: dict[str, Any] = {"out": unused(Path(run.out), "again")}
+        return (
+            f"{run.out} holds another run. To take resume_from to a new one{command.changed(keys)}"
+        )
     keys = mend | {"resume_from": saved.folder, "out": unused(Path(run.out), f"from-{saved.step}")}
     if run.steps and run.steps <= saved.step:  # none would be left
         keys["steps"] = 2 * saved.step

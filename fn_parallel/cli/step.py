@@ -34,12 +34,18 @@ def model_of(run: Run, saved: Path | None = None, first: Run | None = None) -> m
 
 
 def resolved(run: Run) -> tuple[Run, models.Model]:
-    """The run as a first launch would take it, and its model, for the commands that only look."""
+    """The run as a launch would take it, and its model, for the commands that only look."""
     first = saved = None
+    own = list(checkpoint.of_run(Path(run.out).expanduser()).values())
     if run.resume_from:
         source = Path(run.resume_from).expanduser()
         saved = [source, *checkpoint.of_run(source).values()][-1]
+        saved = own[-1] if own and not source.exists() else saved
         first = resume.stored(saved, run)
+    elif own and (own[-1] / "run.yaml").exists():
+        first = resume.stored(own[-1], run)
+        same = (first.model, first.lora, first.data.path) == (run.model, run.lora, run.data.path)
+        first = first if same else None
     model = model_of(run, saved, first)
     run = resume.inherit(run, model, first, is_own=False) if first else run
     run = defaults.for_model(run, model, first)

@@ -24,6 +24,7 @@ from fn_parallel.cli.run import Run, read
 from fn_parallel.cli.step import Trainer, model_of
 from fn_parallel.core import settings
 from fn_parallel.core.errors import Failure
+from fn_parallel.core.trees import is_table
 from fn_parallel.io import checkpoint, hub
 from fn_parallel.io.tokenizer import Tokenizer
 from fn_parallel.models.model import ABOUT, default_precision
@@ -51,7 +52,7 @@ def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh, deadline: float, command: Com
     start, written = saved.step if saved else 0, replace(spec, mesh=dict(mesh.shape))
     with mesh.agree(), resume.naming_changes(run, saved, command):
         run, model = _with_model(run, saved, mesh)
-        files = _model_files(run, model)
+        files = _model_files(run, model, is_new=not (saved and saved.is_own))
         model._layouts(spec, mesh, run.precision)  # refuse a bad spec before the slow parts
         check_apart(run)
     peers.check_same(run, model, [written], mesh)
@@ -134,7 +135,7 @@ def _check(
     run, model, faults = trainer.run, trainer.model, []
     if saved and saved.is_own:
         faults = [*resume.changes(run, model, dataset.fingerprint, saved)]
-        faults += defaults.faults(run, model)
+        faults += defaults.faults(run, model, dataset) if run.steps != saved.step else []
     else:
         defaults.refuse_faults(run, model)
     if saved and (faults or not saved.is_own or run.steps != saved.step):
@@ -155,17 +156,20 @@ def _deterministic() -> Iterator[None]:
         torch.use_deterministic_algorithms(False)
 
 
-def _model_files(run: Run, model: models.Model) -> dict[str, bytes]:
+def _model_files(run: Run, model: models.Model, is_new: bool) -> dict[str, bytes]:
     """What a checkpoint needs beside its weights to be exported on its own."""
     files = model._files
     if run.tokenizer:
         tokenizer = Tokenizer(run.tokenizer)
         theirs = hub.read_files(tokenizer.folder, hub.TOKENIZER_FILES)
         is_own = theirs.items() <= files.items()  # some have tokens that the model was never given
-        if model.vocab and not is_own and tokenizer.size > model.vocab:
+        is_own = is_own or run.tokenizer == model._hf_config.get("_name_or_path")
+        dims = [dim for leaf in fp.leaves(model.params).values() for dim in leaf.dims]
+        rows = model.vocab or max((x.size for x in dims if is_table((x,))), default=0)
+        if is_new and rows and not is_own and tokenizer.size > rows:
             raise InputError(
                 f"tokenizer: {run.tokenizer} has {tokenizer.size:,} tokens, but the model has rows "
-                f"for {model.vocab:,}. Add rows first, with transformers' resize_token_embeddings."
+                f"for {rows:,}. Add rows first, with transformers' resize_token_embeddings."
             )
         files = {name: x for name, x in files.items() if name in hub.MODEL_FILES} | theirs
     files = files | ({ABOUT: json.dumps(model._about()).encode()} if model._about() else {})

@@ -90,13 +90,13 @@ def has_weights(folder: Path) -> bool:
     if (folder / SINGLE).exists() or (folder / INDEX).exists():
         return True
     for file in [*sorted(folder.iterdir()), *folder.glob(".cache/huggingface/**/*.incomplete")]:
-        if WEIGHTS.search(file.name):
+        if WEIGHTS.search(file.name) and file.suffix not in (".txt", ".jsonl", ".parquet", ".npy"):
             raise InputError(
                 f"{folder} has {file.name} but no {SINGLE} or {INDEX}. Finish any download. Only "
                 "safetensors are read, never pickles: save the model again with transformers' "
                 "save_pretrained. For fresh weights, give a folder without such files."
             )
-    if folder.resolve().parent.name == "snapshots":
+    if folder.resolve().match("models--*/snapshots/*"):
         raise InputError(
             f"{folder} is a download without its weights. Give the hub id, or for fresh weights "
             "a copy of the folder."

@@ -111,6 +111,11 @@ class Dataset:
         found = zip(self._firsts, self._idle, strict=False)
         return {row for first, idle in found for row in (first + idle).tolist()}
 
+    def _shares_rows(self) -> bool:
+        """Whether any row holds more than one document."""
+        sources = zip(self._rows, self._mix[0], strict=True)
+        return any(len(list(x.pieces(row))) > 1 for x, size in sources for row in range(size))
+
     def take(self, rows: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The ids, labels and positions of some rows, and which of their tokens are real."""
         shape, count = (len(rows), self.seq_len), np.arange(self.seq_len)

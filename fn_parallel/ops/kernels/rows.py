@@ -97,7 +97,7 @@ def _sum_rows(
     total = tl.zeros([BLOCK], tl.float32)
     for k in tl.static_range(K):
         slot = tl.load(slots + t * K + k).to(tl.int64)
-        total += tl.load(x + slot * D + d, (slot < length) & (d < D), 0.0).to(tl.float32)
+        total += tl.load(x + slot * D + d, d < tl.where(slot < length, D, 0), 0.0).to(tl.float32)
     tl.store(out + t * D + d, total, d < D)
 
 

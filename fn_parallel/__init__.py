@@ -17,6 +17,7 @@ from fn_parallel.core.trees import leaves, node, tree_map
 from fn_parallel.engine.blocks import gather, scan
 from fn_parallel.engine.donation import donate
 from fn_parallel.engine.grad import evaluate, value_and_grad
+from fn_parallel.engine.jit import jit
 from fn_parallel.engine.norm import global_norm
 from fn_parallel.engine.transforms import grad, vjp
 from fn_parallel.io import data
@@ -43,6 +44,7 @@ __all__ = [
     "global_norm",
     "grad",
     "initialize",
+    "jit",
     "key",
     "leaves",
     "load",

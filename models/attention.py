@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fn_parallel import Axes, Sharded, all_gather, fold_in, ops, psum, reduce_scatter
-from fn_parallel.core import fast
+from fn_parallel.core import recording
 from fn_parallel.models.config import Config
 from fn_parallel.models.context import Context, Place
 from fn_parallel.models.layers import affine, biased, norm
@@ -49,7 +49,7 @@ def attention(
 @torch.compiler.disable
 def _at_columns(angles: tuple[Tensor, Tensor], at: Context, joined: Axes) -> Angles:
     columns_S = at.sequence.columns(at.positions_BS.shape[1], joined)
-    columns_S = fast.to_device(columns_S, angles[0].device)
+    columns_S = recording.to_device(columns_S, angles[0].device)
     return angles[0][:, columns_S], angles[1][:, columns_S]
 
 

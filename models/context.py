@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fn_parallel import Axes, Batch, fold_in
-from fn_parallel.core import fast, keys
+from fn_parallel.core import keys, recording
 from fn_parallel.core.sequence import Sequence
 from fn_parallel.models.config import Config
 from fn_parallel.ops.cache import Cache
@@ -16,7 +16,7 @@ from fn_parallel.ops.cache import Cache
 class Context:
     """This rank's T tokens: `columns_S` of each of its rows."""
 
-    positions_BS: Tensor  # of whole rows, on the host
+    positions_BS: Tensor  # of whole rows, left where the batch has them
     columns_S: Tensor
     angles: tuple[Tensor, Tensor] | None  # RoPE's cosines and sines, for whole rows
     real_T: Tensor
@@ -38,8 +38,8 @@ def context_of(c: Config, batch: Batch, dtype: torch.dtype, balancing: bool) -> 
     positions_BS, angles = sequence.pad(batch.host("positions"), 1), None
     if c.rope:
         size = c.latent.rotary_dim if c.latent else c.head_dim
-        angles = c.rope.tables(fast.to_device(positions_BS, device), size, dtype)
-    columns_S = fast.to_device(sequence.columns(positions_BS.shape[1]), device)
+        angles = c.rope.tables(recording.to_device(positions_BS, device), size, dtype)
+    columns_S = recording.to_device(sequence.columns(positions_BS.shape[1]), device)
     real_T, axes = own(batch, "real", False), batch.axes | sequence.axes
     return Context(positions_BS, columns_S, angles, real_T, sequence, axes, balancing)
 
@@ -51,7 +51,7 @@ def sequence_of(batch: Batch) -> Sequence:
 def own(batch: Batch, name: str, fill: int) -> Tensor:
     """An array's values at this rank's tokens, with `fill` where a row was padded to split it."""
     x_BS = sequence_of(batch).own(batch.host(name), fill)
-    return fast.to_device(x_BS, batch.axes.mesh.device).flatten()
+    return recording.to_device(x_BS, batch.axes.mesh.device).flatten()
 
 
 def row_keys(c: Config, batch: Batch, key: Tensor | None) -> list[Tensor | None]:
@@ -61,7 +61,7 @@ def row_keys(c: Config, batch: Batch, key: Tensor | None) -> list[Tensor | None]
     rows = batch.axes.span(len(batch))
     keys_B = fold_in(key, batch.first_row + torch.arange(rows.start, rows.stop))
     keys_LB = fold_in(keys_B, torch.arange(c.layers + 1)[:, None])
-    return list(fast.to_device(keys_LB, batch.axes.mesh.device))
+    return list(recording.to_device(keys_LB, batch.axes.mesh.device))
 
 
 def dropout(x_TD: Tensor, rate: float, keys_B: Tensor | None, use: int, at: Context) -> Tensor:

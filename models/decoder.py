@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fn_parallel import Batch, InputError, Sharded, gather, ops, psum, scan
+from fn_parallel import Batch, Sharded, gather, ops, psum, scan
 from fn_parallel.core import fast
 from fn_parallel.core.batch import IGNORE
+from fn_parallel.io.batch import counts
 from fn_parallel.models.attention import attention
 from fn_parallel.models.config import Config
 from fn_parallel.models.context import (
@@ -89,13 +90,12 @@ def loss(
         loads = [none_E if routing is None else routing.load_BE.sum(0) for routing in sparse]
         aux["expert_load"] = psum(torch.stack(loads), positions)
     if balancing:
-        if not batch.real_tokens or not batch.targets:
-            raise InputError("balancing needs a step with targets, from `fp.data.batch`.")
+        targets, real_tokens = counts(batch, total)
         here = [routing for routing in routings if routing is not None]
         terms = penalties(here, b.balance_over, batch) if here else total.new_zeros(2)
-        terms = terms / batch.real_tokens
+        terms = terms / real_tokens
         # The objective is the total over the step's targets, and the terms are means already.
-        parts = psum(torch.cat([total[None] / batch.targets, terms]), positions)
+        parts = psum(torch.cat([total[None] / targets, terms]), positions)
         aux |= dict(zip(["cross_entropy", "balance_loss", "z_loss"], parts, strict=True))
-        total = total + (b.balance * terms[0] + b.z_loss * terms[1]) * batch.targets
+        total = total + (b.balance * terms[0] + b.z_loss * terms[1]) * targets
     return total, count, aux

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fn_parallel import Axes, Batch, InputError, all_gather, fold_in, gather, ops, uniform
-from fn_parallel.core import fast, transfers
+from fn_parallel.core import recording, transfers
 from fn_parallel.engine.workspace import Slot
 from fn_parallel.models import decoder
 from fn_parallel.models.config import Config
@@ -67,7 +67,9 @@ def generate(
     tokens_BS = torch.nn.utils.rnn.pad_sequence([torch.tensor(x) for x in prompts], True)
     positions_BS = torch.arange(tokens_BS.shape[1]).repeat(len(prompts), 1)
     caches = [Cache(tokens_BS.shape[1] + limit) for _ in p.layers]
-    keys_B1 = fast.to_device(fold_in(key, torch.arange(mine.start, mine.stop))[:, None], device)
+    keys_B1 = recording.to_device(
+        fold_in(key, torch.arange(mine.start, mine.stop))[:, None], device
+    )
     results: list[list[int]] = [[] for _ in prompts]
     while going := [
         i for i, x in enumerate(results) if len(x) < limit and not (x and x[-1] in stop)

@@ -15,6 +15,7 @@ from fn_parallel.core import fast
 from fn_parallel.core.trees import Tree, hidden_matrices, is_table, select, with_leaves
 from fn_parallel.models import peft
 from fn_parallel.models.config import Routers
+from fn_parallel.models.flops import Flops
 from fn_parallel.models.model import Model, Scope, Wholes, drawn
 from fn_parallel.models.probe import Reach
 from fn_parallel.models.transformer import Transformer
@@ -147,6 +148,9 @@ class Lora(Model):
     def _export_dtype(self, precision: torch.dtype) -> torch.dtype:
         """In 16 bits, most of what the adapters add would be rounded away."""
         return fast.wide(super()._export_dtype(precision))
+
+    def _flops(self, params: Tree) -> Flops | None:
+        return self._base._flops(params)
 
     def _narrower(self) -> Model | None:
         base = self._base._narrower()

@@ -22,6 +22,7 @@ from fn_parallel.io import checkpoint
 from fn_parallel.io.hub import CONSTANTS
 from fn_parallel.models import probe, weights
 from fn_parallel.models.config import Routers
+from fn_parallel.models.flops import Flops
 from fn_parallel.models.read_only import read_only
 
 PRECISIONS = {
@@ -199,6 +200,10 @@ class Model:
     def _has_experts(self) -> bool:
         """As far as is known, and unless its own loss sees to their balance."""
         return self._routers() is not None
+
+    def _flops(self, params: Tree) -> Flops | None:
+        """None for a model whose arithmetic is not known."""
+        return None
 
     def _narrower(self) -> "Model | None":
         """A fresh model with the same leaves and smaller widths, if there is one."""

@@ -17,7 +17,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import fn_parallel as fp
 from fn_parallel import Batch, InputError, Mesh, Sharded
-from fn_parallel.core import fast
+from fn_parallel.core import fast, recording
+from fn_parallel.core.batch import IGNORE
 from fn_parallel.core.trees import Tree
 from fn_parallel.engine.blocks import aside
 from fn_parallel.engine.written_out import written_out
@@ -157,8 +158,7 @@ class Module(Model):
 
     def loss(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Any:
         self._hooks.check()
-        if self.vocab:
-            check_ids(batch.arrays, self.vocab)
+        batch = self._checked(batch)
         rows, mesh = batch.axes.span(len(batch)), batch.axes.mesh
         self._check_rows(batch)
         run = partial(self._run, self._copies, params, key is not None)
@@ -174,9 +174,8 @@ class Module(Model):
             # Few modules take an empty batch, and this rank must still join the gathers.
             row = rows[i] if i < len(rows) else 0
             mine = batch if shared is None and rows else alone(row)
-            step_key = fp.key(0) if key is None else key
-            with module_draws.for_row(step_key, batch.first_row + row, shared or [], mesh.device):
-                several = shared is None and turns > 1
+            with module_draws.for_row(key, batch.first_row + row, shared, mesh.device):
+                several = shared is None and turns > 1 and not recording.current()
                 with module_draws.drawing_nothing(batch) if several else nullcontext():
                     result = run(mine)
             return result if i < len(rows) else pytree.tree_map_only(NUMBERS, _zero, result)
@@ -212,9 +211,19 @@ class Module(Model):
 
     def _by_row(self, params: Tree, batch: Batch, key: Tensor | None = None) -> bool:
         """For `value_and_grad`: whether the loss takes a rank's rows one at a time."""
-        if self.vocab:
-            check_ids(batch.arrays, self.vocab)
-        return self._shared_draws(params, batch, key is not None) is not None
+        return self._shared_draws(params, self._checked(batch), key is not None) is not None
+
+    def _checked(self, batch: Batch) -> Batch:
+        """Under `jit` a bad id is refused after the step, so no kernel may index with it."""
+        if not self.vocab:
+            return batch
+        check_ids(batch.arrays, self.vocab)
+        safe = {
+            name: torch.where((x >= 0) & (x < self.vocab), x, instead)
+            for name, instead in (("tokens", 0), ("targets", IGNORE))
+            if recording.current() and (x := batch.arrays.get(name)) is not None
+        }
+        return replace(batch, arrays={**batch.arrays, **safe})
 
     def _shared_draws(self, params: Tree, batch: Batch, training: bool) -> list[Site] | None:
         if batch.axes.mesh.device.type == "meta":  # a plan would count the trial's work
@@ -223,7 +232,7 @@ class Module(Model):
         if training not in tried and len(batch):
             run = partial(self._run, self._copies.unused(), params)
             dtype = min((x.layout.dtype for x in params.values()), key=lambda d: d.itemsize)
-            with aside(params):
+            with recording.outside(), aside(params):
                 tried[training] = module_draws.shared_draws(run, training, batch, dtype)
         return tried.get(training)
 

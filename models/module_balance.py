@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fn_parallel import Batch, InputError
 from fn_parallel.core import fast
+from fn_parallel.io.batch import counts
 from fn_parallel.models.config import Routers
 from fn_parallel.models.moe import Balancing, Routing, penalties
 
@@ -69,14 +70,13 @@ def statistics(logits: Sequence[Tensor], top_k: int, batch: Batch) -> dict[str, 
 
 def balanced(result: Any, b: Balancing, by_row: bool, batch: Batch) -> Any:
     """A cross-entropy and its `statistics`, as a built-in model's loss. All ranks must call it."""
-    if not batch.real_tokens or not batch.targets:
-        raise InputError("balancing needs a step with targets, from `fp.data.batch`.")
     total, count, found = result
+    targets, real_tokens = counts(batch, total)
     terms = found["by_row"]
     if b.balance_over == "micro_batch" and not by_row:
         routing = Routing(found["expert_load"].sum(0)[None], found["shares"][None], terms[1])
         terms = penalties([routing], "micro_batch", replace(batch, sequence=None))
-    balance, z = terms / batch.real_tokens
-    aux = {"cross_entropy": total / batch.targets, "balance_loss": balance, "z_loss": z}
+    balance, z = terms / real_tokens
+    aux = {"cross_entropy": total / targets, "balance_loss": balance, "z_loss": z}
     aux["expert_load"] = found["expert_load"]
-    return total + (b.balance * balance + b.z_loss * z) * batch.targets, count, aux
+    return total + (b.balance * balance + b.z_loss * z) * targets, count, aux

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 
 import fn_parallel as fp
 from fn_parallel import InputError, Sharded
-from fn_parallel.core import fast
+from fn_parallel.core import fast, recording
 from fn_parallel.core.trees import Tree, block_of
 from fn_parallel.engine.blocks import run_block
 from fn_parallel.models.module_copies import Copies
@@ -27,7 +27,8 @@ def call(
 ) -> Any:
     """`leaves` has a leaf for each float in the state dict. The module keeps its other buffers."""
     dtype = min((leaf.layout.dtype for leaf in leaves.values()), key=lambda d: d.itemsize)
-    module = copies.for_use(training, dtype, device)
+    with recording.unwatched():
+        module = copies.for_use(training, dtype, device)
     others = {
         name: x.to(device, dtype if dtype.itemsize == 8 and x.is_floating_point() else x.dtype)
         for name, x in module.named_buffers()
@@ -135,7 +136,8 @@ def _apply(module: nn.Module, leaves: Tree, others: Tree, args: Any, kwargs: Any
     for name, (x, version, values) in before.items():
         # A write through `.data` leaves the version alone.
         blind = x.is_meta or x.layout != torch.strided or fast.transformed()
-        same = blind or x.allclose(values, 0, 0, equal_nan=True)
+        with recording.unwatched():
+            same = blind or recording.capturing() or x.allclose(values, 0, 0, equal_nan=True)
         if tensors[name] is not x or x._version != version or not same:
             raise InputError(
                 f"the module changes its buffer {name} as it runs, so its ranks would drift apart. "

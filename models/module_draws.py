@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 import fn_parallel as fp
 from fn_parallel import Batch, InputError
+from fn_parallel.core import recording
 
 Site = tuple[Any, str, int]  # an operator, and the file and line that called it
 Run = Callable[[bool, Batch], tuple[Tensor, Any, Any]]  # a loss, in training mode or not
@@ -95,8 +96,15 @@ class Trial(TorchDispatchMode):
 
 
 @contextmanager
-def for_row(key: Tensor, row: int, shared: list[Site], device: torch.device) -> Iterator[None]:
+def for_row(
+    key: Tensor | None, row: int, shared: list[Site] | None, device: torch.device
+) -> Iterator[None]:
     """Within this, draws are those of the row with this number in its step."""
+    if recording.current() and shared is None:  # it could only begin to draw by reading a value
+        yield
+        return
+    recording.unrecordable("calls a module that draws random numbers, which the host must seed.")
+    key = fp.key(0) if key is None else key
     mode = _Sharing(int(fp.fold_in(key, "shared")), shared, device, Counter()) if shared else None
     with _seeded(int(fp.fold_in(key, row)), device), mode or nullcontext():
         yield

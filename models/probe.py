@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 import fn_parallel as fp
-from fn_parallel import Batch, InputError, Mesh, Sharded, Spec
-from fn_parallel.core import fast
+from fn_parallel import Batch, Mesh, Sharded, Spec
+from fn_parallel.core import recording
 from fn_parallel.core.batch import IGNORE
 from fn_parallel.core.trees import Tree, with_leaves
 
@@ -54,13 +54,14 @@ class Reach(NamedTuple):
         arrays = [batch.arrays.get(name) for name in ("tokens", "targets", "positions")]
         if any(x is None or x.is_meta for x in arrays):
             return
-        tokens, targets, positions = (fast.peek(x) for x in arrays if x is not None)
+        tokens, targets, positions = (x for x in arrays if x is not None)
         learnt = targets[..., :-1] != IGNORE
-        if self.later_tokens and learnt.any():
-            if ((targets[..., :-1] == tokens[..., 1:]) | ~learnt).all():
-                raise InputError(SEES_TARGETS)
-        elif self.other_documents and not positions[..., 1:].all():
-            raise InputError(f"{MIXES}. Give it one to a row, with pack=False.")
+        if self.later_tokens:
+            next_token = ((targets[..., :-1] == tokens[..., 1:]) | ~learnt).all()
+            recording.refuse(learnt.any() & next_token, SEES_TARGETS)
+        if self.other_documents:
+            packed = ~positions[..., 1:].all() & ~(learnt.any() & bool(self.later_tokens))
+            recording.refuse(packed, f"{MIXES}. Give it one to a row, with pack=False.")
 
 
 def reach(model: "Model", length: int = 0) -> Reach:

@@ -7,7 +7,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from fn_parallel.core import fast
+from fn_parallel.core import fast, recording
 from fn_parallel.core.errors import InputError
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -42,7 +42,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         """The cosine and sine of each pair's angle at each position."""
         # At least float32: bf16 cannot tell position 257 from 256.
         frequencies_R = self._frequencies(head_dim).to(fast.wide(dtype))
-        angles = positions[..., None] * fast.to_device(frequencies_R, positions.device)
+        angles = positions[..., None] * recording.to_device(frequencies_R, positions.device)
         if (gain := self._gain()) == 1:
             return angles.cos(), angles.sin()
         return angles.cos() * gain, angles.sin() * gain

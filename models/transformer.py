@@ -6,15 +6,16 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import fn_parallel as fp
 from fn_parallel import Batch, InputError, Spec
-from fn_parallel.core import fast
+from fn_parallel.core import recording
 from fn_parallel.core.trees import with_leaves
 from fn_parallel.io.batch import check_ids
-from fn_parallel.models import decoder, families, generation, weights
+from fn_parallel.models import decoder, families, flops, generation, weights
 from fn_parallel.models.config import Config, Routers
 from fn_parallel.models.family import Family
 from fn_parallel.models.model import Model, Scope, Wholes
@@ -102,17 +103,25 @@ class Transformer(Model):
     def _check(self, arrays: Mapping[str, Tensor]) -> None:
         check_ids(arrays, self._config.vocab)
         table = self._config.learned_positions
-        if table and (last := fast.peek(arrays["positions"]).max(initial=0)) >= table:
-            raise InputError(
-                f"the model has {table} learned positions, too few for {last + 1} tokens. "
-                "Use shorter rows."
-            )
+
+        def judge(last: np.ndarray) -> None:
+            if last.max() >= table:
+                raise InputError(
+                    f"the model has {table} learned positions, too few for {last.max() + 1} "
+                    "tokens. Use shorter rows."
+                )
+
+        if table and arrays["positions"].numel():
+            recording.check(judge, arrays["positions"].amax())
 
     def _reach(self, length: int = 0) -> Reach:
         return Reach(later_tokens=False, other_documents=False)
 
     def _routers(self) -> Routers | None:
         return self._family.routers(experts) if (experts := self._config.experts) else None
+
+    def _flops(self, params: Any) -> flops.Flops:
+        return flops.counter(self._config, params)
 
     def _narrower(self) -> Model | None:
         widths = {key: getattr(self._family, key, None) or 0 for key in WIDTHS}

@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from fn_parallel.core.trees import Tree, tree_map
+from fn_parallel.core import numbers
+from fn_parallel.core.trees import Tree
+from fn_parallel.engine.fusion import chosen, zeros_unless
 from fn_parallel.engine.norm import global_norm
 from fn_parallel.optim.transforms import Transformation
 
@@ -22,15 +24,19 @@ def with_loss_scale(
     """Skip a step whose gradient overflowed, and halve the scale; double it every `interval`.
 
     Pass the state's `scale` to `value_and_grad` as `loss_scale`. The test is on the global norm,
-    so all ranks skip or none. It makes the host wait for the gradient.
+    so all ranks skip or none. Outside `fp.jit`, it makes the host wait for the gradient.
     """
 
     def update(grads: Tree, state: ScaleState, params: Tree) -> tuple[Tree, ScaleState]:
-        if not global_norm(grads).isfinite():
-            zeros = tree_map(lambda x: x.new_zeros(()).expand(x.shape), params)
-            return zeros, ScaleState(state.scale / 2, 0, True, state.inner)
+        norm = global_norm(grads)
+        finite, skipped = numbers.read(norm.isfinite()), numbers.read(~norm.isfinite())
         updates, kept = inner.update(grads, state.inner, params)
-        grow, good_steps = divmod(state.good_steps + 1, interval)
-        return updates, ScaleState(min(state.scale * 2**grow, MAX_SCALE), good_steps, False, kept)
+        good_steps = numbers.where(finite, (state.good_steps + 1) % interval, 0)
+        scale = state.scale * numbers.where(finite, numbers.where(good_steps == 0, 2.0, 1.0), 0.5)
+        scale = numbers.where(scale > MAX_SCALE, MAX_SCALE, scale)
+        after = ScaleState(scale, good_steps, skipped, chosen(finite, kept, state.inner))
+        return zeros_unless(finite, updates), after
 
-    return Transformation(lambda params: ScaleState(initial, 0, False, inner.init(params)), update)
+    return Transformation(
+        lambda params: ScaleState(float(initial), 0, False, inner.init(params)), update
+    )

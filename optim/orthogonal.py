@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fn_parallel.core import fast
 from fn_parallel.core.collectives import all_gather, all_to_all
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Layout, Sharded, as_sharded, mesh_of
@@ -58,31 +59,41 @@ def muon(
         alike: dict[Layout, list[str]] = {}
         for path in state.velocity:
             alike.setdefault(as_sharded(weights[path], mesh).layout, []).append(path)
+        decay = {flag: -rate * weight_decay * flag for flag in (False, True)}
         for layout, paths in alike.items():
-            size = -rate * 0.2 * max(layout.shape[-2:]) ** 0.5
+            scalars = momentum, -rate * 0.2 * max(layout.shape[-2:]) ** 0.5, decay[layout.decay]
+            rule = _nesterov_in_bf16 if layout.dtype.itemsize == 2 else _nesterov
             for some in _rounds(paths, layout):
-                ahead = []
-                for path in some:
-                    operands = named[path], state.velocity[path]
-                    x, velocity[path] = elementwise(_nesterov, operands, momentum, results=2)
-                    ahead.append(as_sharded(x, mesh).local)
-                for path, x in zip(some, _orthogonalised(ahead, layout), strict=True):
+                moving = {path: (named[path], state.velocity[path]) for path in some}
+                ahead = [elementwise(rule, both, momentum)[0] for both in moving.values()]
+                steps = _orthogonalised([as_sharded(x, mesh).local for x in ahead], layout)
+                del ahead
+                for path, x in zip(some, steps, strict=True):
                     step = Sharded(x, layout) if isinstance(weights[path], Sharded) else x
-                    decay = -rate * weight_decay * layout.decay
-                    (updates[path],) = elementwise(_descend, (weights[path], step), size, decay)
+                    operands = *moving[path], weights[path], step
+                    results = elementwise(_descend, operands, *scalars, results=2)
+                    updates[path], velocity[path] = results
         velocity = {path: velocity[path] for path in state.velocity}
         return with_leaves(grads, updates), MuonState(velocity, adam)
 
     return Transformation(init, update)
 
 
-def _nesterov(grad: Tensor, velocity: Tensor, momentum: Any) -> tuple[Tensor, Tensor]:
-    velocity = velocity.lerp(grad, 1 - momentum)
-    return grad.lerp(velocity, momentum), velocity
+def _nesterov(grad: Tensor, velocity: Tensor, momentum: Any) -> tuple[Tensor]:
+    return (grad.lerp(velocity.lerp(grad, 1 - momentum), momentum),)
 
 
-def _descend(weight: Tensor, step: Tensor, size: Any, decay: Any) -> tuple[Tensor]:
-    return (weight * decay + step.to(weight.dtype) * size,)
+def _nesterov_in_bf16(grad: Tensor, velocity: Tensor, momentum: Any) -> tuple[Tensor]:
+    """The iteration is bf16's in 16 bits: fp16 could not hold a small gradient."""
+    return (_nesterov(grad, velocity, momentum)[0].bfloat16(),)
+
+
+def _descend(
+    grad: Tensor, velocity: Tensor, weight: Tensor, step: Tensor, *numbers: Any
+) -> tuple[Tensor, Tensor]:
+    """The velocity is made again here, so that it can take the old one's memory."""
+    momentum, size, decay = numbers
+    return weight * decay + step.to(weight.dtype) * size, velocity.lerp(grad, 1 - momentum)
 
 
 def _rounds(paths: list[str], layout: Layout) -> list[list[str]]:
@@ -96,9 +107,8 @@ def _orthogonalised(parts: list[Tensor], layout: Layout) -> list[Tensor]:
     """Ranks trade their parts of all the matrices for the whole of a few, and back."""
     if not layout.held:
         return parts
-    # The iteration is bf16's in 16 bits: fp16 could not hold a small gradient.
-    dtype = torch.bfloat16 if layout.dtype.itemsize == 2 else layout.dtype
-    x = torch.stack([part.to(layout.mesh.device, dtype) for part in parts]).flatten(0, -3)
+    moved = [part.to(layout.mesh.device) for part in parts]
+    x = (torch.stack(moved) if moved[1:] else moved[0][None]).flatten(0, -3)
     rank, at = len(layout.dims), layout.stored_dim
     cuts = [(layout.stored, at, layout.gathered.local_shape[at], 1)]
     cuts += [(layout.split[i], i, dim.size, dim.unit) for i, dim in enumerate(layout.dims)]
@@ -132,9 +142,27 @@ def _once(copies: Axes, x: Tensor) -> Tensor:
 def newton_schulz(x_NOI: Tensor) -> Tensor:
     """Each matrix with its singular values brought near to 1."""
     (a, b, c), tall = QUINTIC, x_NOI.shape[1] > x_NOI.shape[2]
+    if fast.applies(x_NOI):
+        return _in_fewer_passes(x_NOI)
     x = x_NOI.mT if tall else x_NOI
-    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
+    x = _normalised(x)
     for _ in range(ROUNDS):
         gram = x @ x.mT
         x = x.baddbmm(gram.baddbmm(gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
+
+
+def _in_fewer_passes(x_NOI: Tensor) -> Tensor:
+    """The same with `a` on the small matrix's diagonal, so that the large one is never copied."""
+    (a, b, c), tall = QUINTIC, x_NOI.shape[1] > x_NOI.shape[2]
+    x = _normalised(x_NOI)
+    for _ in range(ROUNDS):
+        gram = x.mT @ x if tall else x @ x.mT
+        factor = gram.baddbmm(gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        x = x @ factor if tall else factor @ x
+    return x
+
+
+def _normalised(x_NOI: Tensor) -> Tensor:
+    return x_NOI / torch.linalg.vector_norm(x_NOI, dim=(1, 2), keepdim=True).clamp(min=1e-7)

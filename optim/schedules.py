@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from fn_parallel.core.errors import InputError
+from fn_parallel.core.numbers import cos, where
 
 Schedule = Callable[[int], float]
 Kind = Literal["constant", "cosine", "linear", "wsd"]
@@ -31,13 +32,13 @@ def schedule(
     end = decay_until or 0
     start = end - (end / 5 if decay_steps is None else decay_steps) if kind == "wsd" else warmup
 
-    def rate(step: int) -> float:
-        if step <= warmup:
-            return lr * step / warmup
-        if kind == "constant" or step <= start:
-            return lr
-        fallen = 1.0 if step >= end else (step - start) / (end - start)
-        left = (1 + math.cos(math.pi * fallen)) / 2 if kind == "cosine" else 1 - fallen
-        return min_lr + (lr - min_lr) * left
+    def rate(step: Any) -> Any:
+        # With no branch on the step, which under `fp.jit` is on the device.
+        held = lr
+        if kind != "constant":
+            fallen = where(step >= end, 1.0, (step - start) / (end - start or 1))
+            left = (1 + cos(math.pi * fallen)) / 2 if kind == "cosine" else 1 - fallen
+            held = where(step <= start, lr, min_lr + (lr - min_lr) * left)
+        return where(step <= warmup, lr * step / warmup, held) if warmup else held
 
     return rate

@@ -1,5 +1,6 @@
 """Clipping, AdamW and SGD, with the numbers of `torch.optim`. Frozen leaves pass through."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.params import zeros_like
 from fn_parallel.core.trees import Tree, leaves, select, with_leaves
-from fn_parallel.engine.fusion import added, elementwise, pending, scaled
+from fn_parallel.engine.fusion import CPU_PIECE, added, elementwise, pending, scaled
 from fn_parallel.engine.norm import global_norm
 from fn_parallel.optim.schedules import Schedule
 
@@ -84,11 +85,12 @@ def adamw(
         debias = (1 - betas[1] ** step) ** 0.5
         numbers = 1 - betas[0], 1 - betas[1], eps * debias
         size = -rate * debias / (1 - betas[0] ** step)
+        decay = {flag: -rate * weight_decay * flag for flag in (False, True)}
         updates, mu, nu = {}, {}, {}
         for path, grad in trainable(grads).items():
             operands = grad, state.mu[path], state.nu[path], weights[path]
-            decay = -rate * weight_decay * _decays(weights[path])
-            results = elementwise(_adamw, operands, *numbers, size, decay, results=3)
+            scalars = *numbers, size, decay[_decays(weights[path])]
+            results = elementwise(_adamw, operands, *scalars, results=3)
             updates[path], mu[path], nu[path] = results
         return with_leaves(grads, updates), AdamState(step, mu, nu)
 
@@ -105,20 +107,26 @@ def _adamw(
     return torch.addcdiv(weight * decay, mu * size, root + eps), mu, nu
 
 
-def _adamw_in_place(grad: Tensor, mu: Tensor, nu: Tensor, weight: Tensor, *numbers: Any) -> None:
-    mu_rate, nu_rate, eps, size, decay = numbers
-    # A step with no bias left to correct: the numbers have done that.
+@torch.library.custom_op("fn_parallel::adamw_", mutates_args=("mu", "nu", "weight"))
+def _adamw_in_place(
+    grad: Tensor, factors: Tensor, mu: Tensor, nu: Tensor, weight: Tensor, numbers: Tensor
+) -> None:
+    """`_adamw` of the gradient times its factors, with torch's fused kernel for the host."""
+    factor, (mu_rate, nu_rate, eps, size, decay) = math.prod(factors.tolist()), numbers.tolist()
+    # `size` and `eps` already include Adam's bias correction. A huge step count turns torch's off.
     late = [torch.tensor(1e30, device=weight.device)]
-    torch._fused_adamw_(
-        *([weight], [grad], [mu], [nu], [], late),
-        lr=-size,
-        beta1=1 - mu_rate,
-        beta2=1 - nu_rate,
-        weight_decay=size and decay / size,
-        eps=eps,
-        amsgrad=False,
-        maximize=False,
-    )
+    pieces = [x.flatten().split(CPU_PIECE) for x in (grad, mu, nu, weight)]
+    for g, m, n, w in zip(*pieces, strict=True):
+        torch._fused_adamw_(
+            *([w], [g.to(w.dtype) * factor], [m], [n], [], late),
+            lr=-size,
+            beta1=1 - mu_rate,
+            beta2=1 - nu_rate,
+            weight_decay=size and decay / size,
+            eps=eps,
+            amsgrad=False,
+            maximize=False,
+        )
 
 
 vars(_adamw)["in_place"] = _adamw_in_place
@@ -130,10 +138,11 @@ def sgd(lr: float | Schedule, momentum: float = 0.0, weight_decay: float = 0.0) 
 
     def update(grads: Tree, state: SgdState, params: Tree) -> tuple[Tree, SgdState]:
         step, weights = state.step + 1, leaves(params)
-        rate = lr(step) if callable(lr) else lr
+        size = -(lr(step) if callable(lr) else lr)
+        decay = {flag: weight_decay * flag for flag in (False, True)}
         updates, velocity = {}, {}
         for path, grad in trainable(grads).items():
-            numbers = -rate, weight_decay * _decays(weights[path])
+            numbers = size, decay[_decays(weights[path])]
             if heavy:
                 operands = grad, state.velocity[path], weights[path]
                 results = elementwise(_momentum, operands, *numbers, momentum, results=2)
@@ -161,7 +170,7 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
     for path, weight in trainable(params).items():
         new[path] = added(weight, named[path])
         if pending(new[path]) and weight.donated:
-            resident = weight.layout.offload != "all"
+            resident = weight.layout.offload == "optimizer"
             new[path].value.working_dtype = weight.layout.dtype if resident else None
         elif pending(new[path]):
             new[path].value = new[path].local

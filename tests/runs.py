@@ -24,7 +24,7 @@ moe: {{balance: 0.01, balance_over: sequence, z_loss: 0.001}}
 checkpoint: {{every: 2}}
 out: {folder}/out
 """
-TIMES = "seconds", "tokens_per_second"
+TIMES = "seconds", "tokens_per_second", "real_tokens_per_second", "tflops", "expert_room"
 
 
 def write(folder, model):

@@ -208,7 +208,7 @@ def test_fused_attention(shape, kind):
 
     def twin(*qkv):
         with mock.patch.object(fast, "wide", lambda dtype: dtype):  # or it would be in float32
-            return masked.partial(*qkv, mask.sight(masked.HOST))[0]
+            return masked.partial(*qkv, mask.sight(torch.device("cpu")))[0]
 
     assert_as_accurate(
         lambda *qkv: attention.attend(*qkv, mask),

@@ -38,7 +38,7 @@ def stopped(tmp_path, monkeypatch):
 
 def assert_unbroken(out, first=1):
     for line, expected in zip(metrics(Path(out)), UNBROKEN[first - 1 :], strict=True):
-        assert line.keys() == expected.keys()
+        assert line.keys() >= expected.keys()
         for key in ("step", "loss", "grad_norm", "lr", "tokens"):
             assert line[key] == pytest.approx(expected[key], rel=1e-10)
 

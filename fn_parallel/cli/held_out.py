@@ -58,7 +58,7 @@ def evaluator(trainer: Trainer, spec: fp.Spec, mesh: fp.Mesh) -> Callable[[Any],
                 yield batch
 
     def evaluate(params: Any) -> float:
-        means = [(trainer.evaluate(params, batch), batch.targets or 0) for batch in batches()]
+        means = [(trainer.evaluate(params, x)[0], int(x.targets or 0)) for x in batches()]
         return sum(float(mean) * count for mean, count in means) / sum(n for _, n in means)
 
     if next(batches(), None) is None:

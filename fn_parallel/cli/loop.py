@@ -30,7 +30,8 @@ class Diverged(Failure):
 class Reading:
     """A step's metrics and the moment when they were ready, without waiting for later GPU work."""
 
-    def __init__(self, metrics: dict[str, Any], device: torch.device) -> None:
+    def __init__(self, metrics: dict[str, Any], device: torch.device, work: Any = ()) -> None:
+        self.work = dict(work)  # the amounts that are reported as rates
         self.metrics = {
             name: x.to("cpu", non_blocking=True, copy=True) if isinstance(x, Tensor) else x
             for name, x in metrics.items()
@@ -47,7 +48,7 @@ class Reading:
             self.event.synchronize()
             seconds = earlier.event.elapsed_time(self.event) / 1000
         plain = {k: x.tolist() if isinstance(x, Tensor) else x for k, x in self.metrics.items()}
-        return plain | {"seconds": seconds}
+        return plain | {"seconds": seconds} | {name: x / seconds for name, x in self.work.items()}
 
 
 def loop(
@@ -68,6 +69,7 @@ def loop(
     held = [x.local.nbytes for x in fp.leaves(state).values() if isinstance(x, fp.Sharded)]
     clock, lag = stop.Clock(deadline, sum(held)), LAG.get(mesh.device.type, 0)
     checkpoint.reserve(state)
+    flops = trainer.model._flops(state.params)
     queued: list[Reading] = []
     previous = Reading({}, mesh.device)
     with ExitStack() as stack:
@@ -76,8 +78,14 @@ def loop(
             log = stack.enter_context(closing(Log(Path(run.out), state.step, run.tensorboard)))
             show = stack.enter_context(progress(state.step, run.steps))
         while True:
-            state, metrics = trainer.step(state, next(batches))
-            queued.append(Reading({"step": state.step} | metrics, mesh.device))
+            state, metrics = trainer.step(state, batch := next(batches))
+            if room := trainer.step.expert_room:
+                metrics["expert_room"] = room
+            work: dict[str, Any] = {"tokens_per_second": run.batch * run.data.seq_len}
+            work["real_tokens_per_second"] = batch.real_tokens
+            if flops:
+                work["tflops"] = flops(batch.arrays["positions"]) / 1e12 / mesh.size
+            queued.append(Reading({"step": state.step} | metrics, mesh.device, work))
             saver.poll()
             mine = caught[0] if caught else "time_limit" if clock.is_up() else None
             cause = next(filter(None, mesh.exchange(mine)), None)  # between hosts alone
@@ -94,7 +102,6 @@ def loop(
                         "step {step} diverged: loss {loss}, gradient norm {grad_norm}. "
                         "It was not saved.".format(**line)
                     )
-                line["tokens_per_second"] = run.batch * run.data.seq_len / line["seconds"]
                 clock.latest["step"] = line["seconds"]
                 if evaluate and evaluates and not queued:
                     began, line["eval_loss"] = time.monotonic(), evaluate(state.params)

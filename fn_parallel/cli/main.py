@@ -102,6 +102,9 @@ def plan(
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="List the specs that fit, as in 80GiB.")
     ] = None,
+    expert_room: Annotated[
+        float | None, typer.Option(metavar="X", min=1, help="As in a run's metrics. Default: 1.25.")
+    ] = None,
     write: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Save the resolved spec, or the best.")
     ] = None,
@@ -111,9 +114,9 @@ def plan(
     job = _ready_run(words, needs_data=False)
     if memory is None:
         layout = Spec.load(spec) if spec else EVERYWHERE
-        planning.plan(job, layout, gpus, write, as_json)
-    elif spec or not gpus:
-        raise InputError("--memory searches for a spec: give it --gpus, and no --spec.")
+        planning.plan(job, layout, gpus, expert_room, write, as_json)
+    elif spec or expert_room or not gpus:
+        raise InputError("--memory searches for a spec: give it --gpus, and no --spec or --expert-room.")
     else:
         planning.search(job, gpus, memory, write, as_json)
 

@@ -16,14 +16,24 @@ from fn_parallel.cli.run import Run
 from fn_parallel.cli.step import job_of, resolved
 from fn_parallel.cli.tables import table
 from fn_parallel.core import settings
+from fn_parallel.core.room import FIRST
 from fn_parallel.tools import searching
 from fn_parallel.tools.planning import Flow
 
 UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
+ROOM = (
+    "Split experts have room for {:g} times an even routing's tokens. A run takes more if it needs "
+    "it: see its expert_room metric, and plan that with --expert-room."
+)
 
 
-def plan(run: Run, spec: fp.Spec, gpus: int | None, write: Path | None, as_json: bool) -> None:
-    planned = tools.plan(_job(run), spec, (run.batch, run.data.seq_len), gpus=gpus)
+def plan(
+    run: Run, spec: fp.Spec, gpus: int | None, room: float | None, write: Path | None, as_json: bool
+) -> None:
+    rows = run.batch, run.data.seq_len
+    planned = tools.plan(_job(run), spec, rows, gpus=gpus, expert_room=room or FIRST)
+    if room and planned.expert_room is None:
+        raise InputError("--expert-room has no effect: this spec has no buffers for split experts.")
     _write(planned.spec, write)
     print(_json(planned) if as_json else _text(planned))
 
@@ -109,6 +119,7 @@ def _text(planned: tools.Plan) -> str:
             table(headings, leaves),
             f"Memory at the peak of rank {worst.rank}, the worst, on stage {worst.stage}:",
             table(["for", "size"], [(name, _size(size)) for name, size in memory]),
+            *[ROOM.format(planned.expert_room)] * bool(planned.expert_room),
             "What a rank sends in a step, on the stage that sends most:"
             if flows
             else "No traffic.",

@@ -1,8 +1,9 @@
 """A run's model and its step, made through the public API as a user would."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import fn_parallel as fp
 from fn_parallel import models, optim, tools
 from fn_parallel.cli import defaults, own_model, resume
 from fn_parallel.cli.run import Optimizer, Run
+from fn_parallel.core.numbers import where
 from fn_parallel.core.settings import blame
 from fn_parallel.io import checkpoint
 from fn_parallel.tools.job import skipped
@@ -80,9 +82,16 @@ class Trainer:
         job = job_of(self.run, self.model)
         return job._blank(spec, mesh) if blank else job.start(spec, mesh)
 
-    def step(self, state: fp.State, batch: fp.Batch) -> tuple[fp.State, dict[str, Any]]:
-        """The next state, over the old one's memory, and metrics: numbers, or tensors to read."""
-        return fp.donate(self._step)(state, batch)
+    @cached_property
+    def step(self) -> Any:
+        """`step(state, batch)` gives the next state, over the old one's memory, and metrics."""
+        return fp.jit(self._step, fallback=True)
+
+    @cached_property
+    def evaluate(self) -> Callable[[Any, fp.Batch], tuple[Tensor, Any]]:
+        """The mean cross-entropy of some weights on a batch that has targets, with no dropout."""
+        mean = fp.evaluate(self.model.balanced(0.0).loss, self.run.micro_batches)
+        return fp.jit(mean, donate=None, fallback=True)
 
     def _step(self, state: fp.State, batch: fp.Batch) -> tuple[fp.State, dict[str, Any]]:
         # The rate follows the run's steps, which count those that fp16 skipped.
@@ -92,7 +101,7 @@ class Trainer:
         aux = outcome.aux if isinstance(outcome.aux, Mapping) else {}
         metrics = {
             "loss": aux.get("cross_entropy", outcome.loss),
-            "grad_norm": math.inf if skipped(after.opt_state) else outcome.norm,
+            "grad_norm": where(skipped(after.opt_state), math.inf, outcome.norm),
             "lr": lr,
             "tokens": batch.targets,
         }
@@ -102,7 +111,3 @@ class Trainer:
         if run.precision == "fp16":
             metrics |= {"loss_scale": state.opt_state.scale, "skipped": skipped(after.opt_state)}
         return after, metrics
-
-    def evaluate(self, params: Any, batch: fp.Batch) -> Tensor:
-        """The mean cross-entropy of a batch that has targets, with no dropout."""
-        return fp.evaluate(self.model.balanced(0.0).loss, self.run.micro_batches)(params, batch)[0]

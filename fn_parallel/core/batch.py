@@ -6,7 +6,7 @@ from typing import Self
 
 from torch import Tensor
 
-from fn_parallel.core import fast
+from fn_parallel.core import recording
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.mesh import Axes
 from fn_parallel.core.sequence import Sequence
@@ -20,13 +20,14 @@ class Batch:
 
     Every rank holds all the rows on the host, so that all know the number of `targets` without
     asking, and a micro-batch is the same rows on every mesh. `first_row` places it in its step.
+    Under `jit`, the arrays and the counts are on the device.
     """
 
     arrays: Mapping[str, Tensor]
     axes: Axes  # that split the rows
-    targets: int | None = None  # in the whole step, if known
+    targets: int | Tensor | None = None  # in the whole step, if known
     first_row: int = 0
-    real_tokens: int | None = None  # in the whole step, if known
+    real_tokens: int | Tensor | None = None  # in the whole step, if known
     sequence: Sequence | None = None  # how a model may split the positions; the arrays are whole
 
     def __post_init__(self) -> None:
@@ -38,7 +39,7 @@ class Batch:
         return len(next(iter(self.arrays.values())))
 
     def __getitem__(self, name: str) -> Tensor:
-        return fast.to_device(self.host(name), self.axes.mesh.device)
+        return recording.to_device(self.host(name), self.axes.mesh.device)
 
     def host(self, name: str) -> Tensor:
         """This rank's rows, left where they are."""

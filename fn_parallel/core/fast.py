@@ -4,10 +4,11 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch._C import _functorch
+
+from fn_parallel.core import recording
 
 # One graph for each kind of block and shape of micro-batch. Past the limit torch runs eagerly.
 MAX_GRAPHS = 64
@@ -31,14 +32,6 @@ def tracking(x: Tensor) -> set[int]:
         found |= {_functorch.maybe_get_level(x)} if x.requires_grad else set()
         x = _functorch.get_unwrapped(x)
     return found | {0} if x.requires_grad else found
-
-
-def peek(x: Tensor) -> np.ndarray:
-    """The values of a tensor on the host, to check them. Under `vmap`, those of all examples."""
-    while _functorch.is_functorch_wrapped_tensor(x):
-        x = _functorch.get_unwrapped(x)
-    with torch._C._DisableFuncTorch():
-        return x.numpy()
 
 
 def on_gpu(x: Tensor) -> bool:
@@ -72,7 +65,7 @@ def beats_cublas(device: torch.device) -> bool:
 @lru_cache(maxsize=32)
 def compiled(fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
     limit = torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS)
-    return limit(torch.compile(fn, dynamic=dynamic))
+    return recording.unwatched()(limit(torch.compile(fn, dynamic=dynamic)))
 
 
 def refuse_second_order() -> None:
@@ -84,18 +77,3 @@ def refuse_second_order() -> None:
 def wide(dtype: torch.dtype) -> torch.dtype:
     """The type of masters, sums and statistics when computing in `dtype`."""
     return torch.promote_types(dtype, torch.float32)
-
-
-def to_device(x: Tensor, device: torch.device) -> Tensor:
-    """Copy without making the host wait for the GPU."""
-    if device.type == "cuda" and not x.is_cuda and not transformed():
-        x = _pinned(x) if x.dtype in (torch.int64, torch.bool) else x.contiguous().pin_memory()
-    return x.to(device, non_blocking=device.type == "cuda")
-
-
-@torch.compiler.disable
-def _pinned(ids: Tensor) -> Tensor:
-    """Copied by one thread. torch would use every core, and wait some ms for any that is busy."""
-    pinned = torch.empty(ids.shape, dtype=ids.dtype, pin_memory=True)
-    pinned.numpy()[...] = ids.numpy()
-    return pinned

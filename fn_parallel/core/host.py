@@ -75,8 +75,10 @@ def beside(device: torch.device, lane: object) -> Iterator[Callable[[], None]]:
     stream, end = _stream(device, lane), torch.cuda.Event()
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
-        yield end.wait
-        end.record()
+        try:
+            yield end.wait
+        finally:
+            end.record()
 
 
 def settle(device: torch.device) -> None:

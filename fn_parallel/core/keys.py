@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fn_parallel.core import recording
+from fn_parallel.core.numbers import plain
+
 
 def key(seed: int) -> Tensor:
     """A random key: an int64 scalar on the host."""
     # Mixed once more than `fold_in` mixes its data, or seed 1 at step 2 would be seed 2 at step 1.
-    return _mix(_mix(torch.tensor(_signed(seed))))
+    return _mix(_mix(torch.as_tensor(plain(_signed(seed)))))
 
 
 def fold_in(key: Tensor, data: int | str | Tensor) -> Tensor:
@@ -19,7 +22,9 @@ def fold_in(key: Tensor, data: int | str | Tensor) -> Tensor:
         data = int.from_bytes(hashlib.sha256(data.encode()).digest()[:8], signed=True)
     if isinstance(data, int):
         return _mix(torch.as_tensor(key) ^ _mix(data))
-    data = torch.as_tensor(data, dtype=torch.int64)
+    data = torch.as_tensor(plain(data), dtype=torch.int64)
+    if isinstance(key, Tensor) and key.is_cuda and data.is_cpu:
+        data = recording.to_device(data, key.device)
     # Inductor would take sums with an `arange` for index arithmetic, and do them in 32 bits.
     return _mix(_mix(data ^ 0 if torch.compiler.is_compiling() else data) ^ key)
 

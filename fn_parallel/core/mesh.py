@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import combinations
 from typing import Any, Self
+from weakref import WeakMethod
 
 import numpy as np
 import torch
@@ -74,6 +75,7 @@ class Mesh:
         self._ranks = list(range(self.size))  # among those of the launcher
         self._groups: dict[tuple[str, tuple[str, ...]], Any] = {}
         self._axes: dict[tuple[str, ...], Axes] = {}
+        self._closers: list[WeakMethod[Callable[[Mesh], None]]] = []
         real = {name: size for name, size in self.shape.items() if size > 1}
         here = dict(zip(real, np.unravel_index(self.rank, list(real.values())), strict=True))
         for count in range(len(real) + 1):
@@ -122,6 +124,8 @@ class Mesh:
 
     def _connect(self, store: dist.Store, ranks: list[int], timeout: timedelta) -> None:
         self._ranks = ranks
+        # NCCL would register a graph's buffers, which fails on torch's expandable segments.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         # Weights and gradients have their own lane, so that activations never queue behind them.
         lanes = [("host", self.all)]
         lanes += [(lane, axes) for axes in self._axes.values() for lane in ("model", "state")]
@@ -144,9 +148,16 @@ class Mesh:
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if error_type is None:
             self.exchange(None)  # nobody hangs up on a rank that is still receiving
+        while self._closers:
+            if closer := self._closers.pop()():
+                closer(self)
         for group in self._groups.values():
             (group.abort if error_type else group.shutdown)()
         self._groups.clear()
+
+    def before_closing(self, method: Callable[[Mesh], None]) -> None:
+        """Call an object's method before the groups close, if the object is still alive."""
+        self._closers.append(WeakMethod(method))
 
     def __repr__(self) -> str:
         return f"Mesh({dict(self.shape)}, rank={self.rank}, device={self.device})"

@@ -8,7 +8,7 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
-from fn_parallel.core import fast
+from fn_parallel.core import fast, recording
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.mesh import Mesh
 
@@ -59,6 +59,8 @@ def using(mesh: Mesh) -> None:
         raise InputError(NOT_OURS)
     for meshes in _OURS.get().values():
         meshes.add(mesh)
+    if run := recording.current():
+        run.meshes[mesh] = None
 
 
 def check_derivatives(x: Tensor, mesh: Mesh) -> None:

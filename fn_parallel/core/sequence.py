@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fn_parallel.core import recording
 from fn_parallel.core.mesh import Axes, Mesh
 
 
@@ -36,9 +37,11 @@ class Sequence:
         return F.pad(x_BS, (0, missing), value=fill) if missing else x_BS
 
     def own(self, x_BS: Tensor, fill: int) -> Tensor:
-        """This rank's columns of whole rows on the host."""
+        """This rank's columns of whole rows."""
         x_BS = self.pad(x_BS, fill)
-        return x_BS if self.axes.size == 1 else x_BS[:, self.columns(x_BS.shape[1])]
+        if self.axes.size == 1:
+            return x_BS
+        return x_BS[:, recording.to_device(self.columns(x_BS.shape[1]), x_BS.device)]
 
     def columns(self, length: int, *joined: Axes) -> Tensor:
         """This rank's columns of a padded row, once gathered along each of `joined` in turn."""

@@ -26,7 +26,10 @@ class GradientSum:
     def __init__(self, shape: tuple[int, ...], first: torch.dtype, device: torch.device) -> None:
         self.shape, self.first, self.device = shape, first, device
         self.total: Tensor | None = None
-        self.sink = torch.scalar_tensor(id(self), dtype=torch.float64, requires_grad=True)
+        # Through NumPy, so that no operation of a step has an argument that differs between steps.
+        self.sink = torch.empty((), dtype=torch.float64, device="cpu")
+        self.sink.numpy()[...] = id(self)
+        self.sink.requires_grad_()
         self.deferred: list[Callable[[], None]] | None = None  # where `write` puts off its work
         _BY_ID[id(self)] = self
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fn_parallel.core import reverse, tape
+from fn_parallel.core import recording, reverse, tape
 from fn_parallel.core.mesh import Axes
 
 FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -59,8 +59,16 @@ def broadcast(x: Tensor, axes: Axes, root: int) -> Transfer:
 
 def send(x: Tensor, axes: Axes, index: int) -> Callable[[], Any]:
     """Start sending to the rank at `index`, and return the function that waits for the end."""
-    header = torch.tensor([FLOATS.index(x.dtype), *x.shape, *[-1] * (HEADER - 1 - x.ndim)])
-    works = [axes.mesh.group(axes.mesh.all, "host").send([header], axes.members()[index], 0)]
+    works = []
+
+    def send_header() -> None:
+        header = torch.tensor([FLOATS.index(x.dtype), *x.shape, *[-1] * (HEADER - 1 - x.ndim)])
+        works.append(
+            axes.mesh.group(axes.mesh.all, "host").send([header], axes.members()[index], 0)
+        )
+
+    reverse.using(axes.mesh)
+    recording.once(send_header)
     if x.numel():
         works.append(axes.mesh.group(axes, "model").send([x.contiguous()], index, 0))
     return lambda: [work.wait() for work in works]
@@ -68,9 +76,14 @@ def send(x: Tensor, axes: Axes, index: int) -> Callable[[], Any]:
 
 def receive(axes: Axes, index: int) -> Transfer:
     """The other end of `send`. It waits for the sender's host, to learn the shape."""
-    header = torch.empty(HEADER, dtype=torch.int64)
-    axes.mesh.group(axes.mesh.all, "host").recv([header], axes.members()[index], 0).wait()
-    dtype, *shape = [n for n in header.tolist() if n >= 0]
+
+    def receive_header() -> list[int]:
+        header = torch.empty(HEADER, dtype=torch.int64)
+        axes.mesh.group(axes.mesh.all, "host").recv([header], axes.members()[index], 0).wait()
+        return [n for n in header.tolist() if n >= 0]
+
+    reverse.using(axes.mesh)
+    dtype, *shape = recording.once(receive_header)
     x = torch.empty(shape, dtype=FLOATS[dtype], device=axes.mesh.device)
     return Transfer(axes.mesh.group(axes, "model").recv([x], index, 0) if x.numel() else None, x)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint, noop_context_fn, set_checkpoint_early_stop
 
-from fn_parallel.core import fast, tape, transfers
+from fn_parallel.core import fast, numbers, tape, transfers
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Layout, Pipeline, Sharded
 from fn_parallel.core.reverse import check_weight
@@ -88,7 +88,7 @@ def _relay(run: Callable[[int, Tensor | None], Tensor], pipeline: Pipeline) -> T
 
 def _run(block: Block, layers: Sequence[Tree], x: Tensor, args: Any) -> tuple[Tensor, list[Any]]:
     if fast.applies(x):
-        block = fast.compiled(block, dynamic=False)
+        block, args = fast.compiled(block, dynamic=False), pytree.tree_map(numbers.plain, args)
     all_stats = []
     for layer, after in zip(layers, [*layers[1:], None], strict=False):
         x, stats = run_block(partial(_apply, block, x, args), layer, after)

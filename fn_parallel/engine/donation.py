@@ -1,14 +1,14 @@
 """Steps that may reuse the memory of their arguments."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from fn_parallel.core import fast
+from fn_parallel.core import fast, recording
 from fn_parallel.core.layout import Sharded
 from fn_parallel.engine.fusion import Pending, compute, pending, trace
 
@@ -24,25 +24,51 @@ def donate(step: Step, argnum: int = 0) -> Step:
 
     @wraps(step)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if fast.transformed():
+        if fast.transformed() or recording.current():  # `jit` says what is donated, and when
             return step(*args, **kwargs)
-        if argnum >= len(args):
-            raise TypeError(f"the donated argument must be passed by position, as number {argnum}.")
-        given = [(leaf, _memory(leaf)) for leaf in _leaves(args[argnum])]
-        owners = Counter(map(_memory, _leaves((args[:argnum], args[argnum + 1 :], kwargs))))
-        owners.update(memory for _, memory in given)
-        donated = {x for x, memory in given if isinstance(x, Sharded) and owners[memory] == 1}
-        for leaf in donated:
-            leaf.donated = True
-        try:
-            result = step(*args, **kwargs)
-        finally:
-            for leaf in donated:
-                leaf.donated = False
-        _finish(_leaves(result), donated)
-        return result
+        check_position(argnum, args)
+        return begin(step, argnum, args, kwargs).finish()
 
     return cast(Step, run)
+
+
+class Donation(NamedTuple):
+    """A step that has returned, and has yet to overwrite any of its donated `leaves`."""
+
+    result: Any
+    leaves: set[Sharded]
+
+    def finish(self) -> Any:
+        _finish(_leaves(self.result), self.leaves)
+        return self.result
+
+
+def begin(step: Callable[..., Any], argnum: int | None, args: Any, kwargs: Any) -> Donation:
+    """Run the step. A leaf is donated if no other argument shares its memory."""
+    owners = Counter(map(_memory, _leaves((args, kwargs))))
+    given = [] if argnum is None else _leaves(args[argnum])
+    donated = {x for x in given if isinstance(x, Sharded) and owners[_memory(x)] == 1}
+    for leaf in donated:
+        leaf.donated = True
+    try:
+        return Donation(step(*args, **kwargs), donated)
+    finally:
+        for leaf in donated:
+            leaf.donated = False
+
+
+def check_position(argnum: int | None, args: Sequence[Any]) -> None:
+    if argnum is not None and not 0 <= argnum < len(args):
+        raise TypeError(f"the donated argument must be passed by position, as number {argnum}.")
+
+
+def give_up(leaf: Sharded) -> None:
+    """Make reading a leaf an error, since its memory has other values now."""
+    leaf.value = _gone
+
+
+def is_gone(leaf: Sharded) -> bool:
+    return leaf.value is _gone
 
 
 def _finish(outputs: list[Any], donated: set[Sharded]) -> None:
@@ -63,7 +89,7 @@ def _finish(outputs: list[Any], donated: set[Sharded]) -> None:
         spare = {x for x in reads & donated if _memory(x) not in returned and uses[_memory(x)] == 1}
         compute(groups[reads], spare)
         for leaf in spare:
-            leaf.value = _gone
+            give_up(leaf)
 
 
 def _leaves(tree: Any) -> list[Any]:

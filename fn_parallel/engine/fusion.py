@@ -6,7 +6,6 @@ Here a rule only records its call, and reading a result runs all the calls behin
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
@@ -16,14 +15,17 @@ from weakref import ref
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
-from fn_parallel.core import fast
+from fn_parallel.core import fast, numbers, recording
 from fn_parallel.core.layout import Sharded
+from fn_parallel.core.numbers import Number
+from fn_parallel.core.trees import Tree
 from fn_parallel.engine.offload import in_pieces
 
 Rule = Callable[..., tuple[Tensor, ...]]
-Scalar = float | Tensor
-Operand = Sharded | Scalar
+Scalar = Any  # a Python number, a `Number`, or a tensor
+Operand = Any  # a `Sharded` leaf, or a scalar
 Program = tuple[tuple[Rule, tuple[int, ...]], ...]  # each rule, with the registers that it reads
 Outputs = tuple[tuple[int, torch.dtype | None], ...]  # registers, each with any type to cast to
 LANES = 32  # a fixed last dimension lets one kernel with wide loads serve every size
@@ -35,6 +37,7 @@ class Call:
     rule: Rule
     operands: Sequence[Operand]
     versions: list[tuple[Sharded, int]]  # of the leaves that were already computed
+    replaces: Sequence[Sharded | None]  # for each result, the leaf whose memory suits it
     # Weak, so that the operands are freed as soon as no result waits for them.
     results: list[ref[Pending]] = field(default_factory=list)
 
@@ -45,7 +48,7 @@ class Pending:
 
     state: Call | Tensor
     index: int
-    working_dtype: torch.dtype | None = None  # a fused pass also writes a copy in this type
+    working_dtype: torch.dtype | None = None  # an offloaded pass leaves the GPU a copy in this type
     working: tuple[Tensor, int] | None = None  # that copy, and the version of the result it is of
 
     def __call__(self) -> Tensor:
@@ -58,9 +61,11 @@ class Pending:
 def elementwise(rule: Rule, leaves: Sequence[Any], *scalars: Scalar, results: int = 1) -> list[Any]:
     """`rule(*tensors, *scalars)` on leaves of one layout, fused with the rules around it.
 
-    The rule returns new tensors. The first flows on; any others are state, and are stored in the
-    same pass. It should be a module-level function, since it is compiled once.
+    The rule returns new tensors. The first flows on. Any others are state: each is the next value
+    of the leaf in its place, and is stored in the same pass. The rule should be a module-level
+    function, since it is compiled once.
     """
+    recording.note(rule.__name__, scalars)
     if not all(isinstance(leaf, Sharded) for leaf in leaves):
         return list(rule(*leaves, *scalars))
     layout = leaves[0].layout
@@ -74,7 +79,7 @@ def elementwise(rule: Rule, leaves: Sequence[Any], *scalars: Scalar, results: in
             values = [x.cpu() if isinstance(x, Tensor) else x for x in values]
         return [Sharded(x, layout) for x in rule(*values)]
     ready = [x for x in leaves if not pending(x)]
-    call = Call(rule, operands, [(x, x.local._version) for x in ready])
+    call = Call(rule, operands, [(x, x.local._version) for x in ready], [None, *leaves[1:results]])
     sources = [Pending(call, index) for index in range(results)]
     call.results = [ref(source) for source in sources]
     return [Sharded(source, layout) for source in sources]
@@ -87,7 +92,49 @@ def scaled(leaf: Any, factor: Scalar) -> Any:
 
 def added(weight: Any, update: Any) -> Any:
     """`weight + update`, in the pass that makes the update."""
-    return elementwise(_add, [weight, update])[0]
+    return _replacing(weight, elementwise(_add, [weight, update])[0])
+
+
+def chosen(condition: Any, new: Tree, old: Tree) -> Tree:
+    """`new if condition else old`, leaf by leaf, where the condition may be on the device."""
+
+    def choose(new: Any, old: Any) -> Any:
+        if new is old:
+            return new
+        if not isinstance(new, Sharded):
+            return numbers.where(condition, new, old)
+        if condition.is_cpu and not fast.on_gpu(condition):  # no wait, and no pass, is needed
+            return new if bool(condition) else old
+        return _replacing(old, elementwise(_where, [new, old], numbers.plain(condition))[0])
+
+    if not isinstance(condition, Tensor):
+        return new if condition else old
+    with recording.unwatched():
+        return pytree.tree_map(choose, new, old, is_leaf=lambda x: isinstance(x, Sharded))
+
+
+def zeros_unless(condition: Any, tree: Tree) -> Tree:
+    """The tree if the condition holds, and else zeros that take no memory."""
+
+    def choose(leaf: Any) -> Any:
+        if not isinstance(leaf, Sharded):
+            return leaf if condition is True else torch.where(torch.as_tensor(condition), leaf, 0)
+        if isinstance(condition, Tensor) and fast.on_gpu(condition):
+            return elementwise(_or_zero, [leaf], numbers.plain(condition))[0]
+        if condition:
+            return leaf
+        layout = leaf.layout
+        zero = torch.zeros((), dtype=fast.wide(layout.dtype), device=layout.device)
+        return Sharded(zero.expand(layout.local_shape), layout)
+
+    with recording.unwatched():
+        return pytree.tree_map(choose, tree, is_leaf=lambda x: isinstance(x, Sharded))
+
+
+def _replacing(old: Any, new: Any) -> Any:
+    if call := pending(new):
+        call.replaces = [old]
+    return new
 
 
 def widened(leaf: Sharded) -> Sharded:
@@ -135,34 +182,41 @@ def _behind(call: Call) -> Iterator[Call]:
     yield call
 
 
+@recording.unwatched()
 def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None:
-    """Compute results of one shape in one pass, over the memory of `spare` inputs."""
+    """Compute results of one shape in one pass, over the `spare` inputs that they replace."""
     calls, leaves = trace(sources)
     if any(x.local._version != version for call in calls for x, version in call.versions):
         raise RuntimeError("a leaf was changed in place before an update made from it was read.")
     scalars = [x for call in calls for x in call.operands if not isinstance(x, Sharded)]
-    tensors = list({id(x): x for x in scalars if isinstance(x, Tensor)}.values())
-    numbers = tuple(x for x in scalars if not isinstance(x, Tensor))
-    program, registers = _assemble(calls, [*leaves, *tensors], len(numbers))
-    wanted = [x for x in registers if x.index or x in sources]
+    tensors = list({id(x): x for x in scalars if not numbers.is_number(x)}.values())
+    given = tuple(filter(numbers.is_number, scalars))
+    program, registers = _assemble(calls, [*leaves, *tensors], len(given))
+    passing = {x.value for call in calls for x in call.operands if pending(x)}
+    wanted = [x for x in registers if x in sources or (x.index and x not in passing)]
     layout, values = leaves[0].layout, [leaf.local for leaf in leaves]
     if layout.offload == "none" and _on_host(calls, wanted, spare):
         return
     first = values[0]
     dtype = fast.wide(first.dtype)
-    free = [i for i, leaf in enumerate(leaves) if leaf in spare and values[i].dtype == dtype]
-    reused = tuple(free[: len(wanted)]) if _alike(values) else ()
+    free = {x: i for i, x in enumerate(leaves) if x in spare and values[i].dtype == dtype}
+    homes: dict[Pending, int] = {}
+    for source in wanted if _alike(values) else ():
+        assert isinstance(source.state, Call)
+        if (old := source.state.replaces[source.index]) in free:
+            homes[source] = free.pop(old)
+    wanted.sort(key=lambda source: source not in homes)
+    reused = tuple(homes.values())
     results = [values[i] for i in reused]
     copied = [x for x in wanted if x.working_dtype not in (None, dtype)]
-    copied = copied if fast.on_gpu(first) or layout.offload != "none" else []
     outputs = [(registers[x], None) for x in wanted]
     casts = [(registers[x], x.working_dtype) for x in copied]
-    run = partial(_pass, program, (*outputs, *casts), tensors, numbers)
+    run = partial(_pass, program, (*outputs, *casts), tensors, given)
     with torch.no_grad():
         if layout.offload != "none":
             device, new = layout.mesh.device, [None] * (len(wanted) - len(reused))
             copies = [torch.empty(first.shape, dtype=cast, device=device) for _, cast in casts]
-            _on_device(numbers, dtype, device)  # cached now, ahead of the streams that share it
+            _vector(given, dtype, device)  # cached now, ahead of the streams that share it
             results = in_pieces(partial(run, ()), values, [*results, *new, *copies], device)
         elif len(reused) == len(wanted) and first.is_cpu and not fast.on_gpu(first):
             for pieces in zip(*[x.view(-1).split(CPU_PIECE) for x in values], strict=True):
@@ -179,19 +233,20 @@ def _pass(
     program: Program,
     outputs: Outputs,
     scalars: list[Tensor],
-    numbers: tuple[float, ...],
+    given: tuple[Scalar, ...],
     reused: tuple[int, ...],
     values: Sequence[Tensor],
 ) -> list[Tensor]:
     """`_run`, as one kernel where the tensors suit it."""
     first, size = values[0], values[0].numel()
+    vector = partial(_vector, given, fast.wide(first.dtype), first.device)
     if not (fast.on_gpu(first) and _alike(values) and size % LANES == 0 and size > LANES):
-        return _run(program, outputs, [*values, *scalars], numbers, reused)
+        each = [vector()[i] if isinstance(x, Number) else x for i, x in enumerate(given)]
+        return _run(program, outputs, [*values, *scalars], each, reused)
     rows = [x.view(-1, LANES).detach() for x in values]
     for x in rows:
         torch._dynamo.maybe_mark_dynamic(x, 0)
-    vector = _on_device(numbers, fast.wide(first.dtype), first.device)
-    fresh = fast.compiled(_run, None)(program, outputs, [*rows, *scalars], vector, reused)
+    fresh = fast.compiled(_run, None)(program, outputs, [*rows, *scalars], vector(), reused)
     return [x.view(first.shape) for x in fresh]
 
 
@@ -203,8 +258,8 @@ def _alike(values: Sequence[Tensor]) -> bool:
 def _on_host(calls: list[Call], wanted: list[Pending], spare: Collection[Sharded]) -> bool:
     """Nothing is compiled for the host, so there a rule may bring a kernel of its own.
 
-    `rule.in_place(grad, *state, weight, *scalars)` overwrites the state, and adds the update to
-    the weight. Returns whether that was all the work, and so is done.
+    `rule.in_place(grad, factors, *state, weight, scalars)` overwrites the state, and adds the
+    update to the weight. Returns whether that was all the work, and so is done.
     """
     call, last = calls[-2:] if calls[1:] else calls * 2
     kernel = getattr(call.rule, "in_place", None)
@@ -219,31 +274,31 @@ def _on_host(calls: list[Call], wanted: list[Pending], spare: Collection[Sharded
         return False
     tensors = [(x.local if x in spare else x.local.clone()).contiguous() for x in own]
     x, factors = factored(grad)
-    factor = math.prod(float(factor) for factor in factors)
-    for piece, *rest in zip(*[x.flatten().split(CPU_PIECE) for x in (x, *tensors)], strict=True):
-        kernel(piece.to(dtype) * factor, *rest, *call.operands[len(own) + 1 :])
+    scalars = tuple(call.operands[len(own) + 1 :])
+    vector = partial(_vector, dtype=torch.float64, device=x.device)
+    kernel(x, vector(factors), *tensors, vector(scalars))
     for result, tensor in zip(wanted, tensors, strict=True):
         result.state = tensor
     return True
 
 
 def _assemble(
-    calls: list[Call], inputs: list[Any], numbers: int
+    calls: list[Call], inputs: list[Any], given: int
 ) -> tuple[Program, dict[Pending, int]]:
     """The program, and the register of each result that is still awaited.
 
-    The registers hold the inputs, the Python numbers, and then each call's results.
+    The registers hold the inputs, the `given` numbers, and then each call's results.
     """
-    given = {id(x): i for i, x in enumerate(inputs)}
-    next_number, next_result = count(len(inputs)), count(len(inputs) + numbers)
+    places = {id(x): i for i, x in enumerate(inputs)}
+    next_number, next_result = count(len(inputs)), count(len(inputs) + given)
     program = []
     registers: dict[Pending, int] = {}
 
     def register(x: Any) -> int:
-        if not isinstance(x, Sharded | Tensor):
+        if numbers.is_number(x):
             return next(next_number)
         source: Any = x.value if isinstance(x, Sharded) else None
-        return registers[source] if pending(x) else given[id(x)]
+        return registers[source] if pending(x) else places[id(x)]
 
     for call in calls:
         program.append((call.rule, tuple(map(register, call.operands))))
@@ -258,11 +313,11 @@ def _run(
     program: Program,
     outputs: Outputs,
     tensors: list[Tensor],
-    numbers: Any,
+    given: Any,
     reused: tuple[int, ...],
 ) -> list[Tensor]:
     """Write the first outputs over the `reused` tensors, and return the others."""
-    registers = [*tensors, *[numbers[i] for i in range(len(numbers))]]
+    registers = [*tensors, *[given[i] for i in range(len(given))]]
     for rule, reads in program:
         registers += rule(*[registers[i] for i in reads])
     results = [registers[i] if dtype is None else registers[i].to(dtype) for i, dtype in outputs]
@@ -271,9 +326,20 @@ def _run(
     return results[len(reused) :]
 
 
-@lru_cache(maxsize=8)  # the leaves of a step share a few sets of numbers
-def _on_device(numbers: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return fast.to_device(torch.tensor(numbers, dtype=dtype), device)
+def _vector(scalars: tuple[Scalar, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Some scalars as one tensor. The leaves of a step share a few of these."""
+    if (run := recording.current()) is None and not any(isinstance(x, Tensor) for x in scalars):
+        return _on_device(scalars, dtype, device)
+    shared = run.shared if run else {}
+    if (key := (dtype, *((id(x),) if isinstance(x, Tensor) else x for x in scalars))) not in shared:
+        each = [numbers.scalar(x, dtype, device) for x in (*scalars, 0)]  # never an empty list
+        shared[key] = torch.stack(each)[:-1], scalars  # which keep their ids while they live
+    return shared[key][0]
+
+
+@lru_cache(maxsize=8)
+def _on_device(given: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return recording.to_device(torch.tensor(given, dtype=dtype), device)
 
 
 def _value(operand: Operand) -> Scalar:
@@ -286,6 +352,14 @@ def _multiply(x: Tensor, factor: Scalar) -> tuple[Tensor]:
 
 def _add(weight: Tensor, update: Tensor) -> tuple[Tensor]:
     return (weight + update,)
+
+
+def _where(new: Tensor, old: Tensor, condition: Tensor) -> tuple[Tensor]:
+    return (torch.where(condition, new, old),)
+
+
+def _or_zero(x: Tensor, condition: Tensor) -> tuple[Tensor]:
+    return (torch.where(condition, x, 0),)
 
 
 def _widen(x: Tensor) -> tuple[Tensor]:

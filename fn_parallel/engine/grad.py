@@ -1,6 +1,7 @@
 """The rule: the objective is the total sum over the total count, and replicas add gradients."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree as pytree
 
-from fn_parallel.core import fast
+from fn_parallel.core import fast, numbers, recording
 from fn_parallel.core.batch import Batch
 from fn_parallel.core.collectives import psum
 from fn_parallel.core.errors import InputError
@@ -27,6 +28,7 @@ Result = tuple[Tensor, Any, Tree]  # sum, count, aux
 Masters = dict[str, Sharded]
 Forward = Callable[[Masters, Any], Result]
 NO_TARGETS = "the step has no targets: every label in its rows is -100 or a row's first token."
+NONE_COUNTED = "the step has no targets: the loss counted none on any rank."
 
 
 def value_and_grad(
@@ -46,11 +48,11 @@ def value_and_grad(
 
     @torch.compiler.disable  # a compiler around it would drop the collectives' transposes
     def run(
-        params: Tree, batch: Any, *args: Any, loss_scale: float | None = None
+        params: Tree, batch: Any, *args: Any, loss_scale: float | Tensor | None = None
     ) -> tuple[tuple[Tensor, Tree], Tree]:
-        known = isinstance(batch, Batch) and batch.targets is not None
-        if known and not batch.targets:
-            raise InputError(NO_TARGETS)
+        targets = batch.targets if isinstance(batch, Batch) else None
+        if targets is not None:
+            recording.refuse(targets == 0, NO_TARGETS)
         given = leaves(params)
         rows = batch.axes if isinstance(batch, Batch) else mesh_of(given).axes()
         masters = {path: as_sharded(leaf, rows.mesh) for path, leaf in given.items()}
@@ -69,17 +71,19 @@ def value_and_grad(
 
         traced = torch.is_grad_enabled() and any(x.local.requires_grad for x in masters.values())
         differentiate = _by_vjp if _differentiated() or traced else _in_place
-        seed = 1.0 if loss_scale is None else loss_scale / (batch.targets if known else 1)
+        scalar = partial(numbers.scalar, dtype=torch.float64, device=rows.mesh.device)
+        seed = scalar(1 if loss_scale is None else loss_scale)
+        seed = seed if loss_scale is None or targets is None else seed / scalar(targets)
         parts = _cut(batch, micro_batches)
         with in_order(), pulling(False):
             if differentiate is _in_place and _by_row(loss, params, parts[0], *args):
                 parts = _cut(batch, -(-len(batch) // rows.size))
             results, sums = differentiate(forward, masters, parts, seed)
         total, count, aux = _totals(results, rows | _pipeline(masters, rows.mesh).axes)
-        if not (known or fast.transformed() or count):
-            raise InputError("the step has no targets: the loss counted none on any rank.")
+        if targets is None and not fast.transformed():
+            recording.refuse(count == 0, NONE_COUNTED)
         factor = (1 / count).to(total.dtype)
-        unscale = factor if seed == 1 else factor / seed
+        unscale = factor if loss_scale is None else factor / seed.to(factor.dtype)
         grads = {
             path: _gradient(sums[path], unscale, x) if path in sums else _zero(x)
             for path, x in masters.items()
@@ -123,7 +127,7 @@ def _differentiated() -> bool:
 
 
 def _by_vjp(
-    forward: Forward, masters: Masters, micro_batches: list[Any], seed: float
+    forward: Forward, masters: Masters, micro_batches: list[Any], seed: Tensor
 ) -> tuple[list[Result], dict[str, Tensor]]:
     """The definition, which other transforms can differentiate again."""
     if any(x.layout.pipeline for x in masters.values()):
@@ -133,7 +137,8 @@ def _by_vjp(
         with following_the_rule(set()), written_out():
             weights = gather(masters | {p: Sharded(x, masters[p].layout) for p, x in parts.items()})
             results = [forward(weights, micro_batch) for micro_batch in micro_batches]
-        return torch.stack([result[0] for result in results]).sum() * seed, results
+        total = torch.stack([result[0] for result in results]).sum()
+        return total * seed.to(total.dtype), results
 
     trainable = {path: x for path, x in masters.items() if x.layout.trainable}
     parts = {path: x.local.to(x.layout.mesh.device) for path, x in trainable.items()}
@@ -145,7 +150,7 @@ def _by_vjp(
 
 
 def _in_place(
-    forward: Forward, masters: Masters, micro_batches: list[Any], seed: float
+    forward: Forward, masters: Masters, micro_batches: list[Any], seed: Tensor
 ) -> tuple[list[Result], dict[str, Tensor]]:
     """The same on plain autograd, under which compiled blocks run and ZeRO can free weights."""
     workspace, results = Workspace(masters, len(micro_batches)), []
@@ -180,7 +185,11 @@ def _checked(result: Any) -> Result:
     if not isinstance(result, tuple) or len(result) != 3:
         raise TypeError("a loss must return (sum, count, aux); aux may be None.")
     total, count, aux = result
-    return tree_map(torch.as_tensor, (total, count, {} if aux is None else aux))
+    return tree_map(_as_tensor, (total, count, {} if aux is None else aux))
+
+
+def _as_tensor(x: Any) -> Tensor:
+    return torch.as_tensor(numbers.plain(x))
 
 
 def _of_chunk(result: Result, last: bool) -> Result:
@@ -207,7 +216,7 @@ def _totals(results: list[Result], apart: Axes) -> tuple[Tensor, Tensor, Tree]:
     mesh = apart.mesh
 
     def add(*values: Tensor) -> Tensor:
-        terms = [fast.to_device(x, mesh.device) for x in values]
+        terms = [recording.to_device(x, mesh.device) for x in values]
         dtype = fast.wide(terms[0].dtype) if terms[0].is_floating_point() else torch.int64
         return torch.stack(terms).sum(0, dtype=dtype)
 

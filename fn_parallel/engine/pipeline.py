@@ -18,7 +18,7 @@ def execute(
     workspace: Workspace,
     micro_batches: int,
     forward: Callable[[int, bool], Tensor],
-    seed: float,
+    seed: Tensor,
 ) -> None:
     """Take the gradient of each `forward(micro_batch, is_last_chunk) * seed` into the workspace."""
     stages, chunks, split = pipeline.axes, pipeline.chunks, pipeline.schedule == "zero_bubble"
@@ -50,7 +50,7 @@ def execute(
                 outbox[action] = own.output.detach()
         else:
             own, total = passes[i, chunk] if split else passes.pop((i, chunk))
-            roots = [(total, torch.full_like(total, seed))]
+            roots = [(total, seed.to(total.dtype).expand_as(total))]
             if own.output is not None:
                 roots.append((own.output, inbox.pop(action).wait()))
             workspace.backward(own, roots, split)

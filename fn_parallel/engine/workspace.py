@@ -13,7 +13,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from fn_parallel.core import host
+from fn_parallel.core import host, recording
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.reverse import pulling
 from fn_parallel.core.trees import block_of
@@ -36,7 +36,8 @@ class Unit:
     @torch.compiler.disable
     def buckets(self) -> list[Bucket]:
         """Made when first needed, by when the GPU has work."""
-        with torch._C._DisableFuncTorch():  # they outlive any transform within the loss
+        # They outlive any transform within the loss.
+        with torch._C._DisableFuncTorch(), recording.unwatched():
             return into_buckets(self.masters, self.micro_batches)
 
     def fetch(self) -> None:
@@ -211,4 +212,6 @@ class Workspace:
     def close(self) -> None:
         """Free the working weights now, whoever still holds a `Slot`."""
         for bucket in self.buckets:
+            if bucket.arriving:  # fetched and never read; a recording must join all its streams
+                bucket.arriving()
             bucket.weights.clear()

@@ -1,12 +1,14 @@
 """Token ids as the batch of a language model."""
 
 from collections.abc import Mapping
+from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fn_parallel.core import fast
+from fn_parallel.core import fast, numbers, recording
 from fn_parallel.core.batch import IGNORE, Batch
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.mesh import Mesh
@@ -29,18 +31,19 @@ def batch(
     """
     if (ids := torch.as_tensor(input_ids)).is_floating_point():
         raise InputError(f"input_ids must be integers, not {ids.dtype}.")
-    ids = ids.cpu().long()
+    device = ids.device if recording.current() else torch.device("cpu")
+    ids = ids.to(device, torch.int64)
     if ids.ndim != 2 or any(
         x is not None and x.shape != ids.shape for x in (labels, positions, real)
     ):
         raise InputError("input_ids must be [rows, positions], and the other arrays of its shape.")
-    labels = ids if labels is None else labels.cpu().long()
-    real = torch.ones_like(ids, dtype=torch.bool) if real is None else real.cpu().bool()
-    if fast.peek(real[:, 1:] & ~real[:, :-1]).any():
-        raise InputError("padding must come at the end of its row: pad on the right.")
+    labels = ids if labels is None else labels.to(ids)
+    real = torch.ones_like(ids, dtype=torch.bool) if real is None else real.to(device, torch.bool)
+    gaps = (real[:, 1:] & ~real[:, :-1]).any()
+    recording.refuse(gaps, "padding must come at the end of its row: pad on the right.")
     if positions is None:
-        positions = torch.arange(ids.shape[1]).expand_as(ids)
-    positions = positions.cpu().long().contiguous()
+        positions = torch.arange(ids.shape[1], device=device).expand_as(ids)
+    positions = positions.to(ids).contiguous()
     following = labels.masked_fill((positions == 0) | ~real, IGNORE)[:, 1:]
     targets = F.pad(following, (0, 1), value=IGNORE)
     arrays = {"tokens": ids, "targets": targets, "positions": positions, "real": real}
@@ -53,16 +56,29 @@ def batch(
     )
 
 
-def _count(mask: Tensor) -> int | None:
-    """Under `vmap`, it is not known unless all examples have the same."""
-    counts = fast.peek(mask.sum())
-    return int(counts.max()) if counts.min() == counts.max() else None
+def _count(mask: Tensor) -> int | Tensor:
+    """Under a transform it stays a tensor, since `vmap`'s examples may differ."""
+    return mask.sum() if fast.transformed() else numbers.read(mask.sum())
 
 
 def check_ids(arrays: Mapping[str, Tensor], vocab: int) -> None:
-    """Of all ranks' rows, so that all refuse together."""
+    """Of all ranks' rows, so that all refuse together. Under `jit` the step runs first."""
+
+    def judge(*extremes: np.ndarray) -> None:
+        for bad in (x for each in extremes for x in each.flat if not 0 <= x < vocab):
+            raise InputError(f"token id {bad} is outside the vocabulary of {vocab}.")
+
     for name in ("tokens", "targets"):
-        ids = fast.peek(arrays.get(name, torch.zeros(0)))
-        bad = (ids >= vocab) | (ids < 0) & ((ids != IGNORE) | (name == "tokens"))
-        if bad.any():
-            raise InputError(f"token id {ids[bad][0]} is outside the vocabulary of {vocab}.")
+        if (ids := arrays.get(name)) is not None and ids.numel():
+            ids = ids.masked_fill(ids == IGNORE, 0) if name == "targets" else ids
+            recording.check(judge, ids.amax(), ids.amin())
+
+
+def counts(batch: Batch, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The step's targets and its real tokens, as scalars `like` another, for a balance loss."""
+    needed = "balancing needs a step with targets, from `fp.data.batch`."
+    if batch.targets is None or batch.real_tokens is None:
+        raise InputError(needed)
+    recording.refuse(batch.targets == 0, needed)
+    scalar = partial(numbers.scalar, dtype=like.dtype, device=like.device)
+    return scalar(batch.targets), scalar(batch.real_tokens)

@@ -1,19 +1,19 @@
 """Causal attention within documents."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fn_parallel.core import fast, tape
-from fn_parallel.ops import masked
+from fn_parallel.core import fast, recording, tape
+from fn_parallel.ops import cudnn, masked
 
-aten = torch.ops.aten
 WIDEST = 256  # head that a fused kernel takes
 
 
 class Mask(NamedTuple):
-    """What decides the keys that a query sees. All but the `seeds` are on the host."""
+    """What decides the keys that a query sees. Columns are on the host, and positions may be."""
 
     positions_BS: Tensor  # of whole rows
     window: int | None = None
@@ -23,16 +23,23 @@ class Mask(NamedTuple):
     keys_S: Tensor | None = None
 
     def causal(self) -> bool:
-        """Whether each row is one whole document, all of which its last query sees."""
+        """Whether each row is known to be one whole document, all of which its last query sees."""
         simple = self.window is None and self.seeds_BH is None and self.queries_S is None
-        return simple and bool(self.positions_BS.numpy()[:, 1:].all())
+        readable = self.positions_BS.is_cpu and not (recording.current() or fast.transformed())
+        return simple and readable and bool(self.positions_BS[:, 1:].all())
 
     def sight(self, device: torch.device) -> masked.Sight:
         dropout = None if self.seeds_BH is None else (self.rate, self.seeds_BH)
-        whole = masked.Sight.of(fast.to_device(self.positions_BS, device), self.window, dropout)
+
+        def find() -> masked.Sight:
+            return masked.Sight.of(
+                recording.to_device(self.positions_BS, device), self.window, None
+            )
+
+        whole = replace(recording.derived(self.window, self.positions_BS, find), dropout=dropout)
         if self.queries_S is None or self.keys_S is None:
             return whole
-        return whole.part(*(fast.to_device(x, device) for x in (self.queries_S, self.keys_S)))
+        return whole.part(*(recording.to_device(x, device) for x in (self.queries_S, self.keys_S)))
 
 
 def causal_attention(
@@ -40,8 +47,8 @@ def causal_attention(
 ) -> Tensor:
     """Each of G key heads serves H / G query heads. A position of 0 starts a document.
 
-    A query sees at most `window` keys, its own included. The positions stay on the host, where
-    they pick the kernel with no wait and no recompilation.
+    A query sees at most `window` keys, its own included. Outside `fp.jit`, positions that are on
+    the host pick the kernel with no wait.
     """
     return attend(q_BSHK, k_BSGK, v_BSGK, Mask(positions_BS, window))
 
@@ -63,16 +70,13 @@ def fuses(q_BSHK: Tensor, v_BSGK: Tensor) -> bool:
 
 @torch.compiler.disable
 def plain(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, mask: Mask) -> Tensor:
-    causal = not fast.transformed() and mask.causal()
-    return masked.attend(q_BSHK, k_BSGK, v_BSGK, None if causal else mask.sight(masked.HOST))
+    sight = None if mask.causal() else mask.sight(mask.positions_BS.device)
+    return masked.attend(q_BSHK, k_BSGK, v_BSGK, sight)
 
 
-def _cudnn_serves(q_BSHK: Tensor, v_BSGK: Tensor, mask: Mask) -> bool:
-    """cuDNN is the faster from Hopper on, for the plainest mask. Its backward pass has atomics."""
-    _, length, _, size = q_BSHK.shape
-    suits = length >= 128 and size == v_BSGK.shape[3] and size % 8 == 0 and size <= 128
-    card = not (q_BSHK.is_cpu or fast.before_hopper(q_BSHK.device))
-    return suits and card and not torch.are_deterministic_algorithms_enabled() and mask.causal()
+def _tries_cudnn(q_BSHK: Tensor, v_BSGK: Tensor, mask: Mask) -> bool:
+    """It has neither our dropout's draws, nor a mask for a part of a row."""
+    return mask.seeds_BH is None and mask.queries_S is None and cudnn.serves(q_BSHK, v_BSGK)
 
 
 @torch.library.custom_op("fn_parallel::attention", mutates_args=())
@@ -94,13 +98,11 @@ def forward(
 
 
 def _kernel(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, mask: Mask) -> Any:
-    if not _cudnn_serves(q, v, mask):
-        from fn_parallel.ops.kernels import attention
+    if _tries_cudnn(q, v, mask) and (found := cudnn.forward(q, k, v, *mask[:2])):
+        return found
+    from fn_parallel.ops.kernels import attention
 
-        return attention.forward(q, k, v, mask.sight(q.device), dtype)
-    heads_first = (x.transpose(1, 2) for x in (q, k, v))
-    out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*heads_first, None, True, 0.0, True)
-    return out.transpose(1, 2).contiguous(), lse.view(out.shape[:3])
+    return attention.forward(q, k, v, mask.sight(q.device), dtype)
 
 
 @torch.library.custom_op("fn_parallel::attention_backward", mutates_args=())
@@ -121,17 +123,11 @@ def backward(
     """The gradients of `q`, `k` and `v`, in the dtype of `out`."""
     dout, q, k, v, out, lse = (x.contiguous() for x in (dout, q, k, v, out, lse))
     mask = Mask(positions, window, rate, seeds, queries, keys)
-    if not _cudnn_serves(q, v, mask):
-        from fn_parallel.ops.kernels import attention
+    if _tries_cudnn(q, v, mask) and (found := cudnn.backward(dout, q, k, v, out, lse, *mask[:2])):
+        return found
+    from fn_parallel.ops.kernels import attention
 
-        return attention.backward(dout, q, k, v, out, lse, mask.sight(q.device))
-    seed = q.new_empty((), dtype=torch.int64)  # read only with dropout
-    grads = aten._scaled_dot_product_cudnn_attention_backward(
-        *(x.transpose(1, 2) for x in (dout, q, k, v, out)),
-        *(lse[..., None], seed, seed),
-        *(None, None, None, q.shape[1], q.shape[1], 0.0, True),
-    )
-    return [x.transpose(1, 2).contiguous() for x in grads]
+    return attention.backward(dout, q, k, v, out, lse, mask.sight(q.device))
 
 
 @forward.register_fake

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fn_parallel.core import fast
+from fn_parallel.core import recording
 from fn_parallel.ops import masked
 from fn_parallel.ops.attention import causal_attention
 
@@ -32,7 +32,7 @@ class Cache:
             return causal_attention(q_BSHK, k_BSGK, v_BSGK, positions_BS, window)
         rows_B1 = torch.arange(len(q_BSHK), device=q_BSHK.device)[:, None]
         for kept, new in zip(self.kept, (k_BSGK, v_BSGK), strict=True):
-            kept[rows_B1, fast.to_device(positions_BS, kept.device)] = new
+            kept[rows_B1, recording.to_device(positions_BS, kept.device)] = new
         end = max(positions_BS.flatten().tolist(), default=0) + 1
         sight = masked.Sight(positions_BS, positions_BS + 1 - (window or end), torch.arange(end))
         return masked.attend(q_BSHK, self.kept[0][:, :end], self.kept[1][:, :end], sight)

@@ -11,7 +11,6 @@ from fn_parallel.core import fast
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.sums import GradientSum, Write, overwriting, token
 from fn_parallel.ops.ragged import ragged_linear
-from fn_parallel.ops.weights import grouped_linear
 
 
 def local_experts(
@@ -21,43 +20,29 @@ def local_experts(
 
     A choice of E, one past the last expert here, adds nothing. At most `pairs` choices are here.
     """
-    # The kernels lean on Hopper's copy engine. Without it, one cuBLAS call an expert is sounder.
+    # The kernels lean on Hopper's copy engine. Without it, the plain twin's are sounder.
     if fast.applies(x_TD) and pairs > 0 and not fast.before_hopper(x_TD.device):
         gate, up, down = [matrix.local for matrix in matrices]
         if gate.shape[1] % 8 == 0 and gate.shape[2] % 8 == 0 and gate.numel() > 0:
             sinks = [matrix.sink for matrix in matrices]
             return _Fused.apply(x_TD, chosen_TK, weights_TK, pairs, gate, up, down, *sinks)
-    return plain(x_TD, chosen_TK, weights_TK, *matrices)
+    return plain(x_TD, chosen_TK, weights_TK, matrices, pairs)
 
 
 @torch.compiler.disable
 def plain(
-    x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor, gate: Sharded, up: Sharded, down: Sharded
+    x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor, matrices: Sequence[Sharded], pairs: int
 ) -> Tensor:
-    """Any dtype and any derivative. On a GPU it waits once for the experts' sizes."""
-    if fast.levels("Vmap"):
-        return _for_vmap(x_TD, chosen_TK, weights_TK, gate.local, up.local, down.local)
-    experts = gate.layout.local_shape[0]
-    if chosen_TK.is_meta:  # with no data, every expert is as busy
-        sizes = [chosen_TK.numel() // max(1, experts)] * experts
-    else:
-        sizes = chosen_TK.flatten().bincount(minlength=experts + 1)[:-1].tolist()
-    order_P = chosen_TK.flatten().argsort(stable=True)[: sum(sizes)]
-    tokens_P = order_P // chosen_TK.shape[1]
+    """Any dtype and any derivative."""
+    gate, up, down = matrices
+    picks_P, order_P = (x[:pairs] for x in chosen_TK.flatten().sort(stable=True))
+    experts = torch.arange(gate.layout.local_shape[0] + 1, device=picks_P.device)
+    bounds, tokens_P = torch.searchsorted(picks_P, experts), order_P // chosen_TK.shape[1]
     x_PD, weights_P1 = x_TD.index_select(0, tokens_P), weights_TK.flatten()[order_P, None]
-    hidden_PF = F.silu(grouped_linear(x_PD, gate, sizes)) * grouped_linear(x_PD, up, sizes)
-    y_PD = grouped_linear((hidden_PF * weights_P1).to(x_TD.dtype), down, sizes)
+    hidden_PF = F.silu(ragged_linear(x_PD, gate, bounds)) * ragged_linear(x_PD, up, bounds)
+    y_PD = ragged_linear((hidden_PF * weights_P1).to(x_TD.dtype), down, bounds)
     y_TD = weights_TK.new_zeros(x_TD.shape).index_add(0, tokens_P, y_PD.to(weights_TK.dtype))
     return y_TD.to(x_TD.dtype)
-
-
-def _for_vmap(
-    x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor, gate: Tensor, up: Tensor, down: Tensor
-) -> Tensor:
-    x_PD, picks_P = x_TD.repeat_interleave(chosen_TK.shape[1], 0), chosen_TK.flatten()
-    hidden_PF = F.silu(ragged_linear(x_PD, gate, picks_P)) * ragged_linear(x_PD, up, picks_P)
-    y_PD = ragged_linear((hidden_PF * weights_TK.flatten()[:, None]).to(x_TD.dtype), down, picks_P)
-    return y_PD.unflatten(0, chosen_TK.shape).sum(1)
 
 
 @torch.library.custom_op("fn_parallel::experts", mutates_args=())

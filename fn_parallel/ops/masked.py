@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fn_parallel.core import fast, keys
+from fn_parallel.core import fast, keys, recording
 
 Dropout = tuple[float, Tensor]  # the rate, and a key for each row and query head
-HOST = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -40,15 +39,10 @@ class Sight:
             keys_S=self.keys_S[keys],
         )
 
-    def blind(self) -> bool:
-        """True only if no query sees any key."""
-        near_BS = (self.queries_BS >= self.keys_S.min()) & (self.first_BS <= self.keys_S.max())
-        return not near_BS.any()
-
     def on(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """[B, 1, queries, keys]: which pairs are seen, and a number for each pair."""
         query, first, key = (
-            fast.to_device(x, device) for x in (self.queries_BS, self.first_BS, self.keys_S)
+            recording.to_device(x, device) for x in (self.queries_BS, self.first_BS, self.keys_S)
         )
         query, first = query[:, None, :, None], first[:, None, :, None]
         return (first <= key) & (key <= query), query * 2**32 + key if self.dropout else query

@@ -1,60 +1,111 @@
-"""A matmul in which each row picks its matrix, with shapes that do not depend on the picks.
+"""A matmul in which each run of rows has a matrix of its own, with no size read by the host.
 
-`vmap` needs that. The product and its gradient for the matrices are each linear in both factors,
-and each is the other's transpose, so the two give every derivative. A pick of E gives zeros.
+Run e is the rows from `bounds[e]` to `bounds[e + 1]`, and rows after the last run give zeros. The
+product and its gradient for the matrices are each linear in both factors, and each is the other's
+transpose, so the two give every derivative.
 """
 
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from fn_parallel.core import fast
+from fn_parallel.core.layout import Sharded
+from fn_parallel.core.sums import GradientSum, token
+from fn_parallel.ops.weights import Adapted, write_product
 
-def ragged_linear(x_PI: Tensor, w_EOI: Tensor, picks_P: Tensor) -> Tensor:
-    """`w[picks[p]] @ x[p]` for each row p."""
-    return _Ragged.apply(x_PI, w_EOI, picks_P, None)
+
+def ragged_linear(x_PI: Tensor, weight_EOI: Sharded, bounds: Tensor) -> Tensor:
+    """`linear` of each run of rows with its matrix."""
+    if isinstance(p := weight_EOI, Adapted):
+        thin = ragged_linear(x_PI, p.a, bounds) * p.scale
+        return ragged_linear(x_PI, p.base, bounds) + ragged_linear(thin, p.b, bounds)
+    if weight_EOI.sink is None or fast.transformed():
+        return _Ragged.apply(x_PI, weight_EOI.local, bounds, False)
+    return _IntoSum.apply(x_PI, weight_EOI.local, weight_EOI.sink, bounds)
 
 
-def _groups(picks_P: Tensor, count: int) -> tuple[Tensor, ...]:
-    sizes = picks_P.bincount(minlength=count + 1).tolist()
-    return picks_P.argsort(stable=True).split(sizes)[:count]
+@torch.library.custom_op("fn_parallel::ragged", mutates_args=())
+def _products(x_PI: Tensor, w_EOI: Tensor, bounds: Tensor) -> Tensor:
+    if fast.on_gpu(x_PI):
+        from fn_parallel.ops.kernels import ragged
+
+        y_PO = x_PI.new_zeros(len(x_PI), w_EOI.shape[1])
+        if x_PI.numel() and w_EOI.numel():
+            ragged.products(y_PO, x_PI.contiguous(), w_EOI, bounds)
+        return y_PO
+    y_PO, ends = x_PI.new_empty(len(x_PI), w_EOI.shape[1]), [*bounds.tolist(), len(x_PI)]
+    sizes = [stop - start for start, stop in pairwise(ends)]
+    *ys, rest = y_PO.split(sizes)
+    for x, w, y in zip(x_PI.split(sizes), w_EOI.mT, ys, strict=False):
+        torch.mm(x, w, out=y)
+    rest.zero_()
+    return y_PO
+
+
+@torch.library.custom_op("fn_parallel::ragged_outer_", mutates_args=("out_EOI",))
+def _outer_products(out_EOI: Tensor, a_PO: Tensor, b_PI: Tensor, bounds: Tensor, add: bool) -> None:
+    if not (a_PO.numel() and out_EOI.numel()):
+        if not add:
+            out_EOI.zero_()
+    elif fast.on_gpu(a_PO):
+        from fn_parallel.ops.kernels import ragged
+
+        ragged.outer_products(out_EOI, a_PO.contiguous(), b_PI.contiguous(), bounds, add)
+    else:
+        sizes = [stop - start for start, stop in pairwise([*bounds.tolist(), len(a_PO)])]
+        for out, a, b in zip(out_EOI, a_PO.mT.split(sizes, 1), b_PI.split(sizes), strict=False):
+            write_product(out, a, b, add)
+
+
+class _IntoSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w: Tensor, sink: Tensor, bounds: Tensor) -> Tensor:
+        ctx.save_for_backward(x, w, sink, bounds)
+        return _products(x, w, bounds)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        fast.refuse_second_order()
+        x, w, sink, bounds = ctx.saved_tensors
+        GradientSum.of(sink).write(_outer_products, dy, x, bounds)
+        dx = _products(dy, w.mT, bounds) if ctx.needs_input_grad[0] else None
+        return dx, None, token(), None
 
 
 class _Ragged(torch.autograd.Function):
-    """Rows times matrices; or, given the `count` of matrices, their sums of outer products."""
+    """Rows times matrices; or, if `outer`, each run's sum of the outer products of two rows."""
 
     @staticmethod
-    def forward(a: Tensor, b: Tensor, picks: Tensor, count: int | None) -> Tensor:
-        if count is None:
-            y = a.new_zeros(len(a), b.shape[1])
-            for rows, matrix in zip(_groups(picks, len(b)), b, strict=True):
-                y[rows] = a[rows] @ matrix.mT
-            return y
-        sums = a.new_empty(count, a.shape[1], b.shape[1])
-        for rows, matrix in zip(_groups(picks, count), sums, strict=True):
-            matrix.copy_(a[rows].mT @ b[rows])
+    def forward(a: Tensor, b: Tensor, bounds: Tensor, outer: bool) -> Tensor:
+        if not outer:
+            return _products(a, b, bounds)
+        sums = torch.empty(len(bounds) - 1, a.shape[1], b.shape[1], dtype=a.dtype, device=a.device)
+        _outer_products(sums, a, b, bounds, False)
         return sums
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
         ctx.save_for_backward(*inputs[:3])
         ctx.save_for_forward(*inputs[:3])
-        ctx.count = inputs[3]
+        ctx.outer = inputs[3]
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
-        a, b, picks = ctx.saved_tensors
-        if ctx.count is not None:
-            da, db = ragged_linear(b, cotangent, picks), ragged_linear(a, cotangent.mT, picks)
-            return da, db, None, None
-        sums = _Ragged.apply(cotangent, a, picks, len(b)) if ctx.needs_input_grad[1] else None
-        return ragged_linear(cotangent, b.mT, picks), sums, None, None
+        a, b, bounds = ctx.saved_tensors
+        if ctx.outer:
+            da = _Ragged.apply(b, cotangent, bounds, False)
+            return da, _Ragged.apply(a, cotangent.mT, bounds, False), None, None
+        sums = _Ragged.apply(cotangent, a, bounds, True) if ctx.needs_input_grad[1] else None
+        return _Ragged.apply(cotangent, b.mT, bounds, False), sums, None, None
 
     @staticmethod
     def jvp(ctx: Any, da: Tensor, db: Tensor, *_: Any) -> Tensor:
-        a, b, picks = ctx.saved_tensors
-        terms = _Ragged.apply(da, b, picks, ctx.count), _Ragged.apply(a, db, picks, ctx.count)
+        a, b, bounds = ctx.saved_tensors
+        terms = _Ragged.apply(da, b, bounds, ctx.outer), _Ragged.apply(a, db, bounds, ctx.outer)
         with forward_ad._set_fwd_grad_enabled(True):  # or an outer jvp's tangents would be dropped
             return terms[0] + terms[1]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fn_parallel.core import fast, tape, transfers
+from fn_parallel.core import fast, recording, tape, transfers
 from fn_parallel.core.collectives import only
 from fn_parallel.core.mesh import Axes
 from fn_parallel.ops import attention as fused
@@ -44,10 +44,13 @@ def _tiles(q: Tensor, mask: Mask) -> Iterator[tuple[slice, slice, masked.Sight]]
         halves = (0, size // 2), (size // 2, size)
         return [slice(i, min(i + TILE, end)) for at, end in halves for i in range(at, end, TILE)]
 
-    sight = mask.sight(masked.HOST)
-    for queries, keys in product(cuts(q.shape[1]), cuts(len(sight.keys_S))) if q.numel() else ():
-        if not (tile := sight.part(queries, keys)).blind():
-            yield queries, keys, tile
+    assert mask.queries_S is not None and mask.keys_S is not None
+    sight = mask.sight(mask.positions_BS.device)
+    with recording.unwatched():  # columns depend on the shapes alone
+        query_columns, key_columns = mask.queries_S.tolist(), mask.keys_S.tolist()
+    for queries, keys in product(cuts(q.shape[1]), cuts(len(key_columns))) if q.numel() else ():
+        if max(query_columns[queries]) >= min(key_columns[keys]):
+            yield queries, keys, sight.part(queries, keys)
 
 
 def _outputs(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Iterator[tuple[slice, Tensor, Tensor]]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fn_parallel.core import fast
+from fn_parallel.core import fast, recording
 from fn_parallel.core.collectives import all_gather, all_to_all
 from fn_parallel.core.mesh import Axes
 from fn_parallel.core.sequence import Sequence
@@ -30,8 +30,10 @@ def split_attention(
         k, v = (all_gather(x, rest, 1) for x in (k, v))
         keys_S = sequence.columns(length, joined, swap, rest, sequence.ring)
         keys_NS, order_NS = keys_S.view(sequence.ring.size, -1).sort()
-        if not keys_NS.flatten().equal(keys_S):  # the order is the same all round a ring
-            k, v = (x.index_select(1, fast.to_device(order_NS[0], x.device)) for x in (k, v))
+        with recording.unwatched():  # columns depend on the shapes alone
+            in_order = keys_NS.flatten().equal(keys_S)
+        if not in_order:  # the order is the same all round a ring
+            k, v = (x.index_select(1, recording.to_device(order_NS[0], x.device)) for x in (k, v))
         queries_S = sequence.columns(length, joined, swap)
         mask = mask._replace(queries_S=queries_S, keys_S=keys_NS.flatten())
     if sequence.ring.size == 1 or fast.transformed():

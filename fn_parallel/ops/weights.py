@@ -63,19 +63,6 @@ def linears(x_TI: Tensor, a_OI: Sharded, b_OI: Sharded, c_OI: Sharded) -> tuple[
     return _Linears.apply(x_TI, a_OI.local, b_OI.local, c_OI.local, a_OI.sink, b_OI.sink, c_OI.sink)
 
 
-def grouped_linear(x_PI: Tensor, weight_EOI: Sharded, sizes: list[int]) -> Tensor:
-    """`linear` of each run of `sizes[e]` rows with matrix e."""
-    if isinstance(p := weight_EOI, Adapted):
-        thin = grouped_linear(x_PI, p.a, sizes) * p.scale
-        return grouped_linear(x_PI, p.base, sizes) + grouped_linear(thin, p.b, sizes)
-    w = weight_EOI.local
-    if not sizes:  # no matrices here, but autograd must take the same path as on other ranks
-        return x_PI @ w.sum(0).mT
-    if weight_EOI.sink is None or fast.transformed():
-        return torch.cat([x @ matrix.mT for x, matrix in zip(x_PI.split(sizes), w, strict=True)])
-    return _Grouped.apply(x_PI, w, weight_EOI.sink, sizes)
-
-
 def embedding(
     tokens: Tensor, table_VD: Sharded, padding: int | None = None, token_axes: Axes | None = None
 ) -> Tensor:
@@ -172,33 +159,6 @@ class _Linears(torch.autograd.Function):
         x, a, b, c, *sinks = ctx.saved_tensors
         done = [add_weight_gradient(s, dy, x) for s, dy in zip(sinks, (da, db, dc), strict=True)]
         return input_gradient([dc, db, da], [c, b, a]), None, None, None, *done
-
-
-class _Grouped(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, sink: Tensor, sizes: list[int]) -> Tensor:
-        ctx.save_for_backward(x, w, sink)
-        ctx.sizes = sizes
-        return _products(x, w.mT, sizes)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        fast.refuse_second_order()
-        (x, w, sink), sizes = ctx.saved_tensors, ctx.sizes
-
-        def product(total: Tensor, dy: Tensor, x: Tensor, add: bool) -> None:
-            for out, a, b in zip(total, dy.mT.split(sizes, 1), x.split(sizes), strict=True):
-                write_product(out, a, b, add)
-
-        GradientSum.of(sink).write(product, dy, x)
-        return _products(dy, w, sizes) if ctx.needs_input_grad[0] else None, None, token(), None
-
-
-def _products(x_PI: Tensor, w_EIO: Tensor, sizes: list[int]) -> Tensor:
-    y_PO = x_PI.new_empty(len(x_PI), w_EIO.shape[2])
-    for x, w, y in zip(x_PI.split(sizes), w_EIO, y_PO.split(sizes), strict=True):
-        torch.mm(x, w, out=y)
-    return y_PO
 
 
 class _Lookup(torch.autograd.Function):

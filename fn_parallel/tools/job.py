@@ -9,6 +9,7 @@ from torch import Tensor
 import fn_parallel as fp
 from fn_parallel import models, optim
 from fn_parallel.core.trees import Tree
+from fn_parallel.engine.fusion import chosen
 from fn_parallel.optim.transforms import ClipState
 
 
@@ -50,7 +51,7 @@ class Job:
         """The second half of `step`, for one of your own that finds the gradient another way."""
         updates, opt_state = self._optimizer().update(grads, state.opt_state, state.params)
         params = optim.apply_updates(state.params, updates)
-        params = params if skipped(opt_state) else self.model.update_biases(params, aux)
+        params = chosen(skipped(opt_state), params, self.model.update_biases(params, aux))
         clipping = _clipping(opt_state)
         norm = clipping.norm if clipping else fp.global_norm(grads)
         outcome = Outcome(loss, norm, grads, aux)
@@ -69,7 +70,7 @@ class Job:
         return optim.with_loss_scale(self.optimizer) if scaled else self.optimizer
 
 
-def skipped(opt_state: Any) -> bool:
+def skipped(opt_state: Any) -> Any:
     """Whether the latest step overflowed in fp16."""
     return getattr(opt_state, "skipped", False)
 

@@ -204,6 +204,10 @@ def _flops(func: Any, args: Any) -> int:
             return 4 * len(args[0]) * args[1].numel()
         case "fn_parallel::swiglu_backward" | "fn_parallel::head":
             return 2 * len(args[0]) * args[1].numel()
+        case "fn_parallel::ragged":
+            return 2 * args[0].numel() * args[1].shape[1]
+        case "fn_parallel::ragged_outer_":
+            return 2 * args[1].numel() * args[2].shape[1]
         case "fn_parallel::experts":
             return 6 * args[4] * args[3][0][0].numel()
         case "fn_parallel::experts_backward":

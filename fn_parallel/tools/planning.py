@@ -12,12 +12,15 @@ from torch import Tensor
 
 import fn_parallel as fp
 from fn_parallel import InputError
+from fn_parallel.core import recording
 from fn_parallel.core.layout import Pipeline
 from fn_parallel.core.mesh import fit
 from fn_parallel.core.resolve import declared
+from fn_parallel.core.room import FIRST, Room
 from fn_parallel.core.settings import blame
 from fn_parallel.core.spec import Rule
 from fn_parallel.core.trees import select
+from fn_parallel.engine import donation
 from fn_parallel.engine.fusion import Pending
 from fn_parallel.tools.dry import DryMesh, Traffic, as_on_a_gpu
 from fn_parallel.tools.job import Job
@@ -72,16 +75,26 @@ class Plan:
     precision: str
     leaves: dict[str, Leaf]
     ranks: list[Cost]  # one for each kind of stage
+    expert_room: float | None  # None unless tokens travel in buffers of a fixed capacity
 
 
 def plan(
-    job: Job, spec: fp.Spec, batch: Rows | Tensor, *, gpus: int | None = None, step: Step = Job.step
+    job: Job,
+    spec: fp.Spec,
+    batch: Rows | Tensor,
+    *,
+    gpus: int | None = None,
+    step: Step = Job.step,
+    expert_room: float = FIRST,
 ) -> Plan:
     """What a step costs on GPUs. It starts no ranks and reads no weights.
 
     `batch` is the rows and positions of a step's token ids, or a batch as `verify` takes one.
-    `gpus` gives an "auto" axis its size. Tokens are taken to choose experts evenly.
+    `gpus` gives an "auto" axis its size. The step is taken to run under `fp.jit`, where split
+    experts have `expert_room` times the buffers that an even routing needs.
     """
+    if not 1 <= expert_room < math.inf:
+        raise InputError(f"the experts' room must be 1 or more, not {expert_room}.")
     job = replace(job, precision=job.precision or "bf16")
     ids: Any = batch.get("input_ids") if isinstance(batch, Mapping) else batch
     rows: Any = batch if ids is None else tuple(getattr(ids, "shape", ids))
@@ -98,9 +111,9 @@ def plan(
         ]
         # Of stages that hold the same, the first has the most micro-batches under way.
         kinds.setdefault(tuple(here), rank)
-    costs = [
-        _cost(job, step, spec, DryMesh(shape, rank, first.headers), rows) for rank in kinds.values()
-    ]
+    room = Room(expert_room)
+    meshes = [DryMesh(shape, rank, first.headers) for rank in kinds.values()]
+    costs = sorted((_cost(job, step, spec, x, rows, room) for x in meshes), key=lambda x: -x.peak)
     chosen = select(job.trainable, layouts, "trainable")
     leaves = {path: _leaf(x, x.trainable and path in chosen) for path, x in layouts.items()}
     claims = declared(spec, fp.leaves(job.model.params), first)
@@ -108,7 +121,7 @@ def plan(
         pattern: Rule(split=split, replicated=axes) for pattern, (split, axes) in claims.items()
     }
     resolved = msgspec.structs.replace(spec, mesh=dict(shape), leaves=rules)
-    return Plan(resolved, str(job.precision), leaves, sorted(costs, key=lambda cost: -cost.peak))
+    return Plan(resolved, str(job.precision), leaves, costs, expert_room if room.routes else None)
 
 
 def _leaf(layout: fp.Layout, trainable: bool) -> Leaf:
@@ -126,7 +139,7 @@ def _leaf(layout: fp.Layout, trainable: bool) -> Leaf:
     )
 
 
-def _cost(job: Job, step: Step, spec: fp.Spec, mesh: DryMesh, batch: Rows) -> Cost:
+def _cost(job: Job, step: Step, spec: fp.Spec, mesh: DryMesh, batch: Rows, room: Room) -> Cost:
     """Micro-batches past those that fill a pipeline add no memory, and each costs as the second."""
     meter, rows = Meter(), batch[0] if isinstance(batch, tuple) else len(next(iter(batch.values())))
     if rows < 1:
@@ -146,7 +159,12 @@ def _cost(job: Job, step: Step, spec: fp.Spec, mesh: DryMesh, batch: Rows) -> Co
             _label(meter, state)
             meter.reset()
             part = _batch(batch, min(rows, parts * size), spec, mesh)
-            state = fp.donate(_state_alone, 2)(step, replace(job, micro_batches=parts), state, part)
+            run = recording.Run(room) if spec.offload == "none" else None
+            with recording.running(run):
+                args = step, replace(job, micro_batches=parts), state, part
+                state = donation.begin(_state_alone, 2, args, {}).finish()
+            room.routes |= bool(run and "experts" in run.needs)
+            del run, args
             runs.append((mesh.traffic, meter.flops))
     (one, one_flops), (two, two_flops), (last, flops), more = *runs[:2], runs[-1], count - enough
     traffic = [

@@ -1,0 +1,153 @@
+"""One call of a step under `jit`: its arguments, and a run of its Python on them."""
+
+import enum
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fn_parallel.core import recording
+from fn_parallel.core.errors import InputError
+from fn_parallel.core.layout import Sharded
+from fn_parallel.core.numbers import DTYPES, Number, plain
+from fn_parallel.engine import donation
+from fn_parallel.engine.jit.surroundings import Surroundings
+from fn_parallel.engine.jit.trees import batch_meshes, flatten, unflatten
+
+CONSTANTS = (type(None), int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
+
+
+class Arguments:
+    """Tensors and numbers are `inputs`. All else is in the `key`, with the inputs' shapes."""
+
+    def __init__(
+        self, step: Callable[..., Any], donate: int | None, args: Any, kwargs: Any
+    ) -> None:
+        self.step, self.donate = step, donate
+        self.leaves: list[Any] = []
+        self.names, self.skeletons = list(kwargs), []
+        self.inputs: list[int] = []  # places among the leaves
+        self.donated = range(0)
+        shapes, self.others = [], []
+        for position, argument in enumerate([*args, *kwargs.values()]):
+            start = len(self.leaves)
+            self.skeletons.append(flatten(argument, self.leaves))
+            if is_donated := position == donate:
+                self.donated = range(start, len(self.leaves))
+            for i, leaf in enumerate(self.leaves[start:], start):
+                shapes.append(shape := _shape(leaf, is_donated))
+                self.others.append(leaf) if shape is None else self.inputs.append(i)
+        self.key = self.names, self.skeletons, shapes
+        self.surroundings = self.look_around()
+        sharded = [x.layout for x in self.leaves if isinstance(x, Sharded)]
+        self.offloads = any(layout.offload != "none" for layout in sharded)
+        meshes = [layout.mesh for layout in sharded] + batch_meshes((None, None, self.skeletons))
+        self.meshes = list(dict.fromkeys(meshes + self.surroundings.meshes))
+        tensors = [x for x in (*self.leaves, *self.surroundings.tensors) if isinstance(x, Tensor)]
+        devices = [x.device for x in (*self.meshes, *tensors)]
+        self.device = next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
+        self.differentiated = torch.is_grad_enabled() and any(
+            tensor_of(self.leaves[i]).requires_grad
+            for i in self.inputs
+            if isinstance(self.leaves[i], Sharded | Tensor)
+        )
+
+    def look_around(self) -> Surroundings:
+        return Surroundings(self.step, *self.others)
+
+    def on_device(self, i: int, copy: bool = False) -> Any:
+        """An input as the step sees it."""
+        leaf = self.leaves[i]
+        if isinstance(leaf, Sharded):
+            return Sharded(leaf.local.clone() if copy else leaf.local, leaf.layout)
+        if isinstance(leaf, Tensor):
+            return leaf.to(
+                self.device, copy=copy, memory_format=torch.contiguous_format
+            ).contiguous()
+        return Number.of(torch.full((), leaf, dtype=_shape(leaf, True), device=self.device))
+
+
+class Trace:
+    """The step's Python, run on some `inputs` up to its update of the donated leaves."""
+
+    def __init__(self, given: Arguments, inputs: dict[int, Any], run: recording.Run) -> None:
+        tensors = [tensor_of(x) for x in inputs.values()]
+        versions = [x._version for x in tensors if not x.is_inference()]
+        run.inputs = {x.untyped_storage().data_ptr() for x in inputs.values() if type(x) is Tensor}
+        leaves = iter([inputs.get(i, leaf) for i, leaf in enumerate(given.leaves)])
+        values = [unflatten(skeleton, leaves) for skeleton in given.skeletons]
+        args = values[: len(values) - len(given.names)]
+        kwargs = dict(zip(given.names, values[len(args) :], strict=True))
+        with recording.running(run), run.watch or nullcontext():
+            self.donation = donation.begin(given.step, given.donate, args, kwargs)
+        self.run, self.outputs = run, list[Any]()
+        self.skeleton = flatten(self.donation.result, self.outputs)
+        if run.watch:
+            run.watch.note("its result", repr(self.skeleton), self.outputs)
+            if versions != [x._version for x in tensors if not x.is_inference()]:
+                run.watch.found("changes an argument in place. Return a new tensor instead.")
+            for x in self.outputs:
+                is_given = any(x is other for other in given.others)
+                if not (isinstance(x, (Sharded, Tensor, *CONSTANTS)) or is_given):
+                    run.watch.found(f"returns a {type(x).__name__}. Make it a tree, with fp.node.")
+        self.readings = Readings(run, [plain(x) for x in self.outputs if isinstance(x, Number)])
+
+    def finish(self) -> None:
+        """Update the donated leaves, and compute any other result that was put off."""
+        self.run.watch = None
+        with recording.running(self.run):
+            self.donation.finish()
+
+
+class Readings:
+    """All that the host reads after a step, joined into one tensor for each dtype."""
+
+    def __init__(self, run: recording.Run, numbers: list[Tensor]) -> None:
+        self.needs, self.judges = list(run.needs), [(f, len(some)) for f, some in run.checks]
+        tensors = [*run.needs.values(), *(x for _, some in run.checks for x in some), *numbers]
+        self.places = [((x.dtype, x.device), x.shape) for x in tensors]
+        kinds: dict[Any, list[Tensor]] = {}
+        for (kind, _), x in zip(self.places, tensors, strict=True):
+            kinds.setdefault(kind, []).append(x.detach().flatten())
+        self.joined = {kind: torch.cat(some) for kind, some in kinds.items()}
+
+    def take(self) -> tuple[dict[str, float], str | None, list[Any]]:
+        """Wait for the step. Returns its needs, any check's refusal, and its numbers."""
+        flat = {kind: iter(x.tolist()) for kind, x in self.joined.items()}
+        arrays: Iterator[np.ndarray] = (
+            np.reshape(list(islice(flat[kind], shape.numel())), shape)
+            for kind, shape in self.places
+        )
+        needs, refusal = {name: next(arrays).item() for name in self.needs}, None
+        for judge, count in self.judges:
+            try:
+                judge(*islice(arrays, count))
+            except InputError as error:
+                refusal = refusal or str(error)
+        return needs, refusal, [x.item() for x in arrays]
+
+
+def result_of(skeleton: Any, outputs: Sequence[Any], numbers: list[Any]) -> Any:
+    """The step's result, with Python's numbers in place of those on the device."""
+    read = iter(numbers)
+    return unflatten(skeleton, (next(read) if isinstance(x, Number) else x for x in outputs))
+
+
+def tensor_of(leaf: Sharded | Tensor) -> Tensor:
+    return leaf.local if isinstance(leaf, Sharded) else leaf
+
+
+def _shape(leaf: Any, is_donated: bool) -> Any:
+    """What a recording depends on, of an input. None for any other leaf."""
+    if isinstance(leaf, Sharded):
+        return leaf.layout, (x := leaf.local).shape, x.dtype, x.stride()
+    if isinstance(leaf, Tensor):
+        return leaf.shape, leaf.dtype
+    if isinstance(leaf, np.number):
+        leaf = leaf.item()
+    # A bool is a switch between two programs, unless it is part of the state.
+    return None if isinstance(leaf, bool) and not is_donated else DTYPES.get(type(leaf))

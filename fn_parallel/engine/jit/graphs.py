@@ -1,0 +1,93 @@
+"""CUDA graphs, and the stream and the memory that they share on a device."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+
+from fn_parallel.core import host
+
+T = TypeVar("T")
+
+# No graph keeps a value in the pool from one call to the next, so all on a device can share one.
+_LIVE: "WeakKeyDictionary[Graph, torch.device]" = WeakKeyDictionary()
+
+
+class Graph:
+    """Captured kernels. It is `dropped` when its memory is wanted, or its mesh closes."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.graph, self.dropped = device, torch.cuda.CUDAGraph(), False
+
+    def capture(self, work: Callable[[], T]) -> T:
+        """Run `work` in Python, with its kernels recorded and not run."""
+        pool = next((x.graph.pool() for x in _on(self.device)), None)
+        mode = torch.cuda.get_sync_debug_mode()
+        with aside(self.device), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty|Synchronization debug mode")
+            # Relaxed, since other threads may be saving a checkpoint or watching NCCL.
+            self.graph.capture_begin(pool, capture_error_mode="relaxed")
+            try:
+                # Each would wait for the GPU. An error before that leaves the stream usable.
+                torch.cuda.set_sync_debug_mode("error")
+                with torch.compiler.set_stance("fail_on_recompile"):
+                    result = work()
+            except BaseException:
+                with suppress(RuntimeError):
+                    self.graph.capture_end()
+                raise
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+            self.graph.capture_end()
+        _LIVE[self] = self.device
+        return result
+
+    def replay(self) -> None:
+        self.graph.replay()
+
+    def drop(self) -> None:
+        """The driver lets a replay that is under way finish. The host does not wait for it."""
+        self.graph.reset()
+        self.dropped = True
+
+
+def available(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+@contextmanager
+def aside(device: torch.device) -> Iterator[None]:
+    """Run on the stream that captures, where libraries then have their workspaces ready."""
+    with ExitStack() as afterwards, host.beside(device, "jit") as wait:
+        afterwards.callback(wait)
+        yield
+
+
+def before_running(device: torch.device) -> None:
+    """A run in Python cannot use the graphs' pool. If it might need as much, free that."""
+    if device.type != "cuda":
+        return
+    pools = {x.graph.pool() for x in _on(device)}
+    segments = torch.cuda.memory_snapshot() if pools else []
+    held = sum(x["total_size"] for x in segments if tuple(x["segment_pool_id"]) in pools)
+    torch.cuda.empty_cache()
+    if held > torch.cuda.mem_get_info(device)[0]:
+        for graph in _on(device):
+            graph.drop()
+        torch.cuda.empty_cache()
+
+
+def before_capturing(device: torch.device) -> None:
+    """Nothing can be freed during a capture, so hand back what a run in Python left cached."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _on(device: torch.device) -> list[Graph]:
+    return [graph for graph, where in _LIVE.items() if where == device and not graph.dropped]

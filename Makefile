@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install demo test lint plain-install
+.PHONY: install demo test test-gpu lint plain-install
 
 install: $(READY)
 
@@ -23,6 +23,11 @@ demo: $(READY)
 # One thread a process: the tests have more processes than a small machine has cores.
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+
+# The tests that take another path on a GPU. It uses the Python and the torch that you have.
+test-gpu:
+	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m gpu -n 6 --dist worksteal
 
 # What a user gets from `pip install .`, with none of the pins above.
 plain-install:

@@ -38,7 +38,7 @@ def config(width: int) -> dict[str, Any]:
 
 
 def ours(job: tools.Job, batches: list[fp.Batch]) -> Iterator[Tensor]:
-    @fp.donate
+    @fp.jit
     def step(state: fp.State, batch: fp.Batch) -> tuple[fp.State, Tensor]:
         state, outcome = job.step(state, batch)
         return state, outcome.loss

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity
 
+import fn_parallel as fp
+from benchmarks import ours
 from benchmarks.results import OUT_OF_MEMORY, Case, Timing
 from benchmarks.workloads import TRAINERS, Step, Workload
 
-WARM_UP_STEPS = 3
-TIMED_STEPS = 7
+WARM_UP_STEPS = 2  # the first compiles, and the second records
 KERNELS_LISTED = 40
 
 
@@ -34,7 +35,7 @@ def measure(trainer: ModuleType, case: Case, profile: bool) -> Timing:
     workload = case.workload
     on_gpu = workload.device == "cuda"
     generator = torch.Generator().manual_seed(1)  # the same tokens for all, apart from the weights
-    shape = (WARM_UP_STEPS + TIMED_STEPS, workload.batch, workload.seq_len + 1)
+    shape = (WARM_UP_STEPS + workload.steps, workload.batch * workload.ranks, workload.seq_len + 1)
     batches = torch.randint(workload.config["vocab_size"], shape, generator=generator)
     torch.manual_seed(0)
 
@@ -47,35 +48,52 @@ def measure(trainer: ModuleType, case: Case, profile: bool) -> Timing:
     start = now()
     step: Step = trainer.build(workload, case.rows)
     build_s = now() - start
-    loss, norm = map(float, step(batches[0]))
-    first_step_s = now() - start
-
-    for tokens in batches[1:WARM_UP_STEPS]:
-        step(tokens)
     if on_gpu:
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
+    loss, norm = map(float, step(batches[0]))
+    first_step_s, first_reserved = now() - start, torch.cuda.max_memory_reserved() / 2**30
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()  # a replay allocates nothing, so its recording counts
     ms = []
-    for tokens in batches[WARM_UP_STEPS:]:
+    for tokens in batches[1:]:
         start = now()
         step(tokens)
         ms.append(1e3 * (now() - start))
 
+    second_ms, *ms = ms
+    peak, reserved = torch.cuda.max_memory_allocated() / 2**30, torch.cuda.memory_reserved() / 2**30
+    # Under simulated links, kernels that share the SMs take longer: their sum would tell nothing.
+    kernels = _kernels(step, batches[0], on_gpu) if profile or not workload.links else []
+    if profile:
+        print(f"Slowest kernels of {case.model}, {case.trainer}, {case.rows} rows:")
+        for each, count, name in kernels[:KERNELS_LISTED]:
+            print(f"{each:8.2f} ms {count:6} x {name[:110]}")
     device = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
-    timing = Timing(
+    return Timing(
         machine=f"{device}, torch {torch.__version__}",
         ms=statistics.median(ms),
         fastest_ms=min(ms),
         slowest_ms=max(ms),
-        peak_gib=torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None,
+        peak_gib=peak if on_gpu else None,
         first_step_s=first_step_s,
         build_s=build_s,
         loss=loss,
         norm=norm,
+        kernel_ms=sum(each for each, *_ in kernels) if not workload.links else None,
+        second_step_s=second_ms / 1e3,
+        reserved_gib=(first_reserved, reserved),
+        tflop=_tflop(workload, case.rows),
+        expert_room=getattr(step, "expert_room", None),
     )
-    if profile:
-        print(f"Slowest kernels of {case.model}, {case.trainer}, {case.rows} rows:")
-        _print_kernels(step, batches[0], workload)
-    return timing
+
+
+def _tflop(workload: Workload, rows: int) -> float:
+    """Of a rank's step, as `fn-parallel train` counts them."""
+    model, mesh = ours.job_of(workload, rows).model, fp.Mesh({"dp": 1}, 0, torch.device("meta"))
+    flops = model._flops(model._blank(ours.ALONE, mesh, "bf16"))
+    assert flops is not None
+    return flops(torch.tensor(workload.positions(rows))) * (workload.batch // rows) / 1e12
 
 
 def _start_compiler() -> None:
@@ -86,8 +104,8 @@ def _start_compiler() -> None:
     AsyncCompile.wait_pool_ready()
 
 
-def _print_kernels(step: Step, tokens: Tensor, workload: Workload) -> None:
-    on_gpu = workload.device == "cuda"
+def _kernels(step: Step, tokens: Tensor, on_gpu: bool) -> list[tuple[float, int, str]]:
+    """Of one more step, slowest first: the ms, the number of launches, and the name."""
     activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
     with torch.profiler.profile(activities=[activity]) as profiler:
         step(tokens)
@@ -97,10 +115,7 @@ def _print_kernels(step: Step, tokens: Tensor, workload: Workload) -> None:
         ((e.self_device_time_total if on_gpu else e.self_cpu_time_total) / 1e3, e.count, e.key)
         for e in profiler.key_averages()
     ]
-    kernels = sorted((k for k in kernels if k[0] > 0), reverse=True)
-    for ms, count, name in kernels[:KERNELS_LISTED]:
-        print(f"{ms:8.2f} ms {count:6} x {name[:110]}")
-    print(f"{sum(k[0] for k in kernels):8.2f} ms {sum(k[1] for k in kernels):6} x all kernels")
+    return sorted((k for k in kernels if k[0] > 0), reverse=True)
 
 
 def _ran_out_of_memory(error: Exception) -> bool:

@@ -5,45 +5,50 @@ from torch import Tensor
 
 import fn_parallel as fp
 from benchmarks import workloads
+from benchmarks.configs import INIT_STD
+from benchmarks.ranks import LinkedMesh, LoneMesh
 from benchmarks.workloads import Step, Workload
-from fn_parallel import models, optim
+from fn_parallel import models, optim, tools
 
 ALONE = fp.Spec(mesh={"dp": 1})
 
 
-def build(workload: Workload, rows: int) -> Step:
-    return build_on(workload, rows, ALONE, fp.Mesh.open(ALONE.mesh, device=workload.device))
+def spec_of(workload: Workload) -> fp.Spec:
+    return fp.Spec.from_dict({"mesh": {"dp": 1}} | workload.spec)
 
 
-def build_on(workload: Workload, rows: int, spec: fp.Spec, mesh: fp.Mesh) -> Step:
+def job_of(workload: Workload, rows: int) -> tools.Job:
     model = models.from_config(workload.config)
-    params = model.load(spec, mesh, workload.precision)
-    params.embed.local.mul_(workload.embedding_std / workloads.INIT_STD)
+    descend = optim.muon if workload.optimizer == "muon" else optim.adamw
     tx = optim.chain(
         optim.clip_by_global_norm(workloads.CLIP_NORM),
-        optim.adamw(
-            workloads.LEARNING_RATE, workloads.BETAS, workloads.EPS, workloads.WEIGHT_DECAY
-        ),
+        descend(workloads.LEARNING_RATE, workloads.BETAS, workloads.EPS, workloads.WEIGHT_DECAY),
     )
-    gradient = fp.value_and_grad(model.loss, micro_batches=workload.batch // rows)
+    model = models.lora(model, workloads.LORA_RANK) if workload.lora else model
+    return tools.Job(model, tx, workload.precision, workload.batch // rows)
 
-    @fp.donate
-    def train_step(state: fp.State, batch: fp.Batch) -> tuple[fp.State, Tensor]:
-        (loss, _), grads = gradient(state.params, batch, fp.fold_in(state.key, state.step))
-        updates, opt_state = tx.update(grads, state.opt_state, state.params)
-        params = optim.apply_updates(state.params, updates)
-        return fp.State(params, opt_state, state.step + 1, state.key), loss
 
-    state = fp.State(params, tx.init(params), step=0, key=fp.key(0))
+def build(workload: Workload, rows: int) -> Step:
+    spec, job = spec_of(workload), job_of(workload, rows)
+    device = torch.empty(0, device=workload.device).device
+    mesh = (LinkedMesh if workload.links else LoneMesh)(spec.mesh, 0, device)  # type: ignore[arg-type]
+    state = job.start(spec, mesh)
+    fp.leaves(state.params)["embed"].local.mul_(workload.embedding_std / INIT_STD)
+
+    @fp.jit
+    def train_step(state: fp.State, batch: fp.Batch) -> tuple[fp.State, Tensor, Tensor]:
+        state, outcome = job.step(state, batch)
+        return state, outcome.loss, outcome.norm
+
     # Every position has a target, as it has for the peers; `fp.data.batch` leaves the last none.
-    positions = torch.arange(workload.seq_len).repeat(workload.batch, 1)
-    fixed = {"positions": positions, "real": positions >= 0}
+    positions = torch.tensor(workload.positions(rows)).repeat(job.micro_batches * mesh.size, 1)
+    fixed, targets = {"positions": positions, "real": positions >= 0}, positions.numel()
 
     def step(tokens: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal state
         arrays = {"tokens": tokens[:, :-1], "targets": tokens[:, 1:]} | fixed
-        batch = fp.Batch(arrays, spec.row_axes(mesh), targets=workload.tokens)
-        state, loss = train_step(state, batch)
-        return loss, state.opt_state[0].norm
+        state, loss, norm = train_step(state, fp.Batch(arrays, spec.row_axes(mesh), targets))
+        vars(step)["expert_room"] = train_step.expert_room
+        return loss, norm
 
     return step

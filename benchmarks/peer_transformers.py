@@ -1,41 +1,83 @@
-"""transformers 5.17.0: grouped experts, and on a GPU compiled layers and a compiled loss."""
+"""transformers 5.17.0 and peft 0.22: grouped experts, and on a GPU compiled layers and loss."""
 
 from typing import Any
 
+import peft
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor
-from transformers import LlamaForCausalLM, Qwen3MoeForCausalLM
+from torch.nn.attention.varlen import varlen_attn
 
 from benchmarks import recipe
-from benchmarks.workloads import Step, Workload
+from benchmarks.workloads import LORA_RANK, Step, Workload
 
 # Named here because the Auto classes would import them while the first step's clock runs.
-FAMILIES: dict[str, Any] = {"llama": LlamaForCausalLM, "qwen3_moe": Qwen3MoeForCausalLM}
+FAMILIES: dict[str, Any] = {
+    "llama": transformers.LlamaForCausalLM,
+    "qwen3": transformers.Qwen3ForCausalLM,
+    "qwen3_moe": transformers.Qwen3MoeForCausalLM,
+    "deepseek_v2": transformers.DeepseekV2ForCausalLM,
+}
 
 
 def build(workload: Workload, rows: int) -> Step:
     family = FAMILIES[workload.config["model_type"]]
-    options = {"use_cache": False, "attn_implementation": "sdpa"}
+    positions_BT = torch.tensor(workload.positions(rows), device=workload.device)
+    attention = _by_document(positions_BT) if workload.packed else "sdpa"
+    options = {"use_cache": False, "attn_implementation": attention}
     if workload.is_moe:
         options["experts_implementation"] = "grouped_mm"
     with torch.device(workload.device):
         model = family(family.config_class(**workload.config, **options))
     decoder = model.model
     recipe.set_weights(model, decoder.embed_tokens.weight, workload)
+    if workload.lora:
+        _adapt(model, workload.is_moe)
+    if workload.spec.get("remat"):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
 
     summed_loss = _summed_loss
     if workload.device == "cuda":
         summed_loss = torch.compile(_summed_loss)
         decoder.norm.compile()
-        for layer in decoder.layers:
+        # For experts, peft changes each layer's class at every call, which would compile it again.
+        for layer in () if workload.lora and workload.is_moe else decoder.layers:
             layer.compile()
 
     def loss(inputs_BT: Tensor, labels_BT: Tensor) -> Tensor:
-        x_ND = decoder(inputs_BT).last_hidden_state.flatten(0, 1)
+        given = positions_BT if workload.packed else None
+        x_ND = decoder(inputs_BT, position_ids=given).last_hidden_state.flatten(0, 1)
         return summed_loss(model.lm_head.weight, x_ND, labels_BT.flatten()) / workload.tokens
 
     return recipe.make_step(model, loss, workload, rows)
+
+
+def _by_document(positions_BT: Tensor) -> str:
+    """Register torch's flash attention for packed rows, and return its name."""
+    firsts = (positions_BT.flatten() == 0).nonzero().flatten().tolist()
+    bounds = positions_BT.new_tensor([*firsts, positions_BT.numel()], dtype=torch.int32)
+    longest = int(positions_BT.max()) + 1
+
+    def attend(_: Any, q: Tensor, k: Tensor, v: Tensor, *__: Any, **___: Any) -> Any:
+        rows = len(q)
+        q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
+        out: Any = varlen_attn(q, k, v, bounds, bounds, longest, longest, window_size=(-1, 0))
+        return out.unflatten(0, (rows, -1)), None
+
+    transformers.AttentionInterface.register("by_document", attend)
+    return "by_document"
+
+
+def _adapt(model: Any, is_moe: bool) -> None:
+    names = ["q", "k", "v", "o"] + ([] if is_moe else ["gate", "up", "down"])
+    config = peft.LoraConfig(
+        r=LORA_RANK,
+        lora_alpha=LORA_RANK,
+        target_modules=[f"{name}_proj" for name in names],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"] if is_moe else None,
+    )
+    peft.get_peft_model(model, config, autocast_adapter_dtype=False)
 
 
 def _summed_loss(head_VD: Tensor, x_ND: Tensor, labels_N: Tensor) -> Tensor:

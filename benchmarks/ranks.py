@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import FakeProcessGroup
 
 import fn_parallel as fp
+from benchmarks.links import Link
 
 
 def share_gpus() -> None:
@@ -25,6 +26,15 @@ class LoneMesh(fp.Mesh):
 
     def exchange(self, value: Any) -> list[Any]:
         return [value] * self.size
+
+
+class LinkedMesh(LoneMesh):
+    """The same, over simulated links."""
+
+    def group(self, axes: fp.Axes, lane: str) -> Any:
+        if (lane, axes.names) not in self._groups:
+            self._groups[lane, axes.names] = Link(axes)
+        return self._groups[lane, axes.names]
 
 
 class _Echo:

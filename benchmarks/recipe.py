@@ -4,6 +4,7 @@ In bf16 this is faster than either peer's own mixed precision, so their times ar
 of their defaults.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 
@@ -11,16 +12,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import fn_parallel as fp
+from benchmarks.configs import INIT_STD
 from benchmarks.workloads import (
     BETAS,
     CLIP_NORM,
     EPS,
-    INIT_STD,
     LEARNING_RATE,
     WEIGHT_DECAY,
     Step,
     Workload,
 )
+from fn_parallel import models
 
 # (inputs, labels), each [rows, seq_len] -> this micro-batch's share of the step's mean loss
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -32,8 +35,10 @@ Update = Callable[[], Tensor]
 def set_weights(model: nn.Module, embedding: Tensor, workload: Workload) -> None:
     """Draw the workload's weights in its precision, and refuse a model of another size."""
     count = sum(p.numel() for p in model.parameters() if p.ndim > 1)
-    if count != workload.matrix_params:
-        raise ValueError(f"the peer built {count:,} weights, not {workload.matrix_params:,}")
+    described = fp.leaves(models.from_config(workload.config).params).values()
+    ours = [[dim.size * dim.unit for dim in param.dims] for param in described]
+    if count != (expected := sum(math.prod(shape) for shape in ours if len(shape) > 1)):
+        raise ValueError(f"the peer built {count:,} weights, not {expected:,}")
     for p in model.parameters():
         if p.ndim == 1:
             p.fill_(1)
@@ -44,7 +49,7 @@ def set_weights(model: nn.Module, embedding: Tensor, workload: Workload) -> None
 
 
 def make_step(model: nn.Module, loss: Loss, workload: Workload, rows: int) -> Step:
-    params: list[Tensor] = list(model.parameters())
+    params: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
     update = _mixed_update(params) if workload.precision == "bf16" else _adamw(params, fused=None)
     on_gpu = workload.device == "cuda"
 

@@ -29,7 +29,8 @@ class Case:
     def model(self) -> str:
         """Cases of one model do the same work."""
         usual = self.layers == WORKLOADS[self.name].layers
-        return self.name if usual else f"{self.name} ({self.layers} layers)"
+        name = f"{self.name}, simulated" if self.workload.links else self.name
+        return name if usual else f"{name} ({self.layers} layers)"
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ class Timing:
     build_s: float
     loss: float
     norm: float
+    kernel_ms: float | None = None  # the profiler's sum
+    second_step_s: float = 0.0  # in which fn-parallel records
+    reserved_gib: tuple[float, float] = (0.0, 0.0)  # at the most in the first step, and at the end
+    tflop: float = 0.0
+    expert_room: float | None = None
 
 
 Results = dict[Case, Timing | str]  # a string is OUT_OF_MEMORY or FAILED
@@ -52,16 +58,19 @@ def line(case: Case, result: Timing | str) -> str:
     title = f"{case.model}, {case.trainer}, {case.rows} rows"
     if isinstance(result, str):
         return f"{title}: {result}"
-    peak = "" if result.peak_gib is None else f", {result.peak_gib:.1f} GiB"
+    reserved = "reserved {:.1f}, then {:.1f}".format(*result.reserved_gib)
+    peak = "" if result.peak_gib is None else f", {result.peak_gib:.1f} GiB ({reserved})"
+    room = f", expert room {result.expert_room:g}" if result.expert_room else ""
     return (
         f"{title}: {result.ms:.1f} ms ({result.fastest_ms:.1f} to {result.slowest_ms:.1f}){peak}, "
         f"first step {result.first_step_s:.1f} s (build {result.build_s:.1f}), "
-        f"loss {result.loss:.3f}, norm {result.norm:.3f}"
+        f"second {result.second_step_s:.1f} s, kernels {_kernel_ms(result) or 'not summed'}, "
+        f"loss {result.loss:.3f}, norm {result.norm:.3f}{room}"
     )
 
 
 def table(results: Results) -> str:
-    header = ["workload", "trainer", "rows", "ms", "tokens/s", "TFLOP/s", "peak GiB"]
+    header = ["workload", "trainer", "rows", "ms", "kernel ms", "tokens/s", "TFLOP/s", "peak GiB"]
     header += ["first step, s", "first loss", "first norm"]
     body = [[c.model, c.trainer, str(c.rows), *_cells(c, r)] for c, r in results.items()]
     rule = ["---"] * 2 + ["---:"] * (len(header) - 2)
@@ -107,11 +116,12 @@ def problems(results: Results) -> list[str]:
 
 def _cells(case: Case, result: Timing | str) -> list[str]:
     if isinstance(result, str):
-        return [result, *[""] * 6]
+        return [result, *[""] * 7]
     rate = 1e3 * case.workload.tokens / result.ms
-    tflops = rate * case.workload.flops_per_token / 1e12
+    tflops = 1e3 * result.tflop / result.ms
     return [
         f"{result.ms:.1f}",
+        _kernel_ms(result),
         f"{rate:,.0f}",
         f"{tflops:.3g}",
         "" if result.peak_gib is None else f"{result.peak_gib:.1f}",
@@ -119,6 +129,10 @@ def _cells(case: Case, result: Timing | str) -> list[str]:
         f"{result.loss:.3f}",
         f"{result.norm:.3f}",
     ]
+
+
+def _kernel_ms(result: Timing) -> str:
+    return f"{result.kernel_ms:.1f}" if result.kernel_ms else ""
 
 
 def _by_model(results: Results) -> dict[str, dict[Case, Timing]]:

@@ -39,7 +39,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4)
     work = WORKLOADS["dense"].with_layers(parser.parse_args().layers)
     job = tools.Job(models.from_config(work.config), optim.adamw(1e-4), "bf16", 2)
-    step = fp.donate(lambda state, batch: job.step(state, batch)[0])
+    step = fp.jit(lambda state, batch: job.step(state, batch)[0])
     names = "a step", "reading its rows", "a plain copy", "a save and a step", "a later step"
     steps, reads, copies, saves, during = ms = [list[float]() for _ in names]
     with fp.Mesh.open(ALONE.mesh) as mesh, tempfile.TemporaryDirectory() as folder:

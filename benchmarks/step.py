@@ -1,6 +1,7 @@
 """Time a training step of fn-parallel beside its peers, each case in a process of its own.
 
     python -m benchmarks.step                                # moe and dense, on a GPU
+    python -m benchmarks.step --workloads small-sft latent linked-8
     python -m benchmarks.step --workloads cpu
     python -m benchmarks.step --workloads small --layers 4 48
     python -m benchmarks.step --cases fn-parallel:moe:16 torchtitan:moe:8 --profile

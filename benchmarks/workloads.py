@@ -1,18 +1,23 @@
 """The work that every trainer is given, and the contract of a trainer.
 
 A trainer is a module with `build(workload: Workload, rows: int) -> Step`, where `rows` is the
-number of rows in a micro-batch. A step is forward and backward with nothing recomputed and no
-auxiliary loss, then clipping and AdamW.
+number of a rank's rows in a micro-batch. A step is forward and backward with no auxiliary loss,
+then clipping and the optimizer.
 """
 
+import math
+import random
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
+
+from benchmarks import configs
+from benchmarks.configs import INIT_STD
 
 if TYPE_CHECKING:  # the process that only starts the others does not wait for torch to load
     from torch import Tensor
 
-# Host int64 tokens [batch, seq_len + 1] -> (mean loss, gradient norm before clipping), unsynced.
+# Host int64 tokens [batch * ranks, seq_len + 1] -> (mean loss, gradient norm before clipping).
 Step = Callable[["Tensor"], tuple["Tensor", "Tensor"]]
 
 TRAINERS = {
@@ -20,37 +25,49 @@ TRAINERS = {
     "transformers": "benchmarks.peer_transformers",
     "torchtitan": "benchmarks.peer_torchtitan",
 }
+OURS_ALONE, WITH_TRANSFORMERS = ("fn-parallel",), ("fn-parallel", "transformers")
 
 LEARNING_RATE = 1e-6  # tiny, or steps on random tokens would skew the routing as they are timed
 BETAS = (0.9, 0.95)
 EPS = 1e-8
 WEIGHT_DECAY = 0.01
 CLIP_NORM = 1.0
-INIT_STD = 0.02  # of matrices; the weights of norms are ones
+LORA_RANK = 16
+MEDIAN_DOCUMENT = 600  # tokens; the lengths are log-normal
 
 
 @dataclass(frozen=True)
 class Workload:
     config: dict[str, Any]  # a Hugging Face config.json
     seq_len: int
-    batch: int  # rows in a step
-    rows: int  # rows in the workload's own micro-batch
+    batch: int  # a rank's rows in a step
+    rows: int  # a rank's rows in the workload's own micro-batch
     larger_rows: tuple[int, ...] = ()  # other micro-batches that every trainer may try
     device: Literal["cuda", "cpu"] = "cuda"
     precision: Literal["bf16", "fp32"] = "bf16"  # bf16 keeps masters, sums and moments in fp32
-    trainers: tuple[str, ...] = tuple(TRAINERS)
+    trainers: tuple[str, ...] = WITH_TRANSFORMERS
+    packed: bool = False
+    lora: bool = False
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    spec: dict[str, Any] = field(default_factory=dict)  # with a mesh, its first rank runs alone
+    links: bool = False  # whether that rank's collectives take a simulated time
+    steps: int = 7  # that are timed
 
     @property
     def layers(self) -> int:
         return int(self.config["num_hidden_layers"])
 
     @property
+    def ranks(self) -> int:
+        return math.prod(self.spec.get("mesh", {}).values())
+
+    @property
     def is_moe(self) -> bool:
-        return "num_experts" in self.config
+        return "moe_intermediate_size" in self.config
 
     @property
     def tokens(self) -> int:
-        """Tokens predicted in a step."""
+        """Tokens that a rank predicts in a step."""
         return self.batch * self.seq_len
 
     @property
@@ -58,98 +75,47 @@ class Workload:
         # Beside small embeddings attention's output makes all tokens alike to the router.
         return 1.0 if self.is_moe else INIT_STD
 
-    @property
-    def matrix_params(self) -> int:
-        """Parameters outside the norms."""
-        c = self.config
-        lookup = 0 if c["tie_word_embeddings"] else c["vocab_size"] * c["hidden_size"]
-        return self._matmul_params(mlps=c.get("num_experts", 1)) + int(lookup)
-
-    @property
-    def flops_per_token(self) -> int:
-        """Forward and backward, counting only the causal half of attention."""
-        c = self.config
-        attention = self.layers * self.seq_len * c["num_attention_heads"] * c["head_dim"]
-        return 6 * (self._matmul_params(mlps=c.get("num_experts_per_tok", 1)) + int(attention))
-
     def with_layers(self, layers: int) -> Self:
         return replace(self, config=self.config | {"num_hidden_layers": layers})
 
-    def _matmul_params(self, mlps: int) -> int:
-        c = self.config
-        attention = 2 * (c["num_attention_heads"] + c["num_key_value_heads"]) * c["head_dim"]
-        mlp = 3 * c["moe_intermediate_size" if self.is_moe else "intermediate_size"]
-        layer = attention + c.get("num_experts", 0) + mlps * mlp
-        return int(c["hidden_size"] * (self.layers * layer + c["vocab_size"]))
+    def positions(self, rows: int) -> list[list[int]]:
+        """Of a micro-batch. All have the same documents, so that no peer has to compile again."""
+        draw, found = random.Random(0), [list[int]() for _ in range(rows)]
+        for row in found:
+            while (left := self.seq_len - len(row)) > 0:
+                length = math.ceil(draw.lognormvariate(math.log(MEDIAN_DOCUMENT), 1))
+                row += range(min(length, left) if self.packed else left)
+        return found
 
 
-# Qwen3-30B-A3B, with the depth and the vocabulary cut to fit one card: 2.63B parameters.
-_QWEN3_MOE = {
-    "model_type": "qwen3_moe",
-    "vocab_size": 32_768,
-    "hidden_size": 2048,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "intermediate_size": 6144,
-    "moe_intermediate_size": 768,
-    "num_experts": 128,
-    "num_experts_per_tok": 8,
-    "norm_topk_prob": True,
-    "router_aux_loss_coef": 0.0,
-    "hidden_act": "silu",
-    "rms_norm_eps": 1e-6,
-    "rope_theta": 1_000_000.0,
-    "max_position_embeddings": 4096,
-    "initializer_range": INIT_STD,
-    "tie_word_embeddings": False,
-}
+def _alone(config: dict[str, Any], seq_len: int, batch: int, rows: int, **keys: Any) -> Workload:
+    return Workload(config, seq_len, batch, rows, trainers=OURS_ALONE, **keys)
 
-# Llama-3.2-1B: 1.24B parameters.
-_LLAMA = {
-    "model_type": "llama",
-    "vocab_size": 128_256,
-    "hidden_size": 2048,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-    "intermediate_size": 8192,
-    "hidden_act": "silu",
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 500_000.0,
-    "max_position_embeddings": 4096,
-    "initializer_range": INIT_STD,
-    "tie_word_embeddings": True,
-}
 
-_SMALL_MOE = _QWEN3_MOE | {
-    "vocab_size": 4096,
-    "hidden_size": 256,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "intermediate_size": 512,
-    "moe_intermediate_size": 128,
-    "num_experts": 16,
-    "num_experts_per_tok": 4,
-}
-
-_NO_TORCHTITAN = ("fn-parallel", "transformers")  # it is built from its own published shapes
+_EIGHT = {"mesh": {"ep": 8}, "batch": "ep", "split": {"experts": "ep"}, "zero": {"stage": 3}}
+_SIXTEEN = _EIGHT | {"mesh": {"dp": 2, "ep": 8}, "batch": ["dp", "ep"], "zero": {"stage": 1}}
+_ZERO3 = {"mesh": {"dp": 8}, "batch": "dp", "zero": {"stage": 3}}
+_FULL, _TWELVE = {"remat": "full"}, {"num_hidden_layers": 12}
 
 WORKLOADS = {
-    "moe": Workload(_QWEN3_MOE, seq_len=4096, batch=16, rows=4, larger_rows=(8, 16)),
-    "dense": Workload(_LLAMA, seq_len=4096, batch=16, rows=2, larger_rows=(4, 8)),
+    "moe": Workload(configs.CUT_MOE, 4096, 16, 4, (8, 16), trainers=tuple(TRAINERS)),
+    "dense": Workload(configs.LLAMA_1B, 4096, 16, 2, (4, 8), trainers=tuple(TRAINERS)),
+    "small-sft": Workload(configs.QWEN3_SMALL, 2048, 8, 2, packed=True),
+    "packed-dense": Workload(configs.LLAMA_1B, 4096, 16, 8, packed=True),
+    "wide": Workload(configs.LLAMA_8B | {"num_hidden_layers": 8}, 8192, 8, 1, steps=3),
+    "latent": Workload(configs.CUT_LATENT, 4096, 16, 8),
+    "lora-8b": Workload(configs.LLAMA_8B, 4096, 4, 1, packed=True, lora=True, steps=3),
+    "lora-moe": Workload(configs.CUT_MOE | _TWELVE, 4096, 4, 2, packed=True, lora=True),
+    "remat-dense": Workload(configs.LLAMA_1B, 4096, 16, 8, spec=_FULL, steps=3),
+    "selective-dense": _alone(configs.LLAMA_1B, 4096, 16, 8, spec={"remat": "selective"}, steps=3),
+    "muon-moe": _alone(configs.CUT_MOE, 4096, 16, 16, optimizer="muon"),
+    "rank-moe": _alone(configs.QWEN3_MOE | _TWELVE, 4096, 8, 4, spec=_EIGHT | _FULL),
+    "rank-moe-kept": _alone(configs.QWEN3_MOE | _TWELVE, 4096, 8, 1, spec=_EIGHT),
+    "rank-8b": _alone(configs.LLAMA_8B, 8192, 2, 1, spec=_ZERO3, steps=3),
+    # The settings in which Automodel and Megatron-Bridge publish their rates.
+    "linked-8": _alone(configs.QWEN3_MOE, 4096, 64, 4, spec=_EIGHT | _FULL, links=True, steps=1),
+    "linked-16": _alone(configs.QWEN3_MOE, 4096, 64, 1, spec=_SIXTEEN, links=True, steps=1),
     # So little arithmetic that its first step shows how compile time grows with --layers.
-    "small": Workload(_SMALL_MOE, seq_len=1024, batch=8, rows=4, trainers=_NO_TORCHTITAN),
-    "cpu": Workload(
-        _SMALL_MOE,
-        seq_len=256,
-        batch=4,
-        rows=2,
-        device="cpu",
-        precision="fp32",
-        trainers=_NO_TORCHTITAN,
-    ),
+    "small": Workload(configs.SMALL_MOE, 1024, 8, 4),
+    "cpu": Workload(configs.SMALL_MOE, 256, 4, 2, device="cpu", precision="fp32"),
 }

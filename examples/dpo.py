@@ -38,15 +38,20 @@ def loss(params: Any, batch: fp.Batch, reference_B: Tensor) -> tuple[Tensor, int
     return -F.logsigmoid(BETA * (better - worse)).sum(), len(better), None
 
 
+@fp.jit
+def step(state: Any, frozen: Any, batch: fp.Batch, frozen_batch: fp.Batch) -> tuple[Any, Tensor]:
+    params, opt_state = state
+    (mean, _), grads = fp.value_and_grad(loss)(params, batch, log_likelihoods(frozen, frozen_batch))
+    updates, opt_state = tx.update(grads, opt_state, params)
+    return (optim.apply_updates(params, updates), opt_state), mean
+
+
 with fp.Mesh.open(spec.mesh) as mesh, fp.Mesh.open(frozen_spec.mesh) as frozen_mesh:
     params, frozen = model.load(spec, mesh), model.load(frozen_spec, frozen_mesh)
-    opt_state = tx.init(params)
-    for step, ids in enumerate(torch.cat([chosen, rejected], 1), 1):
+    state = params, tx.init(params)
+    for number, ids in enumerate(torch.cat([chosen, rejected], 1), 1):
         labels = ids.masked_fill(torch.arange(ids.shape[1]) < PROMPT, -100)
-        reference_B = log_likelihoods(frozen, fp.data.batch(ids, frozen_spec, frozen_mesh, labels))
-        batch = fp.data.batch(ids, spec, mesh, labels)
-        (mean, _), grads = fp.value_and_grad(loss)(params, batch, reference_B)
-        updates, opt_state = tx.update(grads, opt_state, params)
-        params = optim.apply_updates(params, updates)
+        frozen_batch = fp.data.batch(ids, frozen_spec, frozen_mesh, labels)
+        state, mean = step(state, frozen, fp.data.batch(ids, spec, mesh, labels), frozen_batch)
         if mesh.rank == 0:
-            print(f"step {step}: loss {mean:.4f}")
+            print(f"step {number}: loss {mean:.4f}")

@@ -42,8 +42,8 @@ if __name__ == "__main__":
     spec, job = fp.Spec.load(sys.argv[1]), tools.Job(model, optim.adamw(1e-2))
     rows = torch.tensor(list(" ".join(topics.values()).encode())[: 2**16]).view(-1, 64)
     with fp.Mesh.open(spec.mesh) as mesh:
-        state = job.start(spec, mesh)
+        state, step = job.start(spec, mesh), fp.jit(job.step)
         for _, batch in zip(range(10), fp.data.batches(rows, spec, mesh, 16, seed=0), strict=False):
-            state, outcome = job.step(state, batch)
+            state, outcome = step(state, batch)
             if mesh.rank == 0:
                 print(f"step {state.step}: loss {outcome.loss:.4f}")

@@ -28,13 +28,16 @@ with fp.Mesh.open(spec.mesh) as mesh:
         norm = fp.global_norm(grads)
         return loss, norm, fp.tree_map(lambda x: x * (LIMIT / norm).clamp(max=1), grads)
 
-    params = model.load(spec, mesh)
-    opt_state = tx.init(params)
-    for step, rows in enumerate(steps, 1):
+    @fp.jit
+    def step(state: Any, rows: Tensor) -> tuple[Any, Tensor, Tensor]:
+        params, opt_state = state
         losses, norms, each = torch.vmap(clipped, in_dims=(None, 0))(params, rows)
         updates, opt_state = tx.update(fp.tree_map(lambda x: x.mean(0), each), opt_state, params)
-        params = optim.apply_updates(params, updates)
+        return (optim.apply_updates(params, updates), opt_state), losses.mean(), norms
+
+    params = model.load(spec, mesh)
+    state = params, tx.init(params)
+    for number, rows in enumerate(steps, 1):
+        state, loss, norms = step(state, rows)
         if mesh.rank == 0:
-            print(
-                f"step {step}: loss {losses.mean():.4f}, {(norms > LIMIT).sum()} examples clipped"
-            )
+            print(f"step {number}: loss {loss:.4f}, {(norms > LIMIT).sum()} examples clipped")

@@ -30,7 +30,7 @@ text = torch.tensor(list(" ".join(topics.values()).encode()))
 tokens = text[: len(text) // 64 * 64].view(-1, 64)
 
 
-@fp.donate  # the new state may take the old one's memory
+@fp.jit  # recorded once and replayed; the new state takes the old one's memory
 def step(state: fp.State, batch: fp.Batch) -> tuple[fp.State, torch.Tensor]:
     key = fp.fold_in(state.key, state.step)
     (loss, _), grads = fp.value_and_grad(model.loss, micro_batches=2)(state.params, batch, key)

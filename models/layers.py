@@ -31,12 +31,13 @@ def fork(
 
 
 def mlp(p: MLP, x_TD: Tensor, c: Config, token_axes: Axes) -> Tensor:
+    """It ends its block: the result is only added to the output."""
     x_TD = spread(x_TD, p.down.axes("mlp"), token_axes)
     if p.gate is None:
         approximate = "tanh" if c.activation == "gelu_tanh" else "none"
         y_TD = ops.linear(F.gelu(affine(x_TD, p.up, p.up_bias), approximate=approximate), p.down)
     elif p.up_bias is None:
-        y_TD = swiglu(x_TD, p.gate, p.up, p.down)
+        y_TD = swiglu(x_TD, p.gate, p.up, p.down, ends_block=True)
     else:
         hidden_TF = F.silu(affine(x_TD, p.gate, p.gate_bias)) * affine(x_TD, p.up, p.up_bias)
         y_TD = ops.linear(hidden_TF, p.down)

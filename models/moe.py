@@ -43,7 +43,9 @@ def moe(p: MoE, x_TD: Tensor, c: Config, at: Context) -> tuple[Tensor, Routing]:
         logits_TE, e.top_k, e.normalize, sigmoid=e.sigmoid, bias_E=bias_E, groups=e.groups
     )
     weights_TK = weights_TK if e.gain == 1 else weights_TK * e.gain
-    y_TD = ops.routed_experts(x_TD, chosen_TK, weights_TK, w.gate, w.up, w.down, at.axes)
+    y_TD = ops.routed_experts(
+        x_TD, chosen_TK, weights_TK, w.gate, w.up, w.down, at.axes, ends_block=True
+    )
     if p.shared is not None:
         y_TD = y_TD + mlp(p.shared, x_TD, c, at.axes)
     real_T1 = at.real_T[:, None]

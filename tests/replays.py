@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from unittest import mock
 
 import torch
@@ -57,7 +58,7 @@ class Graph:
     dropped = False
 
     def __init__(self, device):
-        self.operators = Operators()
+        self.operators, self.cuts = Operators(), [(0, 1)]
 
     def capture(self, work):
         with self.operators:
@@ -66,9 +67,14 @@ class Graph:
             storage.copy_(values)
         return result
 
+    def cut(self, times):
+        self.cuts.append((len(self.operators.calls), times))
+
     @torch.no_grad()
     def replay(self):
-        for func, args, kwargs, result in self.operators.calls:
+        spans = pairwise([*self.cuts, (None, 0)])
+        calls = [x for (a, times), (b, _) in spans for x in self.operators.calls[a:b] * times]
+        for func, args, kwargs, result in calls:
             if not (func.is_view or torch.Tag.inplace_view in func.tags):
                 new = func(*args, **kwargs)
                 for x, values in zip(tensors(result), tensors(new), strict=True):

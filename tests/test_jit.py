@@ -1,16 +1,19 @@
 """What `fp.jit` promises of any function. Without a GPU, replays are those of `replays.py`."""
 
+import itertools
 import operator
 import random
 from types import SimpleNamespace
 
+import jobs
 import numpy as np
+import oracle
 import pytest
 import torch
 from replays import replaying
 
 import fn_parallel as fp
-from fn_parallel import optim
+from fn_parallel import models, optim
 
 pytestmark = pytest.mark.gpu
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -194,3 +197,33 @@ def test_under_a_transform_or_another_jit_it_is_the_plain_function():
     assert [outer(vector(n)).item() for n in range(4)] == [3 * n**2 + n**3 for n in range(4)]
     x = vector(2).requires_grad_()
     assert [torch.autograd.grad(inner(x), x)[0].item() for _ in range(3)] == [12] * 3
+
+
+@pytest.mark.parametrize("by_index", [False, True])
+def test_micro_batches_are_recorded_once_unless_python_must_tell_them_apart(by_index):
+    runs, gains = itertools.count(), [1.0 + i for i in range(40)]
+
+    def loss(p, batch):
+        next(runs)
+        gain = gains[batch.first_row] if by_index else batch.first_row + 1.0
+        return (fp.ops.linear(batch["x"], p["w"]).square().sum() * gain), len(batch), None
+
+    step, params = fp.value_and_grad(loss, 20), weights()
+    jitted = fp.jit(step, donate=None)
+    for n in range(4):
+        batch = fp.Batch({"x": torch.randn(39, 32, dtype=torch.float64)}, MESH.all)
+        before = next(runs) + 1
+        (mean, _), grads = jitted(params, batch)
+        assert n == 0 or next(runs) - before == [20 if by_index else 3, 0, 0][n - 1]
+        (expected, _), expected_grads = step(params, batch)
+        assert mean.equal(expected) and grads["w"].local.equal(expected_grads["w"].local)
+
+
+def test_a_bad_id_in_any_micro_batch_is_refused_by_a_replay():
+    model = models.from_config(oracle.TINY | {"model_type": "llama"})
+    step, params = fp.jit(fp.value_and_grad(model.loss, 5), None), model.load(SPEC, MESH, "fp32")
+    ids = oracle.rows(5)[0]
+    for row in [None, None, *range(5)]:
+        bad = ids if row is None else ids.index_fill(0, torch.tensor(row), 99)
+        refusal = jobs.refusal(lambda: step(params, fp.data.batch(bad, SPEC, MESH)))  # noqa: B023
+        assert refusal is None if row is None else "token id 99" in refusal

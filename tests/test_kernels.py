@@ -6,14 +6,16 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fn_parallel as fp
 from fn_parallel import ops
 from fn_parallel.core import fast, reverse
 from fn_parallel.core.sums import GradientSum
-from fn_parallel.ops import attention, loss, masked, mlp, norm, rotary
+from fn_parallel.ops import attention, loss, masked, mlp, norm, ragged, rotary
 from fn_parallel.ops.attention import Mask
 
+pytestmark = pytest.mark.gpu
 GPU = torch.cuda.is_available()
 DEVICE, HALF = ("cuda", torch.bfloat16) if GPU else ("cpu", torch.float16)
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
@@ -216,6 +218,57 @@ def test_fused_attention(shape, kind):
         [*inputs, draw(2, keys, key_heads, value_size)],
         truth=lambda *qkv: attention.plain(*qkv, mask),
     )
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", ["whole", "packed", "window"])
+@pytest.mark.parametrize("shape", SHAPES[2:])
+def test_cudnn_attends_unless_it_is_turned_off(shape, kind):
+    from fn_parallel.ops.kernels import attention as ours
+
+    with mock.patch.object(ours, "forward", wraps=ours.forward) as kernel:
+        test_fused_attention(shape, kind)
+        assert not kernel.called
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+            test_fused_attention(shape, kind)
+        assert kernel.called
+
+
+@needs_gpu
+def test_a_replay_with_more_documents_than_slots_is_done_again():
+    def both(q, k, v, positions):
+        return results(lambda *qkv: ops.causal_attention(*qkv, positions), (q, k, v), HALF)
+
+    step, inputs = fp.jit(both, donate=None), [draw(4, 2048, 2, 64) for _ in "qkv"]
+    for length, recordings in (2048, 1), (700, 2), (90, 2), (2048, 2), (20, 3), (1, 4), (700, 4):
+        positions = torch.arange(2048, device=DEVICE).repeat(4, 1) % length
+        exact = results(lambda *qkv: attention.plain(*qkv, Mask(positions)), inputs, torch.float32)  # noqa: B023
+        for _ in range(3):
+            torch.testing.assert_close(
+                step(*inputs, positions), exact, rtol=0.05, atol=0.05, check_dtype=False
+            )
+        assert step.recordings == recordings
+
+
+@pytest.mark.parametrize("dtype", [HALF, torch.float32, torch.float64])
+@pytest.mark.parametrize("sizes", [[0, 3, 0], [130, 1, 0, 40]])
+def test_ragged_kernels(sizes, dtype):
+    bounds = torch.tensor([0, *sizes], device=DEVICE).cumsum(0)
+
+    def plain(x, w):
+        runs = x.split([*sizes, 5])
+        return torch.cat(
+            [*(a @ b.mT for a, b in zip(runs, w, strict=False)), runs[-1] @ w[0].mT * 0]
+        )
+
+    def fused(x, w):
+        return ragged.ragged_linear(x, fp.Sharded(w, None), bounds)
+
+    inputs = [draw(sum(sizes) + 5, 37), draw(len(sizes), 70, 37)]
+    if dtype == HALF:
+        return assert_as_accurate(fused, plain, inputs)
+    got, expected = results(fused, inputs, dtype), results(plain, inputs, dtype)
+    torch.testing.assert_close(got, expected, rtol=0, atol=400 * torch.finfo(dtype).eps)
 
 
 def test_plain_attention_with_narrow_values_keeps_no_scores():

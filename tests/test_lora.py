@@ -48,6 +48,7 @@ def trained(spec, mesh, folder, out=None, targets=None):
         ("deepseek_v3", None),
     ],
 )
+@pytest.mark.gpu
 def test_both_exports_give_the_trained_logits(ranks, reference, tmp_path, family, targets):
     import peft
     import transformers

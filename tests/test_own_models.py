@@ -61,11 +61,15 @@ def gradients(spec, mesh, module, precision="fp64"):
 
 @pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize("kind", ["net", "gpt2", "mixtral"])
+@pytest.mark.gpu
 def test_a_module_has_its_own_gradients(ranks, reference, kind, name):
     torch.manual_seed(0)
     module = (Net() if kind == "net" else copy.deepcopy(reference(kind).model)).double()
     results = ranks(SPECS[name], gradients, module)
-    logits = module(ARRAYS[0]) if kind == "net" else module(ARRAYS[0]).logits
+    # On the ranks' device, since a GPU rounds transformers' float32 norms and routers otherwise.
+    ids = ARRAYS[0].to("cuda" if torch.cuda.is_available() else "cpu")
+    output = module.to(ids.device)(ids)
+    logits = (output if kind == "net" else output.logits).cpu()
     targets = ARRAYS[1][:, 1:].flatten()
     total = nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), targets, reduction="sum")
     total.backward()  # divided last, so that transformers' float32 norms round the same numbers
@@ -76,7 +80,7 @@ def test_a_module_has_its_own_gradients(ranks, reference, kind, name):
     expected |= {"shift": torch.zeros(8)} if kind == "net" else {}
     for got, grads in results:
         assert abs(got - total / count) < 1e-10
-        oracle.assert_same(grads, {name: x.detach() for name, x in expected.items()})
+        oracle.assert_same(grads, {name: x.detach().cpu() for name, x in expected.items()})
 
 
 def blocks_held(spec, mesh, module):

@@ -55,13 +55,13 @@ OPTIMIZERS = {"adamw": optim.adamw(RATE), "muon": optim.muon(RATE), "sgd": optim
 def job_of(precision, optimizer="adamw", lora=False):
     model = models.from_config(MOE).balanced(0.01, z_loss=0.001)
     tx = optim.chain(optim.clip_by_global_norm(1.0), OPTIMIZERS[optimizer])
-    return tools.Job(models.lora(model, 2) if lora else model, tx, precision, micro_batches=2)
+    return tools.Job(models.lora(model, 2) if lora else model, tx, precision, micro_batches=4)
 
 
 def batch_at(step, spec, mesh, length=LENGTH, alike=False):
     """Documents, targets and padding change. Tokens that are `alike` all choose one expert."""
-    ids, labels, positions = oracle.rows(8, length, step, VOCAB, packed=step > 0)
-    real = torch.arange(length) < length - step * torch.arange(8)[:, None] % 5
+    ids, labels, positions = oracle.rows(15, length, step, VOCAB, packed=step > 0)
+    real = torch.arange(length) < length - step * torch.arange(15)[:, None] % 5
     return fp.data.batch(ids * (not alike), spec, mesh, labels, positions, real)
 
 

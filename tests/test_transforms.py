@@ -122,6 +122,7 @@ def test_each_transform_is_plain_autograds_on_one_device(ranks, reference, name)
 
 # By default, draws with ranks that have no rows, and parts that are empty.
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWS", 0))) or [6, 16])
+@pytest.mark.gpu
 def test_each_transform_works_under_random_specs(ranks, reference, seed):
     family, config, spec, *_ = draw(1000 + seed)
     check(ranks, spec | {"pipeline": None}, reference(family, **config))

@@ -116,7 +116,9 @@ def plan(
         layout = Spec.load(spec) if spec else EVERYWHERE
         planning.plan(job, layout, gpus, expert_room, write, as_json)
     elif spec or expert_room or not gpus:
-        raise InputError("--memory searches for a spec: give it --gpus, and no --spec or --expert-room.")
+        raise InputError(
+            "--memory searches for a spec: give it --gpus, and no --spec or --expert-room."
+        )
     else:
         planning.search(job, gpus, memory, write, as_json)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -20,13 +20,13 @@ class Batch:
 
     Every rank holds all the rows on the host, so that all know the number of `targets` without
     asking, and a micro-batch is the same rows on every mesh. `first_row` places it in its step.
-    Under `jit`, the arrays and the counts are on the device.
+    Under `jit`, the arrays and the counts are on the device, and `first_row` may be.
     """
 
     arrays: Mapping[str, Tensor]
     axes: Axes  # that split the rows
     targets: int | Tensor | None = None  # in the whole step, if known
-    first_row: int = 0
+    first_row: Any = 0
     real_tokens: int | Tensor | None = None  # in the whole step, if known
     sequence: Sequence | None = None  # how a model may split the positions; the arrays are whole
 

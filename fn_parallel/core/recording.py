@@ -39,6 +39,13 @@ class Run:
     shared: dict[Hashable, Any] = field(default_factory=dict)
     asked: int = 0  # calls of `once`
 
+    may_loop: bool = False  # see `engine/repeat.py`
+    looped: bool = False
+    cut: Callable[[int], None] = lambda times: None  # what comes next is to be replayed so often
+
+    def logged(self) -> int:
+        return len(self.watch.log) if self.watch else 0
+
 
 # Not an argument, since it must reach into compiled graphs and through users' layers.
 _CURRENT: ContextVar[Run | None] = ContextVar("run", default=None)
@@ -117,11 +124,18 @@ def derived(name: Hashable, x: Tensor, make: Callable[[], T]) -> T:
     return run.shared[key]
 
 
+def as_input(x: Tensor) -> Tensor:
+    """Let `derived` share what is made of a copy from an argument, while the caller keeps it."""
+    if run := current():
+        run.inputs.add(x.untyped_storage().data_ptr())
+    return x
+
+
 def need(name: str, amount: Tensor) -> None:
     """Tell `Room.fits` how much of something this step needed, at the most."""
     if run := current():
         amount = _unwrapped(amount).amax().double()
-        run.needs[name] = amount.maximum(run.needs[name]) if name in run.needs else amount
+        run.needs.setdefault(name, amount).clamp_(min=amount)
 
 
 def check(judge: Callable[..., None], *values: Any) -> None:

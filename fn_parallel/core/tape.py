@@ -1,45 +1,62 @@
-"""Results that a block's first run keeps, so that its recomputation need not make them again."""
+"""What a block's recomputation need not do: remake what its first run kept, or its own output."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 T = TypeVar("T")
-Tape = tuple[deque, bool]  # the results, and whether they are being replayed
+
+
+class Tape(NamedTuple):
+    kept: deque | None = None  # None if everything is recomputed
+    second: bool = False  # whether this run is the recomputation
+    unread: bool = False  # within `only_for_the_output`
+
 
 # Not an argument, since it must reach into compiled graphs and through users' layers.
-_ACTIVE: ContextVar[Tape | None] = ContextVar("tape", default=None)
+_ACTIVE: ContextVar[Tape] = ContextVar("tape", default=Tape())  # noqa: B039
 
 
-def record_and_replay() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+def both_runs(selective: bool) -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
     """A context for the first run, and one for the second."""
-    kept: deque = deque()
-    return _using((kept, False)), _using((kept, True))
+    kept: deque | None = deque() if selective else None
+    return _using(Tape(kept)), _using(Tape(kept, second=True))
 
 
-def replaying() -> bool:
-    return (tape := _ACTIVE.get()) is not None and tape[1]
+def recomputing() -> bool:
+    return _ACTIVE.get().second
+
+
+def skips() -> bool:
+    """Whether the work for a `keep` may be left out."""
+    tape = _ACTIVE.get()
+    return tape.second and (tape.unread or tape.kept is not None)
+
+
+def only_for_the_output(applies: bool) -> AbstractContextManager[None]:
+    """For collectives whose results no backward pass reads. They are neither kept nor redone."""
+    return _using(Tape(None, recomputing(), unread=True)) if applies else nullcontext()
 
 
 def keep(compute: Callable[[], T]) -> T:
     """`compute()`, a tree of tensors that autograd does not see; in a replay, as it was before."""
-    if (tape := _ACTIVE.get()) is None:
+    if (tape := _ACTIVE.get()).kept is None:
         return compute()
-    if replaying():
-        return tape[0].popleft()
-    with _using(None):
+    if tape.second:
+        return tape.kept.popleft()
+    with _using(Tape()):
         result = compute()
-    tape[0].append(pytree.tree_map(Tensor.clone, result))  # the caller may overwrite its own
+    tape.kept.append(pytree.tree_map(Tensor.clone, result))  # the caller may overwrite its own
     return result
 
 
 @contextmanager
-def _using(tape: Tape | None) -> Iterator[None]:
+def _using(tape: Tape) -> Iterator[None]:
     token = _ACTIVE.set(tape)
     try:
         yield

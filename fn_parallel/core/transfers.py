@@ -91,5 +91,5 @@ def receive(axes: Axes, index: int) -> Transfer:
 def _start(axes: Axes, lane: str, out: Tensor, launch: Callable[[Any], Any]) -> Transfer:
     reverse.using(axes.mesh)
     taped = lane == "model"
-    work = None if taped and tape.replaying() else launch(axes.mesh.group(axes, lane))
+    work = None if taped and tape.skips() else launch(axes.mesh.group(axes, lane))
     return Transfer(work, out, taped)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torch.utils.checkpoint import checkpoint, noop_context_fn, set_checkpoint_early_stop
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from fn_parallel.core import fast, numbers, tape, transfers
 from fn_parallel.core.errors import InputError
@@ -141,7 +141,7 @@ def _call(block: Callable[[], Any], layout: Layout | None, recompute: bool) -> A
         return block()
     if layout.remat == "none" and not recompute:
         return block()
-    contexts = tape.record_and_replay if layout.remat == "selective" else noop_context_fn
+    contexts = partial(tape.both_runs, selective=layout.remat == "selective")
     # From this, torch learns whose random state and autocast to restore.
     device = torch.empty(0, device=layout.mesh.device)
     # Stopping at the last saved tensor could leave other ranks waiting in a collective after it.

@@ -19,7 +19,9 @@ from fn_parallel.core.reverse import check_derivatives, following_the_rule, in_o
 from fn_parallel.core.trees import Tree, leaves, tree_map
 from fn_parallel.engine.blocks import gather
 from fn_parallel.engine.fusion import scaled, widened
+from fn_parallel.engine.micro_batches import MicroBatches
 from fn_parallel.engine.pipeline import execute, sum_over_stages
+from fn_parallel.engine.repeat import repeat
 from fn_parallel.engine.transforms import NO_PIPELINE
 from fn_parallel.engine.workspace import Workspace
 from fn_parallel.engine.written_out import written_out
@@ -74,10 +76,10 @@ def value_and_grad(
         scalar = partial(numbers.scalar, dtype=torch.float64, device=rows.mesh.device)
         seed = scalar(1 if loss_scale is None else loss_scale)
         seed = seed if loss_scale is None or targets is None else seed / scalar(targets)
-        parts = _cut(batch, micro_batches)
+        parts = MicroBatches(batch, micro_batches)
         with in_order(), pulling(False):
-            if differentiate is _in_place and _by_row(loss, params, parts[0], *args):
-                parts = _cut(batch, -(-len(batch) // rows.size))
+            if differentiate is _in_place and _by_row(loss, params, parts.at(0), *args):
+                parts = MicroBatches(batch, -(-len(batch) // rows.size))
             results, sums = differentiate(forward, masters, parts, seed)
         total, count, aux = _totals(results, rows | _pipeline(masters, rows.mesh).axes)
         if targets is None and not fast.transformed():
@@ -104,7 +106,8 @@ def evaluate(
         rows = batch.axes if isinstance(batch, Batch) else mesh_of(given).axes()
         stages = _pipeline(given, rows.mesh).axes
         with torch.set_grad_enabled(_differentiated() and torch.is_grad_enabled()), written_out():
-            results = [_checked(loss(params, part, *args)) for part in _cut(batch, micro_batches)]
+            parts = MicroBatches(batch, micro_batches).all()
+            results = [_checked(loss(params, part, *args)) for part in parts]
         results = [_of_chunk(result, stages.index + 1 == stages.size) for result in results]
         total, count, aux = _totals(results, rows | stages)
         return (total / count).to(total.dtype), aux
@@ -127,7 +130,7 @@ def _differentiated() -> bool:
 
 
 def _by_vjp(
-    forward: Forward, masters: Masters, micro_batches: list[Any], seed: Tensor
+    forward: Forward, masters: Masters, micro_batches: MicroBatches, seed: Tensor
 ) -> tuple[list[Result], dict[str, Tensor]]:
     """The definition, which other transforms can differentiate again."""
     if any(x.layout.pipeline for x in masters.values()):
@@ -136,7 +139,7 @@ def _by_vjp(
     def objective(parts: dict[str, Tensor]) -> tuple[Tensor, list[Result]]:
         with following_the_rule(set()), written_out():
             weights = gather(masters | {p: Sharded(x, masters[p].layout) for p, x in parts.items()})
-            results = [forward(weights, micro_batch) for micro_batch in micro_batches]
+            results = [forward(weights, micro_batch) for micro_batch in micro_batches.all()]
         total = torch.stack([result[0] for result in results]).sum()
         return total * seed.to(total.dtype), results
 
@@ -150,20 +153,34 @@ def _by_vjp(
 
 
 def _in_place(
-    forward: Forward, masters: Masters, micro_batches: list[Any], seed: Tensor
+    forward: Forward, masters: Masters, micro_batches: MicroBatches, seed: Tensor
 ) -> tuple[list[Result], dict[str, Tensor]]:
     """The same on plain autograd, under which compiled blocks run and ZeRO can free weights."""
-    workspace, results = Workspace(masters, len(micro_batches)), []
+    mesh, count = mesh_of(masters), micro_batches.count
+    workspace, pipeline = Workspace(masters, count), _pipeline(masters, mesh)
 
-    def objective(index: int, last: bool) -> Tensor:
-        result = forward(workspace.leaves(), micro_batches[index])
-        results.append(_of_chunk(tree_map(Tensor.detach, result), last))
-        return result[0]
+    def through(parts: list[Any]) -> list[Result]:
+        found = []
+
+        def objective(index: int, last: bool) -> Tensor:
+            result = forward(workspace.leaves(), parts[index])
+            found.append(_of_chunk(tree_map(Tensor.detach, result), last))
+            return result[0]
+
+        execute(pipeline, workspace, len(parts), objective, seed)
+        return found
+
+    def alone(index: Any, more: bool = True) -> Result:
+        workspace.expect(more)
+        (result,) = through([micro_batches.at(index)])
+        workspace.rest()
+        return result
 
     try:
-        execute(
-            _pipeline(masters, mesh_of(masters)), workspace, len(micro_batches), objective, seed
-        )
+        if recording.current() and pipeline.chunks == 1 and micro_batches.are_on(mesh.device):
+            results = [*repeat(alone, count - 1, mesh.device), alone(count - 1, more=False)]
+        else:
+            results = through(micro_batches.all())
         sums = workspace.gradients()
     finally:
         workspace.close()
@@ -195,20 +212,6 @@ def _as_tensor(x: Any) -> Tensor:
 def _of_chunk(result: Result, last: bool) -> Result:
     """Any chunk may add to the sum, but the targets are counted where they are predicted."""
     return result if last else (result[0], torch.zeros_like(result[1]), result[2])
-
-
-def _cut(batch: Any, parts: int) -> list[Any]:
-    if parts == 1:
-        return [batch]
-    rows = len(batch if isinstance(batch, Batch) else pytree.tree_leaves(batch)[0])
-    size = max(1, -(-rows // parts))
-
-    def part(start: int) -> Any:
-        if isinstance(batch, Batch):
-            return batch.rows(start, start + size)
-        return tree_map(lambda x: x[start : start + size], batch)
-
-    return [part(start) for start in range(0, max(1, rows), size)]
 
 
 def _totals(results: list[Result], apart: Axes) -> tuple[Tensor, Tensor, Tree]:

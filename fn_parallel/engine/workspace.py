@@ -201,10 +201,23 @@ class Workspace:
         started = [bucket.reduce(not unit.passes) for unit in units for bucket in unit.buckets]
         self.in_flight = [steps for steps in self.in_flight + started if next(steps, 0) is None]
 
-    def gradients(self) -> dict[str, Tensor]:
-        """The gradient of each trainable leaf that is here, summed over this stage."""
+    def expect(self, more: bool) -> None:
+        """Before a micro-batch that runs by itself: say whether `more` come after it."""
+        for unit in self.units:
+            unit.passes = (1 + more) * len(unit.chunks)
+
+    def rest(self) -> None:
+        """Leave nothing in flight, and no weight that the next micro-batch would free."""
         while self.in_flight:
             self._reduce(self.current, [])
+        for unit in self.units:
+            if any(bucket.arriving for bucket in unit.buckets):
+                unit.wait()
+            unit.release()
+
+    def gradients(self) -> dict[str, Tensor]:
+        """The gradient of each trainable leaf that is here, summed over this stage."""
+        self.rest()
         for device in {x.mesh.device for x in self.layouts.values() if x.offload != "none"}:
             host.settle(device)
         return {path: x for bucket in self.buckets for path, x in bucket.gradients().items()}
@@ -212,6 +225,4 @@ class Workspace:
     def close(self) -> None:
         """Free the working weights now, whoever still holds a `Slot`."""
         for bucket in self.buckets:
-            if bucket.arriving:  # fetched and never read; a recording must join all its streams
-                bucket.arriving()
             bucket.weights.clear()

@@ -7,14 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fn_parallel.core import fast
+from fn_parallel.core import fast, tape
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.sums import GradientSum, Write, overwriting, token
 from fn_parallel.ops.ragged import ragged_linear
 
 
 def local_experts(
-    x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor, matrices: Sequence[Sharded], pairs: int
+    x_TD: Tensor,
+    chosen_TK: Tensor,
+    weights_TK: Tensor,
+    matrices: Sequence[Sharded],
+    pairs: int,
+    ends_block: bool = False,
 ) -> Tensor:
     """Each token's weighted sum over its chosen SwiGLU experts, given as gate, up and down.
 
@@ -25,7 +30,9 @@ def local_experts(
         gate, up, down = [matrix.local for matrix in matrices]
         if gate.shape[1] % 8 == 0 and gate.shape[2] % 8 == 0 and gate.numel() > 0:
             sinks = [matrix.sink for matrix in matrices]
-            return _Fused.apply(x_TD, chosen_TK, weights_TK, pairs, gate, up, down, *sinks)
+            return _Fused.apply(
+                x_TD, chosen_TK, weights_TK, pairs, gate, up, down, *sinks, ends_block
+            )
     return plain(x_TD, chosen_TK, weights_TK, matrices, pairs)
 
 
@@ -47,18 +54,19 @@ def plain(
 
 @torch.library.custom_op("fn_parallel::experts", mutates_args=())
 def _forward(
-    x: Tensor, chosen: Tensor, weights: Tensor, matrices: list[Tensor], pairs: int
+    x: Tensor, chosen: Tensor, weights: Tensor, matrices: list[Tensor], pairs: int, last: bool
 ) -> list[Tensor]:
     from fn_parallel.ops.kernels import experts
 
     gate, up, down = [matrix.contiguous() for matrix in matrices]
     x, chosen, weights = x.contiguous(), chosen.contiguous(), weights.contiguous()
-    y, saved = experts.forward(x, chosen, weights, gate, up, down, pairs)
+    wanted = not (last and tape.recomputing())
+    y, saved = experts.forward(x, chosen, weights, gate, up, down, pairs, wanted)
     return [y, *saved]
 
 
 @_forward.register_fake
-def _(x: Tensor, chosen: Tensor, _: Tensor, matrices: list[Tensor], pairs: int) -> list[Tensor]:
+def _(x: Tensor, chosen: Tensor, _: Tensor, matrices: list[Tensor], pairs: int, last: bool) -> Any:
     from fn_parallel.ops.kernels import experts
 
     if x.is_cuda:  # a block is being traced, so its first run is some seconds away
@@ -126,8 +134,9 @@ class _Fused(torch.autograd.Function):
         gate_sink: Tensor | None,
         up_sink: Tensor | None,
         down_sink: Tensor | None,
+        last: bool,
     ) -> Tensor:
-        y, *saved = _forward(x, chosen, weights, [gate, up, down], pairs)
+        y, *saved = _forward(x, chosen, weights, [gate, up, down], pairs, last)
         ctx.save_for_backward(x, weights, gate, up, down, gate_sink, up_sink, down_sink, *saved)
         return y
 
@@ -143,4 +152,4 @@ class _Fused(torch.autograd.Function):
                 grads[i] = result.to(x.dtype)
             else:
                 grads[3 + i] = result
-        return dx, None, dweights, None, *grads
+        return dx, None, dweights, None, *grads, None

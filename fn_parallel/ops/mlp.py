@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fn_parallel.core import fast
+from fn_parallel.core import fast, tape
 from fn_parallel.core.layout import Sharded
 from fn_parallel.ops.weights import add_weight_gradient, input_gradient, linear
 
@@ -14,12 +14,16 @@ from fn_parallel.ops.weights import add_weight_gradient, input_gradient, linear
 FEW_TOKENS = 8192
 
 
-def swiglu(x_TD: Tensor, gate_FD: Sharded, up_FD: Sharded, down_DF: Sharded) -> Tensor:
+def swiglu(
+    x_TD: Tensor, gate_FD: Sharded, up_FD: Sharded, down_DF: Sharded, ends_block: bool = False
+) -> Tensor:
+    """With `ends_block` the result is only added to a block's output: a recomputation skips it."""
     trained = gate_FD.sink is not None and up_FD.sink is not None and down_DF.sink is not None
     if trained and fast.applies(x_TD) and fast.beats_cublas(x_TD.device):
         gate, up, down = gate_FD.local, up_FD.local, down_DF.local
         if gate.shape[0] % 8 == 0 and gate.shape[1] % 8 == 0 and gate.numel() > 0:
-            return _Fused.apply(x_TD, gate, up, down, gate_FD.sink, up_FD.sink, down_DF.sink)
+            sinks, last = (gate_FD.sink, up_FD.sink, down_DF.sink), down_DF.layout.remat != "none"
+            return _Fused.apply(x_TD, gate, up, down, *sinks, ends_block and last)
     return plain(x_TD, gate_FD, up_FD, down_DF)
 
 
@@ -41,6 +45,12 @@ def _backward(dy: Tensor, down: Tensor, gate_up: Tensor, again: bool) -> Tensor:
     return mlp.backward(dy.contiguous(), down.contiguous(), gate_up, again)
 
 
+@torch.library.custom_op("fn_parallel::last_product", mutates_args=())
+def _last_product(hidden: Tensor, down: Tensor) -> Tensor:
+    return hidden.new_empty(len(hidden), len(down)) if tape.recomputing() else hidden @ down.mT
+
+
+_last_product.register_fake(lambda hidden, down: hidden @ down.mT)
 _forward.register_fake(
     lambda x, gate, _: (x.new_empty(len(x), len(gate)), x.new_empty(2, len(x), len(gate)))
 )
@@ -58,11 +68,12 @@ class _Fused(torch.autograd.Function):
         gate_sink: Tensor,
         up_sink: Tensor,
         down_sink: Tensor,
+        last: bool,
     ) -> Tensor:
         hidden, gate_up = _forward(x, gate, up)
         kept = hidden if len(x) > FEW_TOKENS else None
         ctx.save_for_backward(x, kept, gate_up, gate, up, down, gate_sink, up_sink, down_sink)
-        return hidden @ down.mT
+        return _last_product(hidden, down) if last else hidden @ down.mT
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
@@ -71,4 +82,4 @@ class _Fused(torch.autograd.Function):
         dgate, dup, *again = _backward(dy, down, gate_up, hidden is None).unbind()
         down_done = add_weight_gradient(down_sink, dy, again[0] if again else hidden)
         done = add_weight_gradient(gate_sink, dgate, x), add_weight_gradient(up_sink, dup, x)
-        return input_gradient([dgate, dup], [gate, up]), None, None, None, *done, down_done
+        return input_gradient([dgate, dup], [gate, up]), None, None, None, *done, down_done, None

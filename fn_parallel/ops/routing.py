@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fn_parallel.core import fast, recording
+from fn_parallel.core import fast, recording, tape
 from fn_parallel.core.collectives import (
     all_gather,
     collect,
@@ -28,11 +28,16 @@ def routed_experts(
     up_EFD: Sharded,
     down_EDF: Sharded,
     token_axes: Axes,
+    *,
+    ends_block: bool = False,
 ) -> Tensor:
     """Each token's weighted sum over its chosen SwiGLU experts. No token is dropped.
 
     Along axes that split both tokens and experts, the tokens travel. Along any other axes that
     split the weights, every rank has the tokens already, and the ranks' shares are summed.
+
+    Pass `ends_block` if the result is only added to a block's output. A recomputation then skips
+    the last matmul and the way back, and the result is garbage that nothing reads.
     """
     matrices, holders = (gate_EFD, up_EFD, down_EDF), down_EDF.axes("experts")
     travel, width = holders & token_axes, down_EDF.axes("expert_mlp")
@@ -40,16 +45,21 @@ def routed_experts(
         spread(x, width, token_axes) for x in (x_TD, chosen_TK, weights_TK)
     ]
     if travel.size > 1:
-        y_TD = _round_trip(x_TD, chosen_TK, weights_TK, matrices, travel)
+        y_TD = _round_trip(x_TD, chosen_TK, weights_TK, matrices, travel, ends_block)
     else:
         here_TK = chosen_TK if holders.size == 1 else _here(chosen_TK, down_EDF.span("experts"))
-        y_TD = local_experts(x_TD, here_TK, weights_TK, matrices, chosen_TK.numel())
+        y_TD = local_experts(x_TD, here_TK, weights_TK, matrices, chosen_TK.numel(), ends_block)
     return collect(y_TD, (holders - travel) | width, token_axes)
 
 
 @torch.compiler.disable
 def _round_trip(
-    x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor, matrices: Sequence[Sharded], axes: Axes
+    x_TD: Tensor,
+    chosen_TK: Tensor,
+    weights_TK: Tensor,
+    matrices: Sequence[Sharded],
+    axes: Axes,
+    ends_block: bool,
 ) -> Tensor:
     down = matrices[-1]
     experts, mine = down.layout.shape[0], down.span("experts")
@@ -76,10 +86,12 @@ def _round_trip(
         weights, chosen = choices.chunk(2, 1)
         here = _here(chosen.long(), mine)
         dispatch.count_arrivals(here, len(mine), plan)
-        y = local_experts(x, here, weights, matrices, plan.sizes.pairs)
-        returning.append(start_all_to_all(y, axes, plan.sizes.receive, plan.sizes.send))
-    both = zip(returning, plans, strict=True)
-    return torch.cat([dispatch.combine(arrive(), plan) for arrive, plan in both])
+        y = local_experts(x, here, weights, matrices, plan.sizes.pairs, ends_block)
+        with tape.only_for_the_output(ends_block):
+            returning.append(start_all_to_all(y, axes, plan.sizes.receive, plan.sizes.send))
+    with tape.only_for_the_output(ends_block):
+        both = zip(returning, plans, strict=True)
+        return torch.cat([dispatch.combine(arrive(), plan) for arrive, plan in both])
 
 
 def _owners(experts: int, holders: Axes, travel: Axes) -> list[int]:

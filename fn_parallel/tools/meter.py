@@ -15,6 +15,7 @@ from torch._library.custom_ops import OPDEFS
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fn_parallel import InputError
+from fn_parallel.core import tape
 
 aten = torch.ops.aten
 SMALL = 2**10  # floats on the host
@@ -209,7 +210,7 @@ def _flops(func: Any, args: Any) -> int:
         case "fn_parallel::ragged_outer_":
             return 2 * args[1].numel() * args[2].shape[1]
         case "fn_parallel::experts":
-            return 6 * args[4] * args[3][0][0].numel()
+            return (4 if args[5] and tape.recomputing() else 6) * args[4] * args[3][0][0].numel()
         case "fn_parallel::experts_backward":
             return (6 + 2 * sum(args[5])) * args[6][0].shape[1] * args[3][0][0].numel()
     return 0

@@ -4,7 +4,7 @@ import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,16 +21,16 @@ class Graph:
     """Captured kernels. It is `dropped` when its memory is wanted, or its mesh closes."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.graph, self.dropped = device, torch.cuda.CUDAGraph(), False
+        self.device, self.dropped = device, False
+        self.sections: list[tuple[torch.cuda.CUDAGraph, int]] = []  # each replayed so many times
+        self.pool: Any = next((x.pool for x in _on(device)), None) or torch.cuda.graph_pool_handle()
 
     def capture(self, work: Callable[[], T]) -> T:
         """Run `work` in Python, with its kernels recorded and not run."""
-        pool = next((x.graph.pool() for x in _on(self.device)), None)
         mode = torch.cuda.get_sync_debug_mode()
         with aside(self.device), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty|Synchronization debug mode")
-            # Relaxed, since other threads may be saving a checkpoint or watching NCCL.
-            self.graph.capture_begin(pool, capture_error_mode="relaxed")
+            self.cut(1)
             try:
                 # Each would wait for the GPU. An error before that leaves the stream usable.
                 torch.cuda.set_sync_debug_mode("error")
@@ -38,20 +38,31 @@ class Graph:
                     result = work()
             except BaseException:
                 with suppress(RuntimeError):
-                    self.graph.capture_end()
+                    self.sections[-1][0].capture_end()
                 raise
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
-            self.graph.capture_end()
+            self.sections[-1][0].capture_end()
         _LIVE[self] = self.device
         return result
 
+    def cut(self, times: int) -> None:
+        """Begin another section. No other stream may have work in flight."""
+        if self.sections:
+            self.sections[-1][0].capture_end()
+        self.sections.append((torch.cuda.CUDAGraph(), times))
+        # Relaxed, since other threads may be saving a checkpoint or watching NCCL.
+        self.sections[-1][0].capture_begin(self.pool, capture_error_mode="relaxed")
+
     def replay(self) -> None:
-        self.graph.replay()
+        for section, times in self.sections:
+            for _ in range(times):
+                section.replay()
 
     def drop(self) -> None:
         """The driver lets a replay that is under way finish. The host does not wait for it."""
-        self.graph.reset()
+        while self.sections:
+            self.sections.pop()[0].reset()
         self.dropped = True
 
 
@@ -71,7 +82,7 @@ def before_running(device: torch.device) -> None:
     """A run in Python cannot use the graphs' pool. If it might need as much, free that."""
     if device.type != "cuda":
         return
-    pools = {x.graph.pool() for x in _on(device)}
+    pools = {x.pool for x in _on(device)}
     segments = torch.cuda.memory_snapshot() if pools else []
     held = sum(x["total_size"] for x in segments if tuple(x["segment_pool_id"]) in pools)
     torch.cuda.empty_cache()

@@ -26,6 +26,7 @@ R = TypeVar("R")
 
 MOST_PROGRAMS = 16  # of one function; the one that has been idle longest goes
 FIRST, SECOND, LATER = range(3)  # a program's calls
+Faults = tuple[Any, Any, bool]  # the user's fault and our obstacle, or None; and if it first looped
 AGAIN: Any = object()  # the result of a try that changed nothing
 
 
@@ -54,6 +55,7 @@ class Program:
     born: int  # the function's calls until then, by which ranks tell that they mean the same one
     calls: int = FIRST
     unrecorded: bool = False
+    loops: bool = True  # over its micro-batches; if not, each is recorded
     log: list[Any] | None = None
     settled: list[Any] = field(default_factory=list)
     constants: dict[Any, Tensor] = field(default_factory=dict)
@@ -152,7 +154,7 @@ class Jitted(Generic[P, R]):
         else:
             assert program.recording
             program.recording.start(given)
-            readings, faults = program.recording.readings, (None, None)
+            readings, faults = program.recording.readings, (None, None, False)
             finish = partial(program.recording.finish, given)
         needs, refusal, numbers = readings.take()
         found = self._exchange([needs, refusal, faults], given)
@@ -221,7 +223,7 @@ class Jitted(Generic[P, R]):
         failure = next((x[0] for x in found if x[0]), None)
         # Once may be chance, such as a kernel that had yet to be compiled.
         self._failures = self._failures + 1 if failure else 0
-        faults = [x[1] for x in found] + [(failure, None)] * (self._failures > 1)
+        faults = [x[1] for x in found] + [(failure, None, False)] * (self._failures > 1)
         if self._gives_up(program, faults, given):
             return False
         if failure:
@@ -234,10 +236,11 @@ class Jitted(Generic[P, R]):
     ) -> recording.Run:
         known = [*map(tensor_of, inputs.values()), *given.surroundings.tensors]
         watch = Watch(given.device, known, program.log) if watched else None
-        return recording.Run(self._room, program.settled, program.constants, watch=watch)
+        kept = program.settled, program.constants
+        return recording.Run(self._room, *kept, watch=watch, may_loop=program.loops)
 
-    def _after(self, program: Program, given: Arguments, run: recording.Run) -> Any:
-        """Note what a run of Python showed. Returns the user's fault and our obstacle, or None."""
+    def _after(self, program: Program, given: Arguments, run: recording.Run) -> Faults:
+        """Note what a run of Python showed. Returns its `Faults`."""
         for mesh in run.meshes:
             if mesh not in self._meshes:
                 self._meshes[mesh] = None
@@ -249,14 +252,19 @@ class Jitted(Generic[P, R]):
                 other.surroundings = given.surroundings.values
         if run.watch and program.log is None:
             program.log = run.watch.log
-        return run.watch and run.watch.fault, run.obstacle
+        return run.watch and run.watch.fault, run.obstacle, run.looped and program.calls == FIRST
 
-    def _gives_up(self, program: Program, faults: list[Any], given: Arguments) -> bool:
-        """Given each rank's fault and obstacle: raise, or say whether to run unrecorded."""
-        fault, obstacle = (next(filter(None, each), None) for each in zip(*faults, strict=True))
+    def _gives_up(self, program: Program, faults: list[Faults], given: Arguments) -> bool:
+        """Given each rank's `Faults`: raise, or say whether to try again in another way."""
+        fault, obstacle, looped = (
+            next(filter(None, each), None) for each in zip(*faults, strict=True)
+        )
         if not (fault or obstacle):
             return False
         program.drop()
+        if looped and not obstacle:  # its Python may only need to know which micro-batch it has
+            program.loops, program.log, program.settled = False, None, []
+            return True
         if not (obstacle or self._fallback):
             self._programs.remove(program)
             raise InputError(f"fp.jit cannot record a step that {fault}")

@@ -34,12 +34,13 @@ class Recording:
             i: tensor_of(x) for i, x in inputs.items() if i not in sharded or i in copied
         }
         self.addresses = {i: x.data_ptr() for i, x in sharded.items() if i not in copied}
-        self.step, self.update = graphs.Graph(given.device), graphs.Graph(given.device)
-        self.replays = 0
+        self.step, self.replays = graphs.Graph(given.device), 0
+        run.cut = self.step.cut
         trace = self.step.capture(lambda: Trace(given, inputs, run))
         self.skeleton, self.readings = trace.skeleton, trace.readings
         spare = {i for i in self.addresses if inputs[i] in trace.donation.leaves}
         homes = {j: i for j, i in fed_back.items() if i in spare}
+        self.update = graphs.Graph(given.device)
         outputs = self.update.capture(lambda: _finished(trace, inputs, sharded, homes))
         self.overwritten = [i for i in sharded if donation.is_gone(inputs[i])]
         # An output is an input's tensor, by its place; or else lies in the pool, to be copied out.

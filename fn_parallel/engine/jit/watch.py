@@ -1,7 +1,8 @@
 """What a step does in Python that a replay would get wrong."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,15 @@ class Watch(TorchFunctionMode):
                 f"is not the same at each call: its second came to {name} at {_caller()}, where "
                 f"its first had {other}. {CHANGE_ADVICE}"
             )
+
+    @contextmanager
+    def again(self, start: int) -> Iterator[None]:
+        """For a loop's next turn, which must repeat what was logged from `start` on."""
+        earlier, self.earlier, self.log = self.earlier, self.log, self.log[:start]
+        yield
+        if len(self.log) != len(self.earlier):
+            self.found("is not the same for each micro-batch.")
+        self.earlier = earlier
 
     def found(self, fault: str) -> None:
         self.fault = self.fault or fault

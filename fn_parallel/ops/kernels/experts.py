@@ -36,13 +36,16 @@ def forward(
     up_EFD: Tensor,
     down_EDF: Tensor,
     pairs: int,
+    wanted: bool = True,
 ) -> tuple[Tensor, list[Tensor]]:
-    """`y_TD`, and what `backward` needs. At most `pairs` pairs may have their expert here."""
+    """`y_TD` if `wanted`, and what `backward` needs. At most `pairs` have their expert here."""
     saved = saved_like(x_TD, experts_TK, gate_EFD, pairs)
     gate_up_2RF, layout = saved[0], rows.Layout(*saved[1:])
     rows.lay_out(experts_TK, layout)
     weights_TK = weights_TK.contiguous()
     hidden_RF = grouped.gate_and_up(x_TD, weights_TK, gate_EFD, up_EFD, layout, gate_up_2RF)
+    if not wanted:
+        return torch.empty_like(x_TD), saved
     y_RD = grouped.matmul(hidden_RF[None], (down_EDF,), layout, transpose=True)
     del hidden_RF
     return sum_rows(y_RD, layout.slots_TK), saved

@@ -154,12 +154,17 @@ def newton_schulz(x_NOI: Tensor) -> Tensor:
 
 def _in_fewer_passes(x_NOI: Tensor) -> Tensor:
     """The same with `a` on the small matrix's diagonal, so that the large one is never copied."""
+    from fn_parallel.ops.kernels import symmetric
+
     (a, b, c), tall = QUINTIC, x_NOI.shape[1] > x_NOI.shape[2]
     x = _normalised(x_NOI)
     for _ in range(ROUNDS):
-        gram = x.mT @ x if tall else x @ x.mT
-        factor = gram.baddbmm(gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
+        if symmetric.serves(x):
+            factor = symmetric.quadratic(symmetric.gram(x, tall), a, b, c)
+        else:
+            gram = x.mT @ x if tall else x @ x.mT
+            factor = gram.baddbmm(gram, gram, beta=b, alpha=c)
+            factor.diagonal(dim1=1, dim2=2).add_(a)
         x = x @ factor if tall else factor @ x
     return x
 

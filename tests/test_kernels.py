@@ -181,6 +181,21 @@ def test_top_k_kernel_chooses_as_torch_does(tokens, experts, k):
     assert chosen.equal(torch.arange(k, device=DEVICE).expand(tokens, k))
 
 
+@pytest.mark.parametrize(
+    "shape", [(2, 24, 40), (1, 392, 264), (1, 136, 200)] + [(3, 768, 2048)] * GPU
+)
+def test_symmetric_kernels(shape):
+    from fn_parallel.ops.kernels import symmetric
+
+    x, tall = draw(*shape) / 16, shape[1] > shape[2]
+    wide = (x.mT if tall else x).double()
+    gram = symmetric.gram(x, tall)
+    torch.testing.assert_close(gram, (wide @ wide.mT).to(HALF), atol=1e-4, rtol=1e-2)
+    eye, wide = torch.eye(min(shape[1:]), device=DEVICE), gram.double()
+    expected = (3 * eye - 4 * wide + 2 * wide @ wide).to(HALF)
+    torch.testing.assert_close(symmetric.quadratic(gram, 3, -4, 2), expected, atol=1e-4, rtol=1e-2)
+
+
 def masks(length, heads):
     """Each kind, with the number of its queries and of its keys."""
     whole = torch.arange(length).repeat(2, 1)

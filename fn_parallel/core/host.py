@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
 from fn_parallel.core import fast
 
@@ -85,6 +87,20 @@ def settle(device: torch.device) -> None:
     """Wait until the host can read and write what the streams were copying."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+class WithScalars(TorchFunctionMode):
+    """Lets a host tensor meet a GPU's scalar, as torch lets a GPU's tensor meet the host's."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = pytree.tree_leaves((args, kwargs))
+        if any(isinstance(x, Tensor) and x.is_cpu and x.ndim for x in given):
+            args, kwargs = pytree.tree_map_only(Tensor, _scalar_on_host, (args, kwargs))
+        return func(*args, **kwargs or {})
+
+
+def _scalar_on_host(x: Tensor) -> Tensor:
+    return x if x.ndim or not x.is_cuda else x.cpu()
 
 
 @cache

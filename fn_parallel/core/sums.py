@@ -6,6 +6,7 @@ which keeps the compiler from dropping it, and returns no gradient for the weigh
 """
 
 from collections.abc import Callable
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -31,11 +32,12 @@ class GradientSum:
         self.sink.numpy()[...] = id(self)
         self.sink.requires_grad_()
         self.deferred: list[Callable[[], None]] | None = None  # where `write` puts off its work
+        self.held: list[tuple[Any, ...]] = []  # the writes that came through a `late` sink
         _BY_ID[id(self)] = self
 
     @staticmethod
     def of(sink: Tensor) -> "GradientSum":
-        return _BY_ID[int(sink.item())]
+        return _BY_ID[abs(int(sink.item()))]
 
     def target(self) -> tuple[Tensor, bool]:
         """The buffer, and whether it holds a sum. If not, the caller must overwrite all of it."""
@@ -80,6 +82,28 @@ class GradientSum:
         """Hand over the sum, and start again from zero."""
         total, self.total = self.so_far() if self.total is None else self.total, None
         return total
+
+
+def late(sink: Tensor) -> Tensor:
+    """A sink for the same sum, whose writes wait until the backward pass is back at this call.
+
+    It is for a `writer` outside compiled graphs, which would reuse the memory of its factors.
+    """
+
+    def write_all(_: Tensor) -> None:
+        total = GradientSum.of(sink)
+        while total.held:
+            total.write(*total.held.pop())
+
+    if (marked := -sink).requires_grad:
+        marked.register_hook(write_all)
+    return marked
+
+
+def writer(sink: Tensor) -> Write:
+    """The `write` of a sink's sum, put off if the sink is `late`."""
+    total = GradientSum.of(sink)
+    return total.write if sink.item() > 0 else lambda *write: total.held.append(write)
 
 
 def overwriting(buffer: Tensor) -> Write:

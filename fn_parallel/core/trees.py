@@ -3,11 +3,13 @@
 import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar, dataclass_transform
 
 from torch.utils import _pytree as pytree
 
+from fn_parallel.core import host
 from fn_parallel.core.errors import InputError, suggest
 from fn_parallel.core.layout import Dim, Sharded
 
@@ -38,7 +40,11 @@ def node(cls: type[T]) -> type[T]:
 
 def tree_map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     """Apply `fn` to the tensors of some trees. `Sharded` leaves keep their layouts."""
-    return pytree.tree_map(fn, tree, *rest)
+    found = pytree.tree_leaves(tree, is_leaf=_is_leaf)
+    # So that a function which closes over a norm or a loss works on offloaded leaves too.
+    offloaded = any(_is_leaf(x) and x.layout.device != x.layout.mesh.device for x in found)
+    with host.WithScalars() if offloaded else nullcontext():
+        return pytree.tree_map(fn, tree, *rest)
 
 
 def leaves(tree: Tree) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fn_parallel.core import fast, tape
 from fn_parallel.core.layout import Sharded
-from fn_parallel.core.sums import GradientSum, Write, overwriting, token
+from fn_parallel.core.sums import Write, overwriting, token, writer
 from fn_parallel.ops.ragged import ragged_linear
 
 
@@ -97,7 +97,7 @@ def _backward(
             into.append(overwriting(results[-1]))
         else:
             results.append(token())
-            into.append(GradientSum.of(sink).write)
+            into.append(writer(sink))
     x, gate, up, down = [t.contiguous() for t in (x, *matrices)]
     return [*experts.backward(dy, x, weights, gate, up, down, saved, into), *results]
 

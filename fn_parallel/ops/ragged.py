@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 from fn_parallel.core import fast
 from fn_parallel.core.layout import Sharded
-from fn_parallel.core.sums import GradientSum, token
+from fn_parallel.core.sums import token, writer
 from fn_parallel.ops.weights import Adapted, write_product
 
 
@@ -71,7 +71,7 @@ class _IntoSum(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         fast.refuse_second_order()
         x, w, sink, bounds = ctx.saved_tensors
-        GradientSum.of(sink).write(_outer_products, dy, x, bounds)
+        writer(sink)(_outer_products, dy, x, bounds)
         dx = _products(dy, w.mT, bounds) if ctx.needs_input_grad[0] else None
         return dx, None, token(), None
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from fn_parallel.core import fast, recording, tape
+from fn_parallel.core import fast, recording, sums, tape
 from fn_parallel.core.collectives import (
     all_gather,
     collect,
@@ -18,6 +18,8 @@ from fn_parallel.core.layout import Sharded
 from fn_parallel.core.mesh import Axes
 from fn_parallel.ops import dispatch
 from fn_parallel.ops.experts import local_experts
+
+LATE = True
 
 
 def routed_experts(
@@ -80,18 +82,26 @@ def _round_trip(
         choices = torch.where(plan.used_P[:, None], choices.index_select(0, plan.tokens_P), experts)
         payload = choices, dispatch.dispatch(x, plan)
         sent.append([start_all_to_all(y, axes, *plan.sizes[:2]) for y in payload])
-    returning = []
+    returning: list[Callable[[], Tensor]] = []
     for plan in plans:
+        # A backward pass ends with the first chunk, whose way back its weights' gradients hide.
+        own = matrices if returning or not LATE else list(map(_late, matrices))
         choices, x = [arrive() for arrive in sent.pop(0)]
         weights, chosen = choices.chunk(2, 1)
         here = _here(chosen.long(), mine)
         dispatch.count_arrivals(here, len(mine), plan)
-        y = local_experts(x, here, weights, matrices, plan.sizes.pairs, ends_block)
+        y = local_experts(x, here, weights, own, plan.sizes.pairs, ends_block)
         with tape.only_for_the_output(ends_block):
             returning.append(start_all_to_all(y, axes, plan.sizes.receive, plan.sizes.send))
     with tape.only_for_the_output(ends_block):
         both = zip(returning, plans, strict=True)
         return torch.cat([dispatch.combine(arrive(), plan) for arrive, plan in both])
+
+
+def _late(matrix: Sharded) -> Sharded:
+    if matrix.sink is None:
+        return matrix
+    return Sharded(matrix.local, matrix.layout, sums.late(matrix.sink))
 
 
 def _owners(experts: int, holders: Axes, travel: Axes) -> list[int]:

@@ -14,6 +14,7 @@ from fn_parallel.core import recording
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.numbers import DTYPES, Number, plain
+from fn_parallel.core.reverse import in_order
 from fn_parallel.engine import donation
 from fn_parallel.engine.jit.surroundings import Surroundings
 from fn_parallel.engine.jit.trees import batch_meshes, flatten, unflatten
@@ -82,7 +83,8 @@ class Trace:
         values = [unflatten(skeleton, leaves) for skeleton in given.skeletons]
         args = values[: len(values) - len(given.names)]
         kwargs = dict(zip(given.names, values[len(args) :], strict=True))
-        with recording.running(run), run.watch or nullcontext():
+        # On a thread of autograd's own, a backward pass would not know that it is being recorded.
+        with recording.running(run), in_order(), run.watch or nullcontext():
             self.donation = donation.begin(given.step, given.donate, args, kwargs)
         self.run, self.outputs = run, list[Any]()
         self.skeleton = flatten(self.donation.result, self.outputs)

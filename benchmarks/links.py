@@ -15,10 +15,16 @@ import fn_parallel as fp
 NODE, INSIDE, BETWEEN, LATENCY = 8, 300e9, 40e9, 20e-6  # GPUs; bytes a second; seconds
 RING_SMS, ALL_TO_ALL_SMS = 24, 32  # NCCL's channels on H100s with NVLink
 THREADS, SHARED = 640, 200 * 2**10  # NCCL's block leaves no room on its SM for a matmul's
+SIGNS = 0x80008000 - 2**32  # of two 16-bit floats, as a signed int
 KERNEL = "simulated_link"
 SOURCE = """
+__device__ uint4 flipped(uint4 x, unsigned at, unsigned mask) {
+    unsigned a = at * 2654435761u, h = (a ^ a >> 15) * 2246822519u;
+    return {x.x ^ h & mask, x.y ^ h << 1 & mask, x.z ^ h << 2 & mask, x.w ^ h << 3 & mask};
+}
+
 extern "C" __global__ void simulated_link(
-    uint4* out, const uint4* x, int size, int period, int microseconds
+    uint4* out, const uint4* x, int size, int period, int microseconds, int mask
 ) {
     unsigned long long start, now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
@@ -30,7 +36,7 @@ extern "C" __global__ void simulated_link(
         for (long long at = i; at < size; at += period)
             for (int j = 0; j < 4; j++)
                 if (i + j * threads < period && at + j * threads < size)
-                    out[at + j * threads] = values[j];
+                    out[at + j * threads] = flipped(values[j], at + j * threads, mask);
     }
     do {
         __nanosleep(500);
@@ -51,7 +57,7 @@ class Link:
         return self._start(x[None][:0], x, 2 * self.others * x.nbytes, RING_SMS)
 
     def _allgather_base(self, out: Tensor, x: Tensor) -> "Work":
-        return self._start(out, x, self.others * out.nbytes, RING_SMS)
+        return self._start(out, x, self.others * out.nbytes, RING_SMS, x.itemsize == 2)
 
     def _reduce_scatter_base(self, out: Tensor, x: Tensor) -> "Work":
         return self._start(out, x[: len(out)], self.others * x.nbytes, RING_SMS)
@@ -59,8 +65,8 @@ class Link:
     def alltoall_base(self, out: Tensor, x: Tensor, _: list[int], send: list[int]) -> "Work":
         return self._start(out, x[: send[0]], x[send[0] :].nbytes, ALL_TO_ALL_SMS)
 
-    def _start(self, out: Tensor, x: Tensor, sent: float, sms: int) -> "Work":
-        """Fill `out` with copies of `x`."""
+    def _start(self, out: Tensor, x: Tensor, sent: float, sms: int, flip: bool = False) -> "Work":
+        """Fill `out` with copies of `x`. With `flip` they have random signs: see `ranks._Echo`."""
         whole = not (out.nbytes % 16 or x.nbytes % 16 or x.data_ptr() % 16)
         if not whole and out.numel():
             out.view(-1).copy_(x.flatten().repeat(-(-out.numel() // x.numel()))[: out.numel()])
@@ -68,7 +74,7 @@ class Link:
         numbers = size, min(size, x.nbytes // 16), round(1e6 * (LATENCY + sent / self.rate))
         self.stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.stream):
-            _kernel()((sms, 1, 1), (THREADS, 1, 1), [out, x, *numbers], SHARED)
+            _kernel()((sms, 1, 1), (THREADS, 1, 1), [out, x, *numbers, SIGNS * flip], SHARED)
         return Work(self.stream.record_event(), (out, x))
 
 

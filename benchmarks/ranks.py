@@ -1,6 +1,7 @@
 """More ranks than there are GPUs."""
 
 import os
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch._C._distributed_c10d import FakeProcessGroup
 
 import fn_parallel as fp
 from benchmarks.links import Link
+
+SIGNS = 16
 
 
 def share_gpus() -> None:
@@ -46,6 +49,14 @@ class _Echo:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.fake, name)
 
+    def _allgather_base(self, out: Tensor, x: Tensor) -> Any:
+        """Weights get other signs for each peer, or a router would choose an expert of each."""
+        if x.itemsize != 2 or x.numel() % SIGNS:
+            return self.fake._allgather_base(out, x)
+        signs = _signs(self.fake.size(), x.dtype, x.device)
+        torch.mul(x.view(-1, SIGNS), signs, out=out.view(len(signs), -1, SIGNS))
+        return None
+
     def _reduce_scatter_base(self, out: Tensor, x: Tensor) -> Any:
         return self.fake._reduce_scatter_base(out.copy_(x[: len(out)]), x)
 
@@ -53,3 +64,10 @@ class _Echo:
         if send[0]:
             torch.index_select(x, 0, torch.arange(len(out), device=x.device) % send[0], out=out)
         return self.fake.alltoall_base(out if send[0] else out.zero_(), x, receive, send)
+
+
+@cache
+def _signs(ranks: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Rows of a Hadamard matrix, which make the copies of a vector nearly orthogonal."""
+    rows = [[(-1) ** (rank & i).bit_count() for i in range(SIGNS)] for rank in range(ranks)]
+    return torch.tensor(rows, dtype=dtype, device=device)[:, None]

@@ -173,7 +173,7 @@ class Lora(Model):
         def write_adapter(wholes: Wholes, folder: Path) -> None:
             thin = {p: x.to(dtype) for p, x in wholes if p.endswith(ENDS)}
             pairs = {path: (thin[path + A], thin[path + B]) for path in self._targets}
-            peft.write(folder, places, pairs, self._rank, self._alpha)
+            peft.write(folder, places, pairs, self._rank, self._alpha, bool(base._routers()))
 
         return write_adapter
 

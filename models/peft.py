@@ -39,8 +39,12 @@ def write(
     pairs: Mapping[str, tuple[Tensor, Tensor]],
     rank: int,
     alpha: float,
+    sparse: bool,
 ) -> None:
-    """Matrices that transformers keeps as one get one adapter, of the sum of their ranks."""
+    """Matrices that transformers keeps as one get one adapter, of the sum of their ranks.
+
+    `sparse` says that the model has experts.
+    """
     joined: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for path, (a, b) in pairs.items():
         name, part, parts, _ = where[path]
@@ -57,13 +61,16 @@ def write(
         for letter, x in ("A", a), ("B", b):
             tensors[f"base_model.model.{name}.lora_{letter}.weight"] = x.contiguous()
     counts = {re.escape(name): len(some) for name, some in joined.items() if some[1:]}
+    # In an MoE, peft before 0.22 takes any module of these names for the experts, and skips it.
+    mlps = [name for name in joined if sparse and re.search(r"\.(gate|up|down)_proj$", name)]
+    mlps = [name for name in mlps if name not in experts]
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "r": rank,
         "lora_alpha": alpha,
-        "target_modules": [name for name in joined if name not in experts],
-        "target_parameters": experts or None,
+        "target_modules": [name for name in joined if name not in experts + mlps],
+        "target_parameters": experts + [f"{name}.weight" for name in mlps] or None,
         "rank_pattern": {name: count * rank for name, count in counts.items()},
         "alpha_pattern": {name: count * alpha for name, count in counts.items()},
         "fan_in_fan_out": any(stored.transposed for stored in where.values()),

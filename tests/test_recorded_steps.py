@@ -17,7 +17,6 @@ from fn_parallel.cli.train import _deterministic
 from fn_parallel.core import room
 from fn_parallel.engine.jit import jitted
 
-pytestmark = pytest.mark.gpu
 GPU = torch.cuda.is_available()
 LENGTH, VOCAB = 128, 512
 MOE = oracle.TINY | {
@@ -105,6 +104,7 @@ def trained(spec, mesh, folder, recorded, *choices):
 HALF = "bf16" if GPU else "fp32"
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("spec", "choices"),
     [
@@ -180,6 +180,7 @@ def refused(spec, mesh):
     return found
 
 
+@pytest.mark.gpu
 def test_a_bad_batch_is_refused_on_every_rank_and_leaves_the_state_alone(ranks):
     for found in ranks(EXPERTS, refused):
         assert all("targets" in x for x in found[::2]) and all("1000003" in x for x in found[1::2])

@@ -21,6 +21,7 @@ from fn_parallel.cli import loop, stop
 from fn_parallel.cli.step import Trainer
 from fn_parallel.core import host
 from fn_parallel.core.errors import Failure
+from fn_parallel.engine.jit.jitted import Jitted
 from fn_parallel.io import checkpoint
 
 DROPOUT = {"attention_dropout": 0.1}
@@ -55,13 +56,13 @@ def unbroken(tmp_path_factory, reference):
 def after_step(number, action):
     """Call `action(state, metrics)` at the end of a step."""
 
-    def step(self, state, batch, real=Trainer.step):
-        state, metrics = real(self, state, batch)
-        if state.step == number:
-            action(state, metrics)
-        return state, metrics
+    def step(jitted, *args, real=Jitted.__call__):
+        result = real(jitted, *args)
+        if isinstance(result[0], fp.State) and result[0].step == number:
+            action(*result)
+        return result
 
-    return mock.patch.object(Trainer, "step", step)
+    return mock.patch.object(Jitted, "__call__", step)
 
 
 def contents(folder):
@@ -88,6 +89,7 @@ def test_n_steps_and_m_more_are_the_unbroken_runs_bits(ranks, file, out, keys):
         assert not metrics(out)[-1]["skipped"]
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize(("precision", "rate"), [("bf16", 0.1), ("fp16", 0.1), ("bf16", 0.0)])
 def test_on_a_gpu_so_are_those_of_fused_kernels_compiled_anew(tmp_path, reference, precision, rate):
@@ -296,6 +298,7 @@ def saved_twice(spec, mesh, folder):
     return addresses
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_a_gpus_snapshots_use_the_reserved_memory_and_precede_later_work(ranks, tmp_path):
     ((first, second),) = ranks(SINGLE, saved_twice, tmp_path)

@@ -38,8 +38,13 @@ def skips() -> bool:
     return tape.second and (tape.unread or tape.kept is not None)
 
 
+def unread() -> bool:
+    """Whether nothing will read what is being computed."""
+    return (tape := _ACTIVE.get()).second and tape.unread
+
+
 def only_for_the_output(applies: bool) -> AbstractContextManager[None]:
-    """For collectives whose results no backward pass reads. They are neither kept nor redone."""
+    """For work whose results no backward pass reads. It is neither kept nor redone."""
     return _using(Tape(None, recomputing(), unread=True)) if applies else nullcontext()
 
 

@@ -1,7 +1,7 @@
 """A loop that `jit` records once, so that a recording does not grow with the micro-batches."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -32,7 +32,8 @@ def repeat(body: Callable[[Any], Tree], count: int, device: torch.device) -> lis
     run.cut(count - 1)
     for i in range(1 if run.capturing else count - 1):
         run.asked, run.shared, run.inputs = asked, dict(shared), set(inputs)
-        with run.watch.again(logged) if run.watch and i else nullcontext():
+        # As with a step's calls, the second turn is compared with the first, and no later one.
+        with run.watch.again(logged) if run.watch and i == 1 else _watched(i == 0):
             found = pytree.tree_leaves(body(Number.of(turn[0] + 1)))
             found += [x for _, some in run.checks[end:] for x in some]
             del run.checks[end:]
@@ -44,3 +45,7 @@ def repeat(body: Callable[[Any], Tree], count: int, device: torch.device) -> lis
     run.checks += [(judge, [next(checked) for _ in some]) for judge, some in run.checks[start:]]
     later = zip(*(buffer.unbind() for buffer in kept[: len(results)]), strict=True)
     return [first, *(structure.unflatten(list(each)) for each in later)]
+
+
+def _watched(wanted: bool) -> AbstractContextManager[None]:
+    return nullcontext() if wanted else recording.unwatched()

@@ -19,8 +19,6 @@ from fn_parallel.core.mesh import Axes
 from fn_parallel.ops import dispatch
 from fn_parallel.ops.experts import local_experts
 
-LATE = True
-
 
 def routed_experts(
     x_TD: Tensor,
@@ -72,30 +70,36 @@ def _round_trip(
         )
         y = local_experts(x, _here(chosen, mine), weights, matrices, chosen.numel())
         return reduce_scatter(y, axes)[: len(x_TD)]
-    plans = dispatch.plans(chosen_TK, _owners(experts, down.axes("experts"), axes), axes)
-    # An expert's number is exact as a float, and so rides with its weight.
-    choices_T2K = torch.cat([weights_TK, chosen_TK.to(weights_TK.dtype)], 1)
+    plans = dispatch.plans(chosen_TK, _owners(experts, down.axes("experts"), axes), axes, x_TD)
     counts = [len(plan.rows_TM) for plan in plans]
+    chunks = [x.split(counts) for x in (x_TD, chosen_TK, weights_TK)]
     sent: list[list[Callable[[], Tensor]]] = []
-    for plan, x, choices in zip(plans, x_TD.split(counts), choices_T2K.split(counts), strict=True):
-        # A row left over chooses an expert that no rank has.
-        choices = torch.where(plan.used_P[:, None], choices.index_select(0, plan.tokens_P), experts)
+    for plan, x, chosen, weights in zip(plans, *chunks, strict=True):
+        choices = dispatch.fused(dispatch.choices, x_TD)(
+            chosen, weights, plan.tokens_P, plan.used_P
+        )
         payload = choices, dispatch.dispatch(x, plan)
         sent.append([start_all_to_all(y, axes, *plan.sizes[:2]) for y in payload])
     returning: list[Callable[[], Tensor]] = []
     for plan in plans:
         # A backward pass ends with the first chunk, whose way back its weights' gradients hide.
-        own = matrices if returning or not LATE else list(map(_late, matrices))
+        own = matrices if returning else list(map(_late, matrices))
         choices, x = [arrive() for arrive in sent.pop(0)]
-        weights, chosen = choices.chunk(2, 1)
-        here = _here(chosen.long(), mine)
-        dispatch.count_arrivals(here, len(mine), plan)
+        here, weights, pairs = dispatch.fused(_arrived, x_TD)(choices, mine)
+        dispatch.report_arrivals(pairs, plan)
         y = local_experts(x, here, weights, own, plan.sizes.pairs, ends_block)
         with tape.only_for_the_output(ends_block):
             returning.append(start_all_to_all(y, axes, plan.sizes.receive, plan.sizes.send))
     with tape.only_for_the_output(ends_block):
         both = zip(returning, plans, strict=True)
         return torch.cat([dispatch.combine(arrive(), plan) for arrive, plan in both])
+
+
+def _arrived(choices_P2K: Tensor, mine: range) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows' experts as numbered here, their weights, and how many of the experts are here."""
+    weights_PK, chosen_PK = choices_P2K.chunk(2, 1)
+    here_PK = _here(chosen_PK.long(), mine)
+    return here_PK, weights_PK.contiguous(), (here_PK < len(mine)).sum(dtype=torch.float64)
 
 
 def _late(matrix: Sharded) -> Sharded:

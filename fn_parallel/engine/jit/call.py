@@ -31,30 +31,30 @@ class Arguments:
         self.step, self.donate = step, donate
         self.leaves: list[Any] = []
         self.names, self.skeletons = list(kwargs), []
-        self.inputs: list[int] = []  # places among the leaves
         self.donated = range(0)
-        shapes, self.others = [], []
         for position, argument in enumerate([*args, *kwargs.values()]):
             start = len(self.leaves)
             self.skeletons.append(flatten(argument, self.leaves))
-            if is_donated := position == donate:
+            if position == donate:
                 self.donated = range(start, len(self.leaves))
-            for i, leaf in enumerate(self.leaves[start:], start):
-                shapes.append(shape := _shape(leaf, is_donated))
-                self.others.append(leaf) if shape is None else self.inputs.append(i)
-        self.key = self.names, self.skeletons, shapes
+        # The GPU waits for all this, so a state's many leaves are gone through as little as may be.
+        self.parts = {i: x.local for i, x in enumerate(self.leaves) if isinstance(x, Sharded)}
+        layouts = [self.leaves[i].layout for i in self.parts]
+        rest = {i: x for i, x in enumerate(self.leaves) if i not in self.parts}
+        shapes = {i: _shape(x, i in self.donated) for i, x in rest.items()}
+        self.inputs = [*self.parts, *(i for i in rest if shapes[i] is not None)]  # their places
+        self.others = [x for i, x in rest.items() if shapes[i] is None]
+        kinds = [(x.shape, x.dtype, x.stride()) for x in self.parts.values()]
+        self.key = self.names, self.skeletons, layouts, kinds, shapes
         self.surroundings = self.look_around()
-        sharded = [x.layout for x in self.leaves if isinstance(x, Sharded)]
-        self.offloads = any(layout.offload != "none" for layout in sharded)
-        meshes = [layout.mesh for layout in sharded] + batch_meshes((None, None, self.skeletons))
+        self.offloads = any(layout.offload != "none" for layout in layouts)
+        meshes = [x.stored.mesh for x in layouts] + batch_meshes((None, None, self.skeletons))
         self.meshes = list(dict.fromkeys(meshes + self.surroundings.meshes))
-        tensors = [x for x in (*self.leaves, *self.surroundings.tensors) if isinstance(x, Tensor)]
-        devices = [x.device for x in (*self.meshes, *tensors)]
+        tensors = [x for x in rest.values() if isinstance(x, Tensor)]
+        devices = [x.device for x in (*self.meshes, *tensors, *self.surroundings.tensors)]
         self.device = next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
         self.differentiated = torch.is_grad_enabled() and any(
-            tensor_of(self.leaves[i]).requires_grad
-            for i in self.inputs
-            if isinstance(self.leaves[i], Sharded | Tensor)
+            x.requires_grad for x in (*self.parts.values(), *tensors)
         )
 
     def look_around(self) -> Surroundings:
@@ -144,9 +144,7 @@ def tensor_of(leaf: Sharded | Tensor) -> Tensor:
 
 
 def _shape(leaf: Any, is_donated: bool) -> Any:
-    """What a recording depends on, of an input. None for any other leaf."""
-    if isinstance(leaf, Sharded):
-        return leaf.layout, (x := leaf.local).shape, x.dtype, x.stride()
+    """What a recording depends on, of a tensor or a number. None for any other leaf."""
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.dtype
     if isinstance(leaf, np.number):

@@ -55,7 +55,7 @@ class Recording:
 
     def moved(self, given: Arguments) -> set[int]:
         """The inputs that are not where it would read them."""
-        return {i for i, at in self.addresses.items() if given.leaves[i].local.data_ptr() != at}
+        return {i for i, at in self.addresses.items() if given.parts[i].data_ptr() != at}
 
     @property
     def dropped(self) -> bool:
@@ -86,7 +86,7 @@ class Recording:
             elif isinstance(x, Tensor) and not isinstance(x, Number):
                 x = _copy(x)
             outputs.append(x if layout is None else Sharded(x, layout))
-        torch.autograd.graph.increment_version([given.leaves[i].local for i in self.overwritten])
+        torch.autograd.graph.increment_version([given.parts[i] for i in self.overwritten])
         for i in self.overwritten:
             donation.give_up(given.leaves[i])
         return result_of(self.skeleton, outputs, numbers), outputs

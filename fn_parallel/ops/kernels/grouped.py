@@ -19,7 +19,6 @@ from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, place, process
 TILE, BAND = tl.constexpr(rows.TILE), tl.constexpr(8)
 HOPPER = Tiling(width=256, depth=64, stages=4, warps=8)  # up to 225 KiB of shared memory
 PORTABLE = Tiling(width=128, depth=32, stages=4, warps=8)  # under 99 KiB
-WAVES = 1
 
 
 def _tiling(device: torch.device) -> Tiling:
@@ -168,7 +167,7 @@ def matmul(
     block = [1, 1, width, depth] if transpose else [1, 1, depth, width]
     w, swapped = stacked(*ws, block) if len(ws) == 2 else (blocks(ws[0][None], *block), 0)
     out_RN = a.new_empty(len(layout.tokens_R), N)
-    _matmul[(WAVES * processors(a.device),)](
+    _matmul[(processors(a.device),)](
         a if gather else blocks(a, rows.TILE, depth),
         w,
         blocks(out_RN, rows.TILE, width // 2),

@@ -81,6 +81,27 @@ def test_memory_follows_the_recipe_and_each_way_of_saving_it():
     assert offloaded.memory["optimizer"] == 0 and offloaded.host >= 0.99 * 12 * count
 
 
+def test_more_room_for_experts_costs_memory_and_bytes(tmp_path, capsys):
+    moe = LLAMA | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 1}
+    (tmp_path / "config.json").write_text(json.dumps(moe | {"num_hidden_layers": 2}))
+    (tmp_path / "spec.yaml").write_text("mesh: {a: 8}\nbatch: a\nsplit: {experts: a}")
+    job, spec = job_of(tmp_path, 1), fp.Spec.load(tmp_path / "spec.yaml")
+    usual, wide = (tools.plan(job, spec, (64, 1024), **x) for x in ({}, {"expert_room": 2.5}))
+    assert (usual.expert_room, wide.expert_room) == (1.25, 2.5)
+    assert wide.ranks[0].peak > usual.ranks[0].peak
+    few, many = (
+        sum(x.bytes for x in each.ranks[0].traffic if x.collective == "all_to_all")
+        for each in (usual, wide)
+    )
+    assert many == pytest.approx(2 * few, rel=0.02)
+
+    words = "plan", f"model={tmp_path}", "batch=8", "data.seq_len=256", "--expert-room"
+    assert in_process(*words, 3, "--spec", tmp_path / "spec.yaml") == 0
+    assert "3 times" in " ".join(capsys.readouterr().out.split())
+    assert in_process(*words, 0.5, "--spec", tmp_path / "spec.yaml") == 2
+    assert in_process(*words, 3) == 2 and "no effect" in capsys.readouterr().err
+
+
 def test_the_first_stage_holds_a_micro_batch_for_each_stage():
     first, *others = planned(16, pipeline={"axis": "a"}).ranks
     (last,) = [cost for cost in others if cost.stage == 3]

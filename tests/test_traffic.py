@@ -11,7 +11,7 @@ import pytest
 import fn_parallel as fp
 from fn_parallel import models, optim
 from fn_parallel.models import decoder
-from fn_parallel.ops import experts
+from fn_parallel.ops import dispatch, experts
 
 RANKS, LAYERS, HIDDEN, ROWS, LENGTH, MICRO = 4, 4, 512, 8, 32, 2
 DENSE = oracle.TINY | {
@@ -52,11 +52,12 @@ class Recorder:
         return start
 
 
-def logged_step(spec, mesh, config):
+def logged_step(spec, mesh, config, length=LENGTH, jit=False):
     model, log = models.from_config(config), []
-    tx = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(0.1))
+    tx = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(1e-9))  # the routing stays
     state = jobs.start(model.load(spec, mesh, "fp32"), tx)
-    batch = fp.data.batch(oracle.rows(ROWS, LENGTH)[0], spec, mesh)
+    batch = fp.data.batch(oracle.rows(ROWS, length, 0, config["vocab_size"])[0], spec, mesh)
+    step = jobs.make_step(model, tx, MICRO)
 
     def logging(name, fn):
         def run(*args):
@@ -73,7 +74,11 @@ def logged_step(spec, mesh, config):
         mock.patch.object(decoder, "attention", logging("block", decoder.attention)),
         mock.patch.object(experts, "plain", logging("experts", experts.plain)),
     ):
-        jobs.make_step(model, tx, MICRO)(state, batch)
+        if jit:
+            step = fp.jit(step)
+            state, _ = step(state, batch)
+            log[:] = [("room", step.expert_room)]
+        step(state, batch)
     return log
 
 
@@ -121,6 +126,20 @@ def test_a_token_travels_to_a_rank_once(ranks, count):
     shared = 2 * OTHERS * (size(config, "") - size(config, ".experts."))
     assert sum(e[2] for e in log if e[0] == "alltoall_base") == pytest.approx(tokens, rel=0.02)
     assert sent == pytest.approx(tokens + shared, rel=0.02)
+
+
+@pytest.mark.parametrize(("count", "k"), [(4, 1), (8, 2), (8, 8)])
+def test_under_jit_tokens_take_at_most_the_room_times_an_even_routings_bytes(ranks, count, k):
+    config, length = MOE | {"num_local_experts": count, "num_experts_per_tok": k}, 256
+    config |= {"vocab_size": 4096, "hidden_size": 256, "initializer_range": 1e-3}
+    spec = {"mesh": {"a": RANKS}, "batch": "a", "split": {"experts": "a"}}
+    ((_, room), *log), *_ = ranks(spec, logged_step, config, length, True)
+    sent = sum(entry[2] for entry in log if entry[0] == "alltoall_base")
+    tokens = ROWS * length / RANKS / MICRO / dispatch.CHUNKS
+    even = tokens * (1 - math.comb(count - count // RANKS, k) / math.comb(count, k))
+    # A row goes out and back in each pass; its choices go out, and their gradients come back.
+    a_row = 4 * (4 * 256 + 2 * 2 * k) * (RANKS - 1) * dispatch.CHUNKS * LAYERS * MICRO
+    assert room <= 2 and even <= sent / a_row <= min(tokens, room * even + dispatch.SLACK + 1)
 
 
 @pytest.mark.parametrize(

@@ -50,12 +50,14 @@ def plans(chosen_TK: Tensor, owners: list[int], axes: Axes, x_TD: Tensor) -> lis
     all_sizes = _exact(chunks, owners_E, axes) if exact else _with_room(chosen_TK, owners, axes)
     for chunk_TK, sizes in zip(chunks, all_sizes, strict=True):
         bounds = recording.to_device(torch.tensor([0, *sizes.send]).cumsum(0), device)
-        even_N = torch.tensor([x or 1 for x in sizes.even_send], dtype=torch.float64)
-        even_N = recording.to_device(even_N, device) if run else None
-        *rows, need = fused(_rows, x_TD)(chunk_TK, owners_E, bounds, sum(sizes.send), even_N)
+        even = torch.tensor([x or 1 for x in sizes.even_send], dtype=torch.float64)
+        even_N = recording.to_device(even, device) if run else None
+        tokens_P, used_P, rows_TM, need = fused(_rows, x_TD)(
+            chunk_TK, owners_E, bounds, sum(sizes.send), even_N
+        )
         if need is not None:
             recording.need("experts", need)
-        found.append(DispatchPlan(*rows, sizes))
+        found.append(DispatchPlan(tokens_P, used_P, rows_TM, sizes))
     return found
 
 

@@ -112,12 +112,12 @@ class Surroundings:
     def _object(self, name: str, x: Any) -> None:
         self.meshes += [x] if isinstance(x, Mesh) else []
         module = x.__name__ if isinstance(x, ModuleType) else type(x).__module__
+        is_record = dataclasses.is_dataclass(x) and not isinstance(x, type)
+        fields = [getattr(x, f.name, None) for f in dataclasses.fields(x)] if is_record else []
         if _is_ours(module):  # immutable, but a model or a job may hold the user's functions
-            fields = getattr(x, "__dict__", {}) if dataclasses.is_dataclass(x) else {}
-            kept = [y for y in fields.values() if callable(y) or hasattr(y, "_loss")]
-            self._all(name, Same(x), kept)
-        elif dataclasses.is_dataclass(x) and not isinstance(x, type):
-            self._all(name, type(x), [getattr(x, f.name, None) for f in dataclasses.fields(x)])
+            self._all(name, Same(x), [y for y in fields if callable(y) or hasattr(y, "_loss")])
+        elif is_record:
+            self._all(name, type(x), fields)
             self._objects.append((name, x, set()))
         else:
             self.values.append((name, Same(x)))

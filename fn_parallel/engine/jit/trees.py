@@ -18,14 +18,13 @@ Skeleton = tuple[Any, Any, list[Any]] | None  # a node's type, context and child
 
 def flatten(tree: Any, leaves: list[Any]) -> Skeleton:
     """The skeleton of a tree, whose leaves are appended to `leaves`."""
-    if isinstance(tree, Sharded):
-        return leaves.append(tree)
     if isinstance(tree, Batch):
         parts = dict(tree.arrays), tree.targets, tree.real_tokens
         context = tree.axes, tree.first_row, tree.sequence
         return Batch, context, [flatten(part, leaves) for part in parts]
-    if isinstance(tree, Tensor) or (kind := node_type(tree)) is None:
-        return leaves.append(tree)
+    if isinstance(tree, (Sharded, Tensor)) or (kind := node_type(tree)) is None:
+        leaves.append(tree)
+        return None
     children, context = pytree.SUPPORTED_NODES[kind].flatten_fn(tree)
     return kind, context, [flatten(child, leaves) for child in children]
 

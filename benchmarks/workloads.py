@@ -51,7 +51,7 @@ class Workload:
     optimizer: Literal["adamw", "muon"] = "adamw"
     spec: dict[str, Any] = field(default_factory=dict)  # with a mesh, its first rank runs alone
     links: bool = False  # whether that rank's collectives take a simulated time
-    steps: int = 7  # that are timed
+    steps: int = 5  # that are timed
 
     @property
     def layers(self) -> int:

@@ -164,7 +164,8 @@ def test_swiglu_kernels(tokens, size, width, few, monkeypatch):
     def fused(x, *matrices):
         sums = [GradientSum(w.shape, w.dtype, w.device) for w in matrices]
         sinks = [Drain.apply(w, total) for w, total in zip(matrices, sums, strict=True)]
-        return mlp.swiglu(x, *map(fp.Sharded, matrices, [None] * 3, sinks))
+        layouts = [as_head(w).layout for w in matrices]
+        return mlp.swiglu(x, *map(fp.Sharded, matrices, layouts, sinks))
 
     def plain(x, gate, up, down):
         return (F.silu(x @ gate.mT) * (x @ up.mT)) @ down.mT

@@ -16,7 +16,7 @@ ALLOWED = {
     "engine": {"core"},
     "ops": {"core"},
     "io": {"core"},
-    "optim": {"core", "engine"},
+    "optim": {"core", "engine", "ops"},
     "models": {"core", "engine", "ops", "io"},
     "tools": {"core", "engine", "ops", "io", "models", "optim"},
 }

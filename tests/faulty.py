@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 
 from fn_parallel.cli.main import main
-from fn_parallel.cli.step import Trainer
+from fn_parallel.engine.jit.jitted import Jitted
 
 
-def step(self, state, batch, real=Trainer.step):
+def step(self, state, batch, real=Jitted.__call__):
     rank, fault = os.environ["RANK"], os.environ.get("FAULT")
     if not Path(f"pid-{rank}").exists():
         Path(f"pid-{rank}").write_text(str(os.getpid()))
@@ -24,6 +24,6 @@ def step(self, state, batch, real=Trainer.step):
     return real(self, state, batch)
 
 
-Trainer.step = step
+Jitted.__call__ = step
 if __name__ == "__main__":
     main()

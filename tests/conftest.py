@@ -1,4 +1,7 @@
+import fcntl
+
 import pytest
+import torch
 from oracle import Reference
 from pool import Pool
 
@@ -8,6 +11,15 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FN_PARALLEL_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def half_the_card(tmp_path_factory):
+    """For a test that needs tens of GiB: the workers take turns, and give the memory back."""
+    with open(tmp_path_factory.getbasetemp().parent / "card.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

@@ -227,7 +227,7 @@ def test_take_rows_is_exact():
 
 
 @needs_gpu
-def test_rows_past_element_two_to_the_31_are_accurate():
+def test_rows_past_element_two_to_the_31_are_accurate(half_the_card):
     # Tokens and hidden rows both pass 2**31 elements. The last expert has the last of each.
     T, tail = 2**21 + 300, 200
     experts_TK = (torch.arange(T, device=DEVICE) >= T - tail).long()[:, None]
@@ -240,7 +240,7 @@ def test_rows_past_element_two_to_the_31_are_accurate():
 
 
 @needs_gpu
-def test_matrices_past_element_two_to_the_31_are_accurate():
+def test_matrices_past_element_two_to_the_31_are_accurate(half_the_card):
     E = 2**11 + 2
     experts_TK = route(200, 1, [E - 2, E - 1])
     inputs = draw(experts_TK, E, 1024, 1024)

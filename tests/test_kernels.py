@@ -139,7 +139,7 @@ def split_head(spec, mesh, x, w, targets):
         warnings.catch_warnings(action="ignore"),
     ):
         total = ops.cross_entropy(x, fp.Sharded(w, layout), targets.to(mesh.device))
-    with reverse.pulling():  # the sums over ranks are taken by hand here
+    with reverse.pulling(), reverse.in_order():  # the sums over ranks are taken by hand here
         dx, dw = torch.autograd.grad(total / 2, (x, w))
     return total.detach(), fp.psum(dx.float(), mesh.all), fp.Sharded(dw, layout).whole()
 
@@ -296,7 +296,7 @@ def test_plain_attention_with_narrow_values_keeps_no_scores():
 
 
 @needs_gpu
-def test_kernels_reach_past_two_to_the_31_elements():
+def test_kernels_reach_past_two_to_the_31_elements(half_the_card):
     from fn_parallel.ops.kernels import head
     from fn_parallel.ops.kernels import loss as loss_kernel
     from fn_parallel.ops.kernels import mlp as mlp_kernels

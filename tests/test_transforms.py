@@ -1,6 +1,7 @@
 """Transforms through sharded models, against plain autograd on transformers in float64."""
 
 import os
+from itertools import product
 
 import jobs
 import oracle
@@ -14,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fn_parallel as fp
 from fn_parallel import models, optim
+from fn_parallel.core import recording
 
 SPECS = {
     "4-zero3-experts-heads": {
@@ -86,14 +88,14 @@ def by_autograd(reference):
 
     grads = gradient(loss(*ARRAYS))
     slope = sum((g * w.detach().sin()).sum() for g, w in zip(grads, weights, strict=True))
-    product = named(gradient(slope))
+    curvature = named(gradient(slope))
     rows = [reference.gradients([x[i : i + 1] for x in ARRAYS])[1] for i in range(3)]
     rate = torch.tensor(RATE, dtype=torch.float64, requires_grad=True)
     expected = {
         "grad": named(grads),
         "jvp": {"loss": slope.detach()},
-        "forward over reverse": product,
-        "reverse over reverse": product,
+        "forward over reverse": curvature,
+        "reverse over reverse": curvature,
         "examples": {path: torch.stack([row[path] for row in rows]) for path in rows[0]}
         | {"norms": torch.stack([oracle.norm(row) for row in rows])},
     }
@@ -299,3 +301,25 @@ def test_a_users_compile_around_a_transform_changes_nothing(ranks, reference):
     spec = {"mesh": {"a": 2}, "batch": "a", "split": {"experts": "a"}, "zero": {"stage": 3}}
     for compiled, plain in ranks(spec, compiled_around, reference("mixtral").folder)[0]:
         oracle.assert_same(compiled, plain)
+
+
+UNDER = {
+    "grad": lambda f: torch.func.grad(lambda x: f(x).sum())(torch.ones(2, 3)),
+    "jvp": lambda f: torch.func.jvp(f, (torch.ones(2, 3),), (torch.ones(2, 3),))[1],
+    "vmap": lambda f: torch.vmap(f)(torch.ones(2, 3)),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("outer", "inner"), list(product(UNDER, UNDER)))
+def test_a_host_tensor_keeps_its_examples_and_derivatives_on_its_way_to_the_device(outer, inner):
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+    def nested(move):
+        def both(x, y):
+            assert not (recording.is_constant(x * 2) or recording.is_constant(y * 2))
+            return move(x * 2, device).sin().sum() * move(y * 2, device).sin()
+
+        return UNDER[outer](lambda x: UNDER[inner](lambda y: both(x, y)))
+
+    assert nested(recording.to_device).equal(nested(torch.Tensor.to))

@@ -169,7 +169,7 @@ def to_device(x: Tensor, device: torch.device) -> Tensor:
     """Copy without making the host wait for the GPU. Under `jit`, host memory holds constants."""
     if device.type != "cuda" or not x.is_cpu:
         return x.to(device)
-    if x.requires_grad or _functorch.is_batchedtensor(x):
+    if not is_constant(x):
         return x.to(device)
     with unwatched(), torch._C._DisableFuncTorch():
         x = _unwrapped(x).contiguous()
@@ -181,6 +181,17 @@ def to_device(x: Tensor, device: torch.device) -> Tensor:
         if key not in run.constants:
             run.constants[key] = x.to(device)
         return run.constants[key].clone()
+
+
+def is_constant(x: Tensor) -> bool:
+    """Whether its values are all there is to `x`: no transform maps or differentiates it."""
+    if current() is None and _functorch.is_functorch_wrapped_tensor(x):
+        return False  # it may have a tangent
+    while not (_functorch.is_batchedtensor(x) or x.requires_grad):
+        if not _functorch.is_functorch_wrapped_tensor(x):
+            return True
+        x = _functorch.get_unwrapped(x)
+    return False
 
 
 def _unwrapped(x: Tensor) -> Tensor:

@@ -37,8 +37,11 @@ def counted(spec, mesh, folder, shape, micro_batches):
     job, logs = job_of(folder, micro_batches), {key: [] for key in mesh._groups if key[0] != "host"}
     state, batch = job.start(spec, mesh), fp.data.batch(oracle.rows(*shape)[0], spec, mesh)
     groups = {key: Recorder(mesh._groups[key], key[0], log) for key, log in logs.items()}
+    step = fp.jit(lambda *args: job.step(*args)[0], fallback=True)
+    for _ in range(2):  # in which ranks learn each other's shapes, and jit compares operations
+        state = step(state, batch)
     with mock.patch.object(mesh, "_groups", mesh._groups | groups):
-        job.step(state, batch)
+        step(state, batch)
     sent = Counter()
     for (lane, axes), log in logs.items():
         for name, *rest in log:

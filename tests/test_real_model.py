@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
+import torch.nn.functional as F
 from commands import ON_CPU, ROOT, cli, in_process, metrics
 
 import fn_parallel as fp
@@ -39,7 +40,8 @@ def test_the_first_loss_is_transformers_and_the_export_has_the_same_logits(tmp_p
     cli("train", "--spec", "spec.yaml", *run.split(), "out=out", **options)
     losses = [line["loss"] for line in metrics(tmp_path / "out")]
     with torch.no_grad():
-        first = source(ids[:1], labels=ids[:1]).loss.item()
+        # In float64, since torch's float32 sum over the vocabulary is itself 2e-5 off on some CPUs.
+        first = F.cross_entropy(source(ids[:1]).logits[0, :-1].double(), ids[0, 1:]).item()
     assert losses[0] == pytest.approx(first, abs=2e-2 if spec == "gpu" else 1e-5)
     assert losses[0] > losses[1] > losses[2]
 

@@ -46,8 +46,8 @@ def plans(chosen_TK: Tensor, owners: list[int], axes: Axes, x_TD: Tensor) -> lis
     device, run = chosen_TK.device, recording.current()
     owners_E = recording.to_device(torch.tensor(owners), device)
     chunks, found = chosen_TK.tensor_split(CHUNKS), []
-    exact = run is None and not chosen_TK.is_meta
-    all_sizes = _exact(chunks, owners_E, axes) if exact else _with_room(chosen_TK, owners, axes)
+    exact = None if run else _exact(chunks, owners_E, axes)
+    all_sizes = exact or _with_room(chosen_TK, owners, axes)
     for chunk_TK, sizes in zip(chunks, all_sizes, strict=True):
         bounds = recording.to_device(torch.tensor([0, *sizes.send]).cumsum(0), device)
         even = torch.tensor([x or 1 for x in sizes.even_send], dtype=torch.float64)
@@ -123,10 +123,13 @@ def _with_room(chosen_TK: Tensor, owners: list[int], axes: Axes) -> list[Sizes]:
     return found
 
 
-def _exact(chunks: Sequence[Tensor], owners_E: Tensor, axes: Axes) -> list[Sizes]:
+def _exact(chunks: Sequence[Tensor], owners_E: Tensor, axes: Axes) -> list[Sizes] | None:
+    """None in a dry run, which has no counts to read."""
     hits = [_hits(chunk_TK, owners_E, axes.size) for chunk_TK in chunks]
     mine_NC2 = torch.stack([torch.stack([x.any(2).sum(1), x.sum((1, 2))], 1) for x in hits], 1)
     theirs_NC2 = all_to_all(mine_NC2, axes, [1] * axes.size, [1] * axes.size)
+    if theirs_NC2.is_meta:
+        return None
     read = torch.cat([mine_NC2[..., :1], theirs_NC2], 2).permute(1, 2, 0).tolist()
     return [Sizes(send, receive, sum(pairs)) for send, receive, pairs in read]
 

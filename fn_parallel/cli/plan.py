@@ -119,7 +119,7 @@ def _text(planned: tools.Plan) -> str:
             table(headings, leaves),
             f"Memory at the peak of rank {worst.rank}, the worst, on stage {worst.stage}:",
             table(["for", "size"], [(name, _size(size)) for name, size in memory]),
-            *[ROOM.format(planned.expert_room)] * bool(planned.expert_room),
+            *([ROOM.format(planned.expert_room)] if planned.expert_room else []),
             "What a rank sends in a step, on the stage that sends most:"
             if flows
             else "No traffic.",

@@ -103,6 +103,7 @@ def test_more_room_for_experts_costs_memory_and_bytes(tmp_path, capsys):
     assert "3 times" in " ".join(capsys.readouterr().out.split())
     assert in_process(*words, 0.5, "--spec", tmp_path / "spec.yaml") == 2
     assert in_process(*words, 3) == 2 and "no effect" in capsys.readouterr().err
+    assert in_process(*words[:-1]) == 0 and "room" not in capsys.readouterr().out.split()
 
 
 def test_the_first_stage_holds_a_micro_batch_for_each_stage():

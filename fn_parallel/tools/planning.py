@@ -160,6 +160,8 @@ def _cost(job: Job, step: Step, spec: fp.Spec, mesh: DryMesh, batch: Rows, room:
             meter.reset()
             part = _batch(batch, min(rows, parts * size), spec, mesh)
             run = recording.Run(room) if spec.offload == "none" else None
+            if run:  # as under `jit`, where each micro-batch then gathers all of its weights
+                part = replace(part, arrays=fp.tree_map(lambda x: x.to("meta"), dict(part.arrays)))
             with recording.running(run):
                 args = step, replace(job, micro_batches=parts), state, part
                 state = donation.begin(_state_alone, 2, args, {}).finish()

@@ -220,7 +220,11 @@ def _read_run(words: list[str] | None, needs_data: bool = True) -> tuple[run.Run
         raise InputError(f'"{files[1]}" is not key=value, and the run file is already {files[0]}.')
     if files or any(word.startswith("model=") for word in overrides):
         return run.read(files[0] if files else None, overrides, needs_data=needs_data), False
-    return run.read(None, overrides, demo.run(run.read(None, overrides, demo.run()).out)), True
+    asked = run.read(None, overrides, demo.run())
+    keys = demo.run(asked.out)
+    if asked.optimizer.schedule != "constant" and 0 < (asked.steps or 0) < asked.optimizer.warmup:
+        keys["optimizer"]["decay_until"] = keys["steps"]  # a short trial: the demo's first steps
+    return run.read(None, overrides, keys), True
 
 
 def _require(package: str, extra: str) -> None:

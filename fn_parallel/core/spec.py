@@ -45,8 +45,8 @@ class Stages(Settings, frozen=True):
             raise InputError(f'chunks needs the "interleaved" schedule, not "{self.schedule}"')
 
 
-class Spec(Settings, frozen=True, dict=True):
-    """Where and how a job runs. Its numbers never depend on this. See docs/spec.md."""
+class Keys(Settings, frozen=True):
+    """A spec's keys and their types."""
 
     mesh: dict[str, Annotated[int, msgspec.Meta(ge=1)] | Literal["auto"]]
     batch: Names = msgspec.field(default_factory=list)
@@ -60,6 +60,15 @@ class Spec(Settings, frozen=True, dict=True):
     offload: Literal["none", "optimizer", "all"] = "none"
     leaves: dict[str, Rule] = msgspec.field(default_factory=dict)
 
+
+class Spec(Keys, frozen=True, dict=True):
+    """Where and how a job runs. Its numbers never depend on this. See docs/spec.md.
+
+    Its arguments are the file's keys, and are checked as those are:
+
+        Spec(mesh={"dp": 2}, batch="dp", zero={"stage": 3})
+    """
+
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Read and validate a YAML file."""
@@ -71,17 +80,20 @@ class Spec(Settings, frozen=True, dict=True):
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Self:
         """Validate a mapping with the keys of the YAML file."""
-        optional = "sequence", "remat", "offload"  # null is the same as leaving them out
-        given = {k: value for k, value in data.items() if value is not None or k not in optional}
-        return settings.convert(given, cls)
+        return settings.convert(_without_nulls(data), cls)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy sent to another rank still knows its file."""
         return self.from_dict, (msgspec.to_builtins(self),), vars(self)
 
     def __post_init__(self) -> None:
-        if any(isinstance(x, Mapping) for x in (self.zero, self.pipeline, *self.leaves.values())):
-            raise InputError("for a spec with zero, pipeline or leaves, use Spec.from_dict.")
+        try:
+            given = msgspec.to_builtins(self)
+        except TypeError as error:
+            raise InputError(f"a spec holds text, numbers, lists and dicts. {error}.") from None
+        checked = settings.convert(_without_nulls(given), Keys)  # a constructor checks no type
+        for name, value in msgspec.structs.asdict(checked).items():
+            msgspec.structs.force_setattr(self, name, value)
         sizes = list(self.mesh.values())
         if not 0 < len(sizes) <= MAX_AXES:
             raise InputError(f"mesh must have 1 to {MAX_AXES} axes, as in {{dp: 2}}.")
@@ -157,3 +169,8 @@ class Spec(Settings, frozen=True, dict=True):
         """A `Layout` for each `Param` in the tree, for computing in `dtype`."""
         with settings.blame(self.source):
             return with_leaves(params, layouts(self, leaves(params), mesh, dtype))
+
+
+def _without_nulls(data: Mapping[str, Any]) -> dict[str, Any]:
+    optional = "sequence", "remat", "offload"  # null is the same as leaving them out
+    return {key: value for key, value in data.items() if value is not None or key not in optional}

@@ -1,7 +1,9 @@
 """Meshes are values: several live in one process, and none is anybody's default."""
 
 import gc
+import socket
 import types
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from unittest import mock
 
@@ -9,6 +11,7 @@ import jobs
 import oracle
 import torch
 import torch.distributed as dist
+from commands import ON_CPU, python
 from pool import wholes
 
 import fn_parallel as fp
@@ -139,3 +142,28 @@ def test_half_the_ranks_train_while_the_rest_do_something_else(ranks, reference)
     assert (
         abs(results[0][0] - theirs.gradients((IDS, IDS))[0]) < 1e-10 < results[0][0] - results[0][1]
     )
+
+
+MANY_MESHES = """
+import gc, time
+import fn_parallel as fp
+
+for turn in range(6):
+    with fp.Mesh.open({"a": 2}) as mesh:
+        assert mesh.exchange(turn + mesh.rank) == [turn, turn + 1]
+        holds_the_store = mesh.group(mesh.all, "host")
+    time.sleep(0.3 * (mesh.rank == 0))  # the other rank comes while the last store is still there
+    del holds_the_store
+    gc.collect()
+"""
+
+
+def test_ranks_started_by_hand_open_one_mesh_after_another():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    env = ON_CPU | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    with ThreadPoolExecutor() as threads:
+        started = [
+            threads.submit(python, "-c", MANY_MESHES, env=env | {"RANK": rank}) for rank in "01"
+        ]
+    assert [rank.result().stderr for rank in started] == ["", ""]

@@ -20,6 +20,9 @@ import torch.distributed as dist
 from fn_parallel.core.errors import Failure, InputError, suggest
 
 Shape = Mapping[str, int | str]
+# Without torchrun, rank 0 serves the store. Were it to close with a mesh, a rank that opens the
+# next one could reach it just before it went. So each stays until the process ends.
+_STORES: dict[tuple[str | None, ...], tuple[dist.Store, int, int]] = {}
 
 
 @dataclass(frozen=True)
@@ -236,7 +239,11 @@ def _join(timeout: timedelta) -> tuple[dist.Store, int, int]:
     if dist.is_initialized():
         return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
     if "WORLD_SIZE" in os.environ:
-        return next(dist.rendezvous("env://", timeout=timeout))
+        launch = tuple(map(os.environ.get, ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")))
+        if launch not in _STORES:
+            _STORES[launch] = next(dist.rendezvous("env://", timeout=timeout))
+        _STORES[launch][0].set_timeout(timeout)
+        return _STORES[launch]
     return dist.HashStore(), 0, 1
 
 

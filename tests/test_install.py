@@ -14,6 +14,9 @@ def test_an_installed_copy_trains(tmp_path, source):
     copy, site, work = tmp_path / "copy", tmp_path / "site", tmp_path / "work"
     for name in ("fn_parallel", "models", "optim"):
         shutil.copytree(ROOT / name, copy / name, True, shutil.ignore_patterns("__pycache__"))
+    for name in ("models", "optim") if source == "wheel" else ():  # as a ZIP download has links
+        (copy / "fn_parallel" / name).unlink()
+        (copy / "fn_parallel" / name).write_text(f"../{name}")
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
     if source == "wheel":
@@ -27,6 +30,9 @@ def test_an_installed_copy_trains(tmp_path, source):
     python(*PIP, "install", "--no-deps", "--target", site, package)
     shutil.rmtree(copy)
     assert not (site / "models").exists()
+    for folder, to in ("fn_parallel", ""), ("models", "fn_parallel"), ("optim", "fn_parallel"):
+        files = [file.relative_to(ROOT) for file in (ROOT / folder).rglob("*.py")]
+        assert files and not [file for file in files if not (site / to / file).exists()]
 
     for name in ("models", "optim"):
         (work / name).mkdir(parents=True)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
@@ -13,12 +13,14 @@ from torch import Tensor
 
 import fn_parallel as fp
 from fn_parallel import Batch, InputError, Layout, Mesh, Sharded, Spec
-from fn_parallel.core import fast
+from fn_parallel.core import fast, recording
+from fn_parallel.core.batch import IGNORE
 from fn_parallel.core.layout import mesh_of
 from fn_parallel.core.params import empty
 from fn_parallel.core.trees import Tree, map_leaves, with_leaves
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.io import checkpoint
+from fn_parallel.io.batch import check_ids
 from fn_parallel.io.hub import CONSTANTS
 from fn_parallel.models import probe, weights
 from fn_parallel.models.config import Routers
@@ -84,6 +86,7 @@ class Model:
                 "this model was defined by a Python file, and a checkpoint holds no code. Give "
                 "that file as the model, and its own out to continue the run."
             )
+        batch = self._checked(batch)
         self._check_rows(batch)
         with written_out():
             return self._loss(params, batch, key)
@@ -185,6 +188,19 @@ class Model:
     def _probe(self, length: int) -> probe.Reach:
         return probe.reach(self, length)
 
+    def _checked(self, batch: Batch) -> Batch:
+        """Under `jit` a bad id is refused after the step, so no kernel may index with it."""
+        if not (self.vocab and isinstance(batch, Batch)):
+            return batch
+        ids = {name: x for name, x in batch.arrays.items() if not x.is_floating_point()}
+        check_ids(ids, self.vocab)
+        safe = {
+            name: torch.where((x >= 0) & (x < self.vocab), x, instead)
+            for name, instead in (("tokens", 0), ("targets", IGNORE))
+            if recording.current() and (x := ids.get(name)) is not None
+        }
+        return replace(batch, arrays={**batch.arrays, **safe})
+
     def _check_rows(self, batch: Batch) -> None:
         for reach in self._probed:
             reach.check(batch)
@@ -265,7 +281,7 @@ def from_function(
 ) -> Model:
     """A model of your own: a tree of `Param`s, and `loss(params, batch, key) -> (sum, count, aux)`.
 
-    `key` is None in evaluation. With `vocab`, data that has a larger token id is refused. Say
+    `key` is None in evaluation. With `vocab`, a batch with any other token id is refused. Say
     `pipelines` if the loss is written to run on a stage: see `scan`.
     """
     if not all(isinstance(leaf, fp.Param) for leaf in fp.leaves(params).values() or [None]):

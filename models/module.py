@@ -18,12 +18,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 import fn_parallel as fp
 from fn_parallel import Batch, InputError, Mesh, Sharded
 from fn_parallel.core import fast, recording
-from fn_parallel.core.batch import IGNORE
 from fn_parallel.core.trees import Tree
 from fn_parallel.engine.blocks import aside
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.io import hub
-from fn_parallel.io.batch import check_ids
 from fn_parallel.models import module_balance, module_call, module_draws, probe
 from fn_parallel.models.config import Routers
 from fn_parallel.models.model import Model, Scope
@@ -212,18 +210,6 @@ class Module(Model):
     def _by_row(self, params: Tree, batch: Batch, key: Tensor | None = None) -> bool:
         """For `value_and_grad`: whether the loss takes a rank's rows one at a time."""
         return self._shared_draws(params, self._checked(batch), key is not None) is not None
-
-    def _checked(self, batch: Batch) -> Batch:
-        """Under `jit` a bad id is refused after the step, so no kernel may index with it."""
-        if not self.vocab:
-            return batch
-        check_ids(batch.arrays, self.vocab)
-        safe = {
-            name: torch.where((x >= 0) & (x < self.vocab), x, instead)
-            for name, instead in (("tokens", 0), ("targets", IGNORE))
-            if recording.current() and (x := batch.arrays.get(name)) is not None
-        }
-        return replace(batch, arrays={**batch.arrays, **safe})
 
     def _shared_draws(self, params: Tree, batch: Batch, training: bool) -> list[Site] | None:
         if batch.axes.mesh.device.type == "meta":  # a plan would count the trial's work

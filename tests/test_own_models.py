@@ -2,12 +2,15 @@
 
 import copy
 import json
+import math
+from functools import partial
 
 import jobs
 import oracle
 import pytest
 import runs
 import torch
+import torch.nn.functional as F
 from commands import cli, in_process
 from pool import wholes
 from safetensors.torch import load_file
@@ -252,3 +255,22 @@ def test_a_transformers_module_exports_to_a_folder_that_it_opens(reference, tmp_
     model.export(model.load(spec, mesh), tmp_path / "hf")
     opened = type(module).from_pretrained(tmp_path / "hf")
     torch.testing.assert_close(opened.state_dict(), module.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, partial(fp.jit, donate=None)])
+@pytest.mark.parametrize(("name", "bad"), [("input_ids", 16), ("input_ids", -1), ("labels", 16)])
+def test_a_pure_model_refuses_an_id_outside_its_vocabulary(wrap, name, bad):
+    def loss(params, batch, key):
+        logits = fp.gather(params["table"]).local[batch["tokens"]].flatten(0, 1)
+        targets = batch["targets"].flatten()
+        return F.cross_entropy(logits, targets, reduction="sum"), (targets >= 0).sum(), None
+
+    model = models.from_function({"table": fp.Param((20, 20), 0.0)}, loss, vocab=16)
+    spec, mesh = fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1})
+    params, step = model.load(spec, mesh), wrap(fp.value_and_grad(model.loss))
+    rows = {"input_ids": torch.tensor([[0, 15, 3]]), "labels": torch.tensor([[0, 15, -100]])}
+    (value, _), _ = step(params, fp.data.batch(spec=spec, mesh=mesh, **rows))
+    assert value.item() == pytest.approx(math.log(20))
+    rows[name][0, 1] = bad
+    with pytest.raises(fp.InputError, match=f"id {bad} is outside the vocabulary of 16"):
+        step(params, fp.data.batch(spec=spec, mesh=mesh, **rows))

@@ -56,11 +56,12 @@ def muon(
         others = {path: grad for path, grad in named.items() if path not in state.velocity}
         updates, adam = rest.update(others, state.adamw, params)
         rate, velocity = lr(adam.step) if callable(lr) else lr, {}
-        alike: dict[Layout, list[str]] = {}
+        alike: dict[tuple[Layout, Any], list[str]] = {}
         for path in state.velocity:
-            alike.setdefault(as_sharded(weights[path], mesh).layout, []).append(path)
+            layout = as_sharded(weights[path], mesh).layout
+            alike.setdefault((layout, layout.settings), []).append(path)
         decay = {flag: -rate * weight_decay * flag for flag in (False, True)}
-        for layout, paths in alike.items():
+        for (layout, _), paths in alike.items():
             scalars = momentum, -rate * 0.2 * max(layout.shape[-2:]) ** 0.5, decay[layout.decay]
             rule = _nesterov_in_bf16 if layout.dtype.itemsize == 2 else _nesterov
             for some in _rounds(paths, layout):

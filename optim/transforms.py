@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fn_parallel.core import fast
 from fn_parallel.core.errors import InputError
-from fn_parallel.core.layout import Sharded
+from fn_parallel.core.layout import Sharded, borrow
 from fn_parallel.core.params import zeros_like
 from fn_parallel.core.trees import Tree, leaves, select, with_leaves
 from fn_parallel.engine.fusion import CPU_PIECE, added, elementwise, pending, scaled
@@ -181,6 +181,7 @@ def train_only(params: Tree, patterns: str | Sequence[str]) -> Tree:
     """Freeze the leaves that no fnmatch pattern selects, and those that a "!pattern" excludes.
 
     A frozen leaf stays so. It costs no gradient, no communication for one, and no optimizer state.
+    The result shares its memory with `params`, so donating either gives up both.
     """
     named = leaves(params)
     if not all(isinstance(leaf, Sharded) for leaf in named.values()):
@@ -189,7 +190,7 @@ def train_only(params: Tree, patterns: str | Sequence[str]) -> Tree:
     if not chosen:
         raise InputError(f"trainable: {patterns} leaves nothing to train.")
     marked = {
-        path: Sharded(leaf.local, replace(leaf.layout, trainable=path in chosen))
+        path: borrow(leaf, leaf.local, replace(leaf.layout, trainable=path in chosen))
         for path, leaf in named.items()
     }
     return with_leaves(params, marked)

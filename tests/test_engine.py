@@ -154,3 +154,29 @@ def test_two_arguments_can_be_donated_to_one_step():
 
     w, state = fp.donate(fp.donate(step, 0), 1)(w, tx.init(w))
     assert w.local.unique().tolist() == [0.5] and state.step == 1
+
+
+def views_of_weights(spec, mesh, where):
+    def viewing(p, x):
+        y, _ = block(p, x)
+        shown = {"statistic": (y, p["up"].local[0]), "output": (p["up"].local[:1].expand_as(y), y)}
+        return shown.get(where, (y, None))
+
+    def loss(p, batch):
+        first = p["layers"][0]["up"].local[0] if where == "aux" else None
+        x, stats = fp.scan(viewing, p["layers"], batch["x"])
+        seen = {"statistic": stats[0], "output": x[0], "aux": first}[where]
+        return (x.sum() + seen.square().sum()) * len(x), len(x), seen
+
+    params = fp.initialize(TREE, spec.resolve(TREE, mesh, torch.float64), fp.key(3))
+    (_, seen), grads = fp.value_and_grad(loss)(params, fp.Batch({"x": ROWS}, mesh.axes()))
+    return wholes(params), wholes(grads), seen
+
+
+@pytest.mark.parametrize("where", ["statistic", "output", "aux"])
+@pytest.mark.parametrize("freeing", [{"zero": {"stage": 3}}, {"offload": "all", "remat": "full"}])
+def test_a_view_of_a_weight_outlives_the_weight(ranks, where, freeing):
+    ((_, expected, _),) = ranks({"mesh": {"a": 1}}, views_of_weights, where)
+    for params, grads, seen in ranks({"mesh": {"a": 2}} | freeing, views_of_weights, where):
+        assert seen.equal(params[f"layers.{2 if where == 'output' else 0}.up"][0])
+        oracle.assert_same(grads, expected)

@@ -213,21 +213,35 @@ def test_a_donated_chain_is_one_graph_that_works_in_place_on_all_leaves(ranks):
     oracle.assert_same(got, expected, 1e-5)
 
 
-def working_copies(spec, mesh):
+WRITES = {
+    "none": lambda leaf: None,
+    "in place": lambda leaf: leaf.local.add_(1),
+    "through data": lambda leaf: leaf.local.data.add_(1),
+    "through numpy": lambda leaf: leaf.local.numpy().fill(1),
+}
+
+
+def after_a_write(spec, mesh, write):
+    """What the next step computes with, what it should, and if it took the optimizer's copy."""
     described = {"w": fp.Param((4, 32), fp.normal)}
     params = fp.initialize(described, spec.resolve(described, mesh, torch.bfloat16), fp.key(0))
-    gradient = fp.value_and_grad(lambda p, _: (p["w"].local.double().sum(), 1, None))
+
+    @fp.jit
+    def step(params):
+        loss = fp.value_and_grad(lambda p, _: (p["w"].local.double().sum(), 1, None))
+        (seen, _), grads = loss(params, {})
+        return optim.apply_updates(params, grads), seen
+
     with fast_path():
-        params = fp.donate(lambda p: optim.apply_updates(p, fp.tree_map(torch.ones_like, p)))(
-            params
-        )
-    pairs = []
-    for _ in range(2):
-        pairs.append((gradient(params, {})[0][0], params["w"].local.bfloat16().double().sum()))
-        params["w"].local.add_(1)
-    return params["w"].value.working is not None, pairs
+        params, _ = step(params)
+        master, copy = params["w"].value.state, params["w"].value.working
+        copy.add_(100)  # so that its use shows
+        WRITES[write](params["w"])
+        expected = (copy if write == "none" else master.bfloat16()).double().sum().item()
+        return step(params)[1].item(), expected
 
 
-def test_the_optimizers_copy_of_a_weight_is_dropped_if_the_master_changes(ranks):
-    ((copied, pairs),) = ranks(SPECS["1-single"] | {"offload": "optimizer"}, working_copies)
-    assert copied and all(seen == expected for seen, expected in pairs)
+@pytest.mark.parametrize("write", WRITES)
+def test_the_optimizers_copy_of_a_weight_serves_unless_the_master_may_have_changed(ranks, write):
+    ((seen, expected),) = ranks(SPECS["1-single"] | {"offload": "optimizer"}, after_a_write, write)
+    assert seen == pytest.approx(expected, abs=1e-9)

@@ -7,6 +7,7 @@ import oracle
 import pytest
 import torch
 from pool import wholes
+from torch import Tensor
 
 import fn_parallel as fp
 from fn_parallel import optim
@@ -98,6 +99,7 @@ def test_frozen_leaves_neither_move_nor_have_state(ranks, reference):
 )
 def test_schedules_follow_their_formulas(kind, options, rates):
     assert list(map(optim.schedule(kind, 4, **options), range(1, 7))) == pytest.approx(rates)
+    assert optim.schedule(kind, 4, **options)(0) == (0 if "warmup" in options else 4)
 
 
 @pytest.fixture
@@ -131,6 +133,49 @@ def test_a_donated_leaf_is_gone_unless_the_step_returns_it(small):
     assert kept.local.tolist() == [1, 1]
     with pytest.raises(RuntimeError, match="donated"):
         state.params["w"].local  # noqa: B018
+
+
+SHARING = {
+    "train_only": lambda params: optim.train_only(params, "w"),
+    "the same tensors": lambda params: fp.tree_map(Tensor.double, params),
+    "views": lambda params: fp.tree_map(Tensor.detach, params),
+}
+
+
+@pytest.mark.parametrize("wrap", [fp.donate, fp.jit])
+@pytest.mark.parametrize("share", SHARING)
+@pytest.mark.parametrize("donated", range(3))
+def test_every_tree_that_shares_a_donated_leaf_loses_it(small, wrap, share, donated):
+    trees = [small[0].params]
+    trees += [SHARING[share](trees[0]), SHARING[share](SHARING[share](trees[0]))]
+    copy = fp.tree_map(torch.clone, trees[0])
+    new = wrap(lambda p: optim.apply_updates(p, fp.tree_map(torch.ones_like, p)))(trees[donated])
+    assert new["w"].local.equal(copy["w"].local + 1)
+    for tree in trees:
+        with pytest.raises(RuntimeError, match="donated"):
+            tree["w"].whole()
+
+
+def test_freezing_a_leaf_is_never_hidden_by_a_recording(small):
+    params, step = small[0].params, fp.jit(lambda p: optim.apply_updates(p, p), donate=None)
+    for _ in range(3):
+        assert step(params)["b"].local.tolist() == [2, 2]
+    assert step(optim.train_only(params, "w"))["b"].local.tolist() == [1, 1]
+    assert step.recordings == 2
+
+
+def test_a_thousand_updates_may_come_before_one_is_applied():
+    described = {"w": fp.Param((3, 2), fp.normal)}
+    layouts = fp.Spec(mesh={"a": 1}).resolve(described, fp.Mesh({"a": 1}), torch.float64)
+    params, tx = fp.initialize(described, layouts, fp.key(0)), optim.adamw(0.1, weight_decay=0)
+    state, theirs = tx.init(params), params["w"].local.clone()
+    optimizer = torch.optim.AdamW([theirs], 0.1, (0.9, 0.95), weight_decay=0)
+    for step in range(1000):
+        grads = fp.tree_map(lambda x, step=step: (x * step).cos(), params)
+        updates, state = tx.update(grads, state, params)
+        theirs.copy_(params["w"].local).grad = grads["w"].local
+        optimizer.step()
+    torch.testing.assert_close(optim.apply_updates(params, updates)["w"].local, theirs)
 
 
 def test_an_update_is_never_made_from_weights_that_changed_since(small):

@@ -9,7 +9,7 @@ from commands import ROOT
 from draws import draw
 
 import fn_parallel as fp
-from fn_parallel import models
+from fn_parallel import models, optim
 from fn_parallel.core.mesh import fit
 
 PARAMS = models.from_config(oracle.TINY | {"model_type": "mixtral", "num_local_experts": 6}).params
@@ -108,3 +108,41 @@ def test_auto_takes_the_ranks_that_are_left():
     assert fit({"a": "auto", "b": 2}, 6) == {"a": 3, "b": 2}
     with pytest.raises(fp.InputError, match="a multiple of 2 ranks, but the job has 3"):
         fit({"a": "auto", "b": 2}, 3)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"sequence": {"a": "rnig"}}, "choose from gather"),
+        ({"remat": "ful"}, "remat: invalid value"),
+        ({"offload": True}, "offload"),
+        ({"mesh": {"a": 0}}, ">= 1"),
+        ({"mesh": {"a": 2.0}}, "mesh"),
+        ({"zero": {"stage": 4}}, "zero.stage"),
+        ({"batch": torch.tensor(1)}, "Tensor"),
+    ],
+)
+def test_a_spec_built_in_python_is_checked_as_a_file_is(keys, cause):
+    with pytest.raises(fp.InputError, match=cause):
+        fp.Spec(**{"mesh": {"a": 2}} | keys)
+
+
+def test_a_spec_built_in_python_means_what_the_file_does(tmp_path):
+    text = "mesh: {a: 2}\nbatch: [a]\nzero: {stage: 3}\noffload: null\nremat: null"
+    built = fp.Spec(mesh={"a": 2}, batch=("a",), zero={"stage": 3}, offload=None, remat=None)
+    assert built == load(tmp_path, text) and (built.offload, built.zero.stage) == ("none", 3)
+
+
+def test_trees_that_lie_alike_map_together_and_keep_the_firsts_settings():
+    mesh, described = fp.Mesh({"a": 1}), {"w": fp.Param((2,), 1.0), "b": fp.Param((3,), 2.0)}
+
+    def made(dtype=torch.float32, **keys):
+        where = fp.Spec(mesh={"a": 1}, **keys).resolve(described, mesh, dtype)
+        return fp.initialize(described, where, fp.key(0))
+
+    frozen = optim.train_only(made(), "w")
+    for other in made(remat="full"), made(torch.bfloat16), made(zero={"stage": 3}), made():
+        total = fp.tree_map(torch.add, frozen, other)
+        assert total["b"].local.tolist() == [4] * 3 and not total["b"].layout.trainable
+    with pytest.raises(ValueError, match="mismatch"):
+        fp.tree_map(torch.add, frozen, {"w": frozen["b"], "b": frozen["w"]})

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, reduce
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -50,21 +50,28 @@ class Layout:
     `replicas`. Between steps those along `stored` each hold one *part* of it, so that each part
     exists once for every rank along `copies`. All that is within a stage: under a `pipeline`, the
     part is empty on the stages that are not its `holders`.
+
+    Layouts compare by that alone, so trees that differ only in their `settings` map together.
     """
 
     dims: tuple[Dim, ...]
     split: tuple[Axes, ...]
     stored: Axes
     stored_dim: int
-    zero: int
-    dtype: torch.dtype  # to compute in
-    decay: bool = True
-    trainable: bool = True
-    buffer: bool = False  # never trainable
+    zero: int = field(compare=False)
+    dtype: torch.dtype = field(compare=False)  # to compute in
+    decay: bool = field(default=True, compare=False)
+    trainable: bool = field(default=True, compare=False)
+    buffer: bool = field(default=False, compare=False)  # never trainable
     pipeline: Pipeline | None = None
     chunks: tuple[int, ...] = (0,)  # of the pipeline, that read the leaf
-    remat: str = "none"
-    offload: str = "none"
+    remat: str = field(default="none", compare=False)
+    offload: str = field(default="none", compare=False)
+
+    @cached_property
+    def settings(self) -> tuple[Any, ...]:
+        """What is done with the leaf, as opposed to where it lies."""
+        return tuple(getattr(self, each.name) for each in fields(self) if not each.compare)
 
     @property
     def mesh(self) -> Mesh:
@@ -168,7 +175,7 @@ class Sharded:
         return all_gather(x, layout.stored, layout.stored_dim, size).contiguous()
 
     def whole(self) -> Tensor:
-        """The whole leaf, on every rank. All ranks must call it."""
+        """A copy of the whole leaf, on every rank. All ranks must call it."""
         layout = self.layout
         if self.local.shape != layout.local_shape:
             raise ValueError(f"{self} has the wrong shape. After `vmap`, pick or sum its examples.")
@@ -179,8 +186,9 @@ class Sharded:
         )
         if layout.pipeline:
             x = x.detach().clone(memory_format=torch.contiguous_format)
-            x = transfers.broadcast(x, layout.stages, layout.holders[0]).wait()
-        return x
+            return transfers.broadcast(x, layout.stages, layout.holders[0]).wait()
+        # With nothing to gather it is the leaf's own memory, which a later step may overwrite.
+        return x.clone() if layout.copies == layout.mesh.all else x
 
     def _on_stage(self) -> Tensor:
         x = self.joined()
@@ -194,6 +202,33 @@ class Sharded:
 
     def __repr__(self) -> str:
         return f"Sharded({self.layout})"
+
+
+@dataclass(eq=False)
+class Borrowed:
+    """The `Source` of a tensor in another leaf's memory. If either is donated, both are gone."""
+
+    tensor: Tensor
+    owner: Sharded
+
+    def __call__(self) -> Tensor:
+        return gone() if self.owner.value is gone else self.tensor
+
+
+def borrow(owner: Sharded, tensor: Tensor, layout: Layout) -> Sharded:
+    """A leaf for a tensor that lies in the owner's memory."""
+    first = owner.value.owner if isinstance(owner.value, Borrowed) else owner
+    return Sharded(Borrowed(tensor, first), layout)
+
+
+def gone() -> NoReturn:
+    """The `Source` of a leaf whose memory has other values now."""
+    raise RuntimeError("this leaf was donated to a step: use what the step returned.")
+
+
+def storage_id(x: Tensor) -> int:
+    """The same for all views of one memory. Unlike an address, it also tells empty ones apart."""
+    return x.untyped_storage()._cdata
 
 
 def as_sharded(leaf: Sharded | Tensor, mesh: Mesh) -> Sharded:

@@ -7,11 +7,13 @@ from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar, dataclass_transform
 
+import torch
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from fn_parallel.core import host
+from fn_parallel.core import fast, host
 from fn_parallel.core.errors import InputError, suggest
-from fn_parallel.core.layout import Dim, Sharded
+from fn_parallel.core.layout import Dim, Sharded, borrow, storage_id
 
 Tree = Any
 T = TypeVar("T")
@@ -39,12 +41,28 @@ def node(cls: type[T]) -> type[T]:
 
 
 def tree_map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
-    """Apply `fn` to the tensors of some trees. `Sharded` leaves keep their layouts."""
+    """Apply `fn` to the tensors of some trees. `Sharded` leaves keep the first tree's layouts."""
     found = pytree.tree_leaves(tree, is_leaf=_is_leaf)
     # So that a function which closes over a norm or a loss works on offloaded leaves too.
     offloaded = any(_is_leaf(x) and x.layout.device != x.layout.mesh.device for x in found)
     with host.WithScalars() if offloaded else nullcontext():
-        return pytree.tree_map(fn, tree, *rest)
+        mapped = pytree.tree_map(fn, tree, *rest)
+    if not any(map(_is_leaf, found)) or fast.transformed() or torch.compiler.is_compiling():
+        return mapped
+    # Where `fn` gave back its argument or a view of it, a donation must reach both trees.
+    given = pytree.tree_leaves((tree, rest), is_leaf=_is_leaf)
+    owners = {_storage(x): x for x in given if _is_leaf(x)}
+
+    def linked(x: Any) -> Any:
+        shared = _is_leaf(x) and (storage := _storage(x)) and owners.get(storage)
+        return borrow(shared, x.local, x.layout) if shared else x
+
+    return map_leaves(linked, mapped)
+
+
+def _storage(leaf: Sharded) -> int | None:
+    """None for what torch puts in a leaf's place, such as `vmap`'s dimensions."""
+    return storage_id(x) if isinstance(x := leaf.local, Tensor) else None
 
 
 def leaves(tree: Tree) -> dict[str, Any]:

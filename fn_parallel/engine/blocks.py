@@ -16,7 +16,7 @@ from fn_parallel.core.layout import Layout, Pipeline, Sharded
 from fn_parallel.core.reverse import check_weight
 from fn_parallel.core.trees import Tree, map_leaves
 from fn_parallel.engine.transforms import NO_PIPELINE
-from fn_parallel.engine.workspace import Pass, Slot, Unit
+from fn_parallel.engine.workspace import Pass, Slot, Unit, without_views
 
 Block = Callable[..., tuple[Tensor, Any]]
 
@@ -112,6 +112,7 @@ def run_block(
         unit.fetch()
     result = _call(partial(block, weights), leaves[0].layout if leaves else None, recompute)
     if leaves and isinstance(slot := leaves[0].value, Slot) and not fast.transformed():
+        result = without_views(result, _units(leaves))
         outputs = [y for y in pytree.tree_leaves(result) if isinstance(y, Tensor)]
         slot.workspace.ran_block(_units(leaves), outputs, keep=after is None)
     return result

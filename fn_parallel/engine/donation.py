@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, NamedTuple, NoReturn, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fn_parallel.core import fast, recording
-from fn_parallel.core.layout import Sharded
-from fn_parallel.engine.fusion import Pending, compute, pending, trace
+from fn_parallel.core.layout import Borrowed, Sharded, gone, storage_id
+from fn_parallel.engine.fusion import Pending, compute, peek, pending, trace
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 
@@ -64,11 +64,13 @@ def check_position(argnum: int | None, args: Sequence[Any]) -> None:
 
 def give_up(leaf: Sharded) -> None:
     """Make reading a leaf an error, since its memory has other values now."""
-    leaf.value = _gone
+    if isinstance(leaf.value, Borrowed):
+        leaf.value.owner.value = gone
+    leaf.value = gone
 
 
 def is_gone(leaf: Sharded) -> bool:
-    return leaf.value is _gone
+    return leaf.value is gone
 
 
 def _finish(outputs: list[Any], donated: set[Sharded]) -> None:
@@ -98,9 +100,4 @@ def _leaves(tree: Any) -> list[Any]:
 
 
 def _memory(leaf: Sharded | Tensor) -> int:
-    x = leaf.local if isinstance(leaf, Sharded) else leaf
-    return x.untyped_storage()._cdata
-
-
-def _gone() -> NoReturn:
-    raise RuntimeError("this leaf was donated to a step: use what the step returned.")
+    return storage_id(peek(leaf) if isinstance(leaf, Sharded) else leaf)

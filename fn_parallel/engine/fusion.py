@@ -6,7 +6,7 @@ Here a rule only records its call, and reading a result runs all the calls behin
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import count
@@ -49,9 +49,10 @@ class Pending:
     state: Call | Tensor
     index: int
     working_dtype: torch.dtype | None = None  # an offloaded pass leaves the GPU a copy in this type
-    working: tuple[Tensor, int] | None = None  # that copy, and the version of the result it is of
+    working: Tensor | None = None  # that copy
 
     def __call__(self) -> Tensor:
+        self.working = None  # whoever gets the tensor may write to it, in ways that leave no trace
         if isinstance(self.state, Call):
             compute([self])
         assert isinstance(self.state, Tensor)
@@ -72,6 +73,8 @@ def elementwise(rule: Rule, leaves: Sequence[Any], *scalars: Scalar, results: in
     if not layout.held:  # empty, as most leaves are on any one stage of a pipeline
         return [Sharded(leaves[0].local, layout) for _ in range(results)]
     operands = (*leaves, *scalars)
+    for state in filter(pending, leaves[1:results]):  # or updates that nobody reads would pile up
+        compute([state.value])
     tensors = [_value(x) for x in operands if not pending(x)]
     if fast.transformed() or any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
         values = list(map(_value, operands))
@@ -158,11 +161,18 @@ def pending(leaf: Any) -> Call | None:
     return None
 
 
+def peek(leaf: Sharded) -> Tensor:
+    """`leaf.local`, for code that neither writes to it nor hands it out: a working copy stays."""
+    source = leaf.value
+    if isinstance(source, Pending) and isinstance(source.state, Tensor):
+        return source.state
+    return leaf.local
+
+
 def working_copy(master: Sharded) -> Tensor:
     """A master in the type to compute in: the optimizer's copy, if it left one that is current."""
-    x, source = master.local.detach(), master.value
-    if isinstance(source, Pending) and source.working and source.working[1] == x._version:
-        x = source.working[0].detach()
+    copy = master.value.working if isinstance(master.value, Pending) else None
+    x = (master.local if copy is None else copy).detach()
     if master.layout.offload != "none":
         x = x.to(master.layout.mesh.device, non_blocking=True)
     return x.to(master.layout.dtype)
@@ -170,16 +180,18 @@ def working_copy(master: Sharded) -> Tensor:
 
 def trace(sources: Sequence[Pending]) -> tuple[list[Call], list[Sharded]]:
     """The calls behind some results, in an order that can run, and the leaves that they read."""
-    ordered = (call for x in sources if isinstance(x.state, Call) for call in _behind(x.state))
-    calls = list(dict.fromkeys(ordered))
+    calls: dict[Call, None] = {}
+    for source in sources:
+        _visit(source.state, calls)
     read = (x for call in calls for x in call.operands if isinstance(x, Sharded) and not pending(x))
-    return calls, list(dict.fromkeys(read))
+    return list(calls), list(dict.fromkeys(read))
 
 
-def _behind(call: Call) -> Iterator[Call]:
-    for earlier in filter(None, map(pending, call.operands)):
-        yield from _behind(earlier)
-    yield call
+def _visit(call: Call | Tensor | None, ordered: dict[Call, None]) -> None:
+    if isinstance(call, Call) and call not in ordered:
+        for operand in call.operands:
+            _visit(pending(operand), ordered)
+        ordered[call] = None
 
 
 @recording.unwatched()
@@ -226,7 +238,7 @@ def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None
     for source, result in zip(wanted, results, strict=False):
         source.state = result
     for source, copy in zip(copied, results[len(wanted) :], strict=True):
-        source.working = copy, source()._version
+        source.working = copy
 
 
 def _pass(

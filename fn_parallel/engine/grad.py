@@ -18,12 +18,12 @@ from fn_parallel.core.mesh import Axes, Mesh
 from fn_parallel.core.reverse import check_derivatives, following_the_rule, in_order, pulling
 from fn_parallel.core.trees import Tree, leaves, tree_map
 from fn_parallel.engine.blocks import gather
-from fn_parallel.engine.fusion import scaled, widened
+from fn_parallel.engine.fusion import peek, scaled, widened
 from fn_parallel.engine.micro_batches import MicroBatches
 from fn_parallel.engine.pipeline import execute, sum_over_stages
 from fn_parallel.engine.repeat import repeat
 from fn_parallel.engine.transforms import NO_PIPELINE
-from fn_parallel.engine.workspace import Workspace
+from fn_parallel.engine.workspace import Workspace, without_views
 from fn_parallel.engine.written_out import written_out
 
 Result = tuple[Tensor, Any, Tree]  # sum, count, aux
@@ -71,7 +71,7 @@ def value_and_grad(
         def forward(weights: Masters, micro_batch: Any) -> Result:
             return _checked(loss(like_params(weights), micro_batch, *args))
 
-        traced = torch.is_grad_enabled() and any(x.local.requires_grad for x in masters.values())
+        traced = torch.is_grad_enabled() and any(peek(x).requires_grad for x in masters.values())
         differentiate = _by_vjp if _differentiated() or traced else _in_place
         scalar = partial(numbers.scalar, dtype=torch.float64, device=rows.mesh.device)
         seed = scalar(1 if loss_scale is None else loss_scale)
@@ -164,7 +164,8 @@ def _in_place(
 
         def objective(index: int, last: bool) -> Tensor:
             result = forward(workspace.leaves(), parts[index])
-            found.append(_of_chunk(tree_map(Tensor.detach, result), last))
+            kept = without_views(tree_map(Tensor.detach, result), workspace.units)
+            found.append(_of_chunk(kept, last))
             return result[0]
 
         execute(pipeline, workspace, len(parts), objective, seed)

@@ -12,11 +12,12 @@ from itertools import groupby
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from fn_parallel.core import host, recording
-from fn_parallel.core.layout import Sharded
+from fn_parallel.core.layout import Sharded, storage_id
 from fn_parallel.core.reverse import pulling
-from fn_parallel.core.trees import block_of
+from fn_parallel.core.trees import Tree, block_of
 from fn_parallel.engine.buckets import Bucket, into_buckets
 
 
@@ -52,6 +53,19 @@ class Unit:
     def release(self) -> None:
         for bucket in self.buckets if self.is_block and not self.pins else ():
             bucket.release()
+
+
+def without_views(tree: Tree, units: list[Unit]) -> Tree:
+    """The tree, with a copy in place of each view of a weight that `release` may free."""
+    buckets = [b for unit in units if unit.is_block for b in unit.buckets if b.transient]
+    weights = {storage_id(w.local) for bucket in buckets for w in bucket.weights.values()}
+
+    def is_view(x: object) -> bool:
+        return isinstance(x, Tensor) and storage_id(x) in weights
+
+    if not (weights and pytree.tree_any(is_view, tree)):
+        return tree
+    return pytree.tree_map(lambda x: x.clone() if is_view(x) else x, tree)
 
 
 @dataclass(eq=False)

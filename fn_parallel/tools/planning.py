@@ -21,7 +21,7 @@ from fn_parallel.core.settings import blame
 from fn_parallel.core.spec import Rule
 from fn_parallel.core.trees import select
 from fn_parallel.engine import donation
-from fn_parallel.engine.fusion import Pending
+from fn_parallel.engine.fusion import Pending, peek
 from fn_parallel.tools.dry import DryMesh, Traffic, as_on_a_gpu
 from fn_parallel.tools.job import Job
 from fn_parallel.tools.meter import Meter
@@ -160,7 +160,7 @@ def _cost(job: Job, step: Step, spec: fp.Spec, mesh: DryMesh, batch: Rows, room:
             meter.reset()
             part = _batch(batch, min(rows, parts * size), spec, mesh)
             run = recording.Run(room) if spec.offload == "none" else None
-            if run:  # as under `jit`, where each micro-batch then gathers all of its weights
+            if run:  # as under `jit`, where no block stays gathered between micro-batches
                 part = replace(part, arrays=fp.tree_map(lambda x: x.to("meta"), dict(part.arrays)))
             with recording.running(run):
                 args = step, replace(job, micro_batches=parts), state, part
@@ -201,9 +201,9 @@ def _label(meter: Meter, state: fp.State) -> None:
     for purpose, tree in ("weights", state.params), ("optimizer", state.opt_state):
         for leaf in fp.leaves(tree).values():
             if isinstance(leaf, fp.Sharded):
-                meter.label(leaf.local, purpose)
-                if isinstance(leaf.value, Pending) and leaf.value.working:
-                    meter.label(leaf.value.working[0], purpose)
+                meter.label(peek(leaf), purpose)
+                if isinstance(leaf.value, Pending) and leaf.value.working is not None:
+                    meter.label(leaf.value.working, purpose)
 
 
 def _batch(batch: Rows, rows: int, spec: fp.Spec, mesh: fp.Mesh) -> fp.Batch:

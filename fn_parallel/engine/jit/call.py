@@ -16,6 +16,7 @@ from fn_parallel.core.layout import Sharded
 from fn_parallel.core.numbers import DTYPES, Number, plain
 from fn_parallel.core.reverse import in_order
 from fn_parallel.engine import donation
+from fn_parallel.engine.fusion import peek
 from fn_parallel.engine.jit.surroundings import Surroundings
 from fn_parallel.engine.jit.trees import batch_meshes, flatten, unflatten
 
@@ -38,14 +39,14 @@ class Arguments:
             if position == donate:
                 self.donated = range(start, len(self.leaves))
         # The GPU waits for all this, so a state's many leaves are gone through as little as may be.
-        self.parts = {i: x.local for i, x in enumerate(self.leaves) if isinstance(x, Sharded)}
+        self.parts = {i: peek(x) for i, x in enumerate(self.leaves) if isinstance(x, Sharded)}
         layouts = [self.leaves[i].layout for i in self.parts]
         rest = {i: x for i, x in enumerate(self.leaves) if i not in self.parts}
         shapes = {i: _shape(x, i in self.donated) for i, x in rest.items()}
         self.inputs = [*self.parts, *(i for i in rest if shapes[i] is not None)]  # their places
         self.others = [x for i, x in rest.items() if shapes[i] is None]
         kinds = [(x.shape, x.dtype, x.stride()) for x in self.parts.values()]
-        self.key = self.names, self.skeletons, layouts, kinds, shapes
+        self.key = self.names, self.skeletons, layouts, [x.settings for x in layouts], kinds, shapes
         self.surroundings = self.look_around()
         self.offloads = any(layout.offload != "none" for layout in layouts)
         meshes = [x.stored.mesh for x in layouts] + batch_meshes((None, None, self.skeletons))

@@ -66,7 +66,7 @@ class Surroundings:
         self._seen[id(x)] = len(self.values), x
         if isinstance(x, Sharded):
             self.meshes.append(x.layout.mesh)
-            self.values.append((name, x.layout))
+            self.values.append((name, (x.layout, x.layout.settings)))
             self._visit(name, x.local)
         elif isinstance(x, Tensor):
             # A replay reads a GPU's tensor in place. It has a copy of the host's.

@@ -2,11 +2,13 @@
 
 from fn_parallel.optim.loss_scale import with_loss_scale
 from fn_parallel.optim.orthogonal import muon
+from fn_parallel.optim.rules import leafwise
 from fn_parallel.optim.schedules import schedule
 from fn_parallel.optim.transforms import (
     Transformation,
     adamw,
     apply_updates,
+    by_leaf,
     chain,
     clip_by_global_norm,
     sgd,
@@ -17,8 +19,10 @@ __all__ = [
     "Transformation",
     "adamw",
     "apply_updates",
+    "by_leaf",
     "chain",
     "clip_by_global_norm",
+    "leafwise",
     "muon",
     "schedule",
     "sgd",

@@ -1,22 +1,20 @@
 """Muon: momentum, orthogonalised whole matrix by whole matrix."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fn_parallel.core import fast
-from fn_parallel.core.collectives import all_gather, all_to_all
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Layout, Sharded, as_sharded, mesh_of
-from fn_parallel.core.mesh import Axes
 from fn_parallel.core.params import zeros_like
 from fn_parallel.core.trees import Tree, hidden_matrices, leaves, select, with_leaves
 from fn_parallel.engine.fusion import elementwise
 from fn_parallel.optim.schedules import Schedule
 from fn_parallel.optim.transforms import AdamState, Transformation, adamw, trainable
+from fn_parallel.optim.whole import on_whole, rounds
 
 QUINTIC, ROUNDS = (3.4445, -4.775, 2.0315), 5  # the Newton-Schulz iteration of torch.optim.Muon
 
@@ -64,7 +62,7 @@ def muon(
         for (layout, _), paths in alike.items():
             scalars = momentum, -rate * 0.2 * max(layout.shape[-2:]) ** 0.5, decay[layout.decay]
             rule = _nesterov_in_bf16 if layout.dtype.itemsize == 2 else _nesterov
-            for some in _rounds(paths, layout):
+            for some in rounds(paths, layout, stacked=len(layout.dims) == 3):
                 moving = {path: (named[path], state.velocity[path]) for path in some}
                 ahead = [elementwise(rule, both, momentum)[0] for both in moving.values()]
                 steps = _orthogonalised([as_sharded(x, mesh).local for x in ahead], layout)
@@ -97,47 +95,13 @@ def _descend(
     return weight * decay + step.to(weight.dtype) * size, velocity.lerp(grad, 1 - momentum)
 
 
-def _rounds(paths: list[str], layout: Layout) -> list[list[str]]:
-    """As few leaves at a time as give every rank a matrix."""
-    stacked = layout.shape[0] if len(layout.shape) == 3 else 1
-    count = -(-(layout.mesh.all - layout.stages).size // stacked)
-    return [paths[i : i + count] for i in range(0, len(paths), count)]
-
-
 def _orthogonalised(parts: list[Tensor], layout: Layout) -> list[Tensor]:
-    """Ranks trade their parts of all the matrices for the whole of a few, and back."""
     if not layout.held:
         return parts
     moved = [part.to(layout.mesh.device) for part in parts]
     x = (torch.stack(moved) if moved[1:] else moved[0][None]).flatten(0, -3)
-    rank, at = len(layout.dims), layout.stored_dim
-    cuts = [(layout.stored, at, layout.gathered.local_shape[at], 1)]
-    cuts += [(layout.split[i], i, dim.size, dim.unit) for i, dim in enumerate(layout.dims)]
-    work: Callable[[Tensor], Tensor] = partial(_once, layout.copies)
-    for axes, dim, size, unit in reversed(cuts):
-        if axes.size > 1 and dim >= rank - 2:
-            widths = [len(axes.span(size, i)) * unit for i in range(axes.size)]
-            work = partial(_joined, work, axes, dim - rank, widths)
-    return list(work(x).to(parts[0].device).reshape(len(parts), *parts[0].shape))
-
-
-def _joined(
-    work: Callable[[Tensor], Tensor], axes: Axes, dim: int, widths: list[int], x: Tensor
-) -> Tensor:
-    """`work` on this rank's share of the matrices, put together along a dimension."""
-    x = x.movedim(dim, 1)
-    counts, mine = [len(axes.span(len(x), i)) for i in range(axes.size)], len(axes.span(len(x)))
-    send, receive = [n * x.shape[1] for n in counts], [mine * width for width in widths]
-    pieces = all_to_all(x.flatten(0, 1), axes, send, receive).split(receive)
-    y = torch.cat([p.unflatten(0, (mine, n)) for p, n in zip(pieces, widths, strict=True)], 1)
-    y = work(y.movedim(1, dim)).movedim(dim, 1)
-    back = torch.cat([piece.flatten(0, 1) for piece in y.split(widths, 1)])
-    return all_to_all(back, axes, receive, send).view(x.shape).movedim(1, dim)
-
-
-def _once(copies: Axes, x: Tensor) -> Tensor:
-    mine = copies.span(len(x))
-    return all_gather(newton_schulz(x[mine.start : mine.stop]), copies, 0, len(x))
+    x = on_whole(newton_schulz, x, layout, stacked=len(layout.dims) == 3)
+    return list(x.to(parts[0].device).reshape(len(parts), *parts[0].shape))
 
 
 def newton_schulz(x_NOI: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.numbers import cos, where
 
-Schedule = Callable[[int], float]
+Schedule = Callable[[Any], Any]  # from a step to a rate; either may be a scalar tensor
 Kind = Literal["constant", "cosine", "linear", "wsd"]
 
 

@@ -1,7 +1,7 @@
 """Clipping, AdamW and SGD, with the numbers of `torch.optim`. Frozen leaves pass through."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from fn_parallel.core import fast
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Sharded, borrow
 from fn_parallel.core.params import zeros_like
-from fn_parallel.core.trees import Tree, leaves, select, with_leaves
+from fn_parallel.core.trees import Tree, leaves, match, select, with_leaves
 from fn_parallel.engine.fusion import CPU_PIECE, added, elementwise, pending, scaled
 from fn_parallel.engine.norm import global_norm
 from fn_parallel.optim.schedules import Schedule
@@ -53,6 +53,42 @@ def chain(*transformations: Transformation) -> Transformation:
     return Transformation(lambda params: tuple(t.init(params) for t in transformations), update)
 
 
+def by_leaf(by_pattern: Mapping[str, Transformation]) -> Transformation:
+    """Each leaf goes to the transformation of the first fnmatch pattern that its path matches.
+
+    Every trainable leaf needs one. The state is a list of their states. Each transformation sees
+    only its own leaves, so to clip by the norm of all, chain that ahead of this:
+
+        optim.by_leaf({"embed": optim.sgd(0.1), "*": optim.adamw(1e-3)})
+    """
+    patterns, transformations = list(by_pattern), list(by_pattern.values())
+
+    def shares(params: Tree) -> list[dict[str, Any]]:
+        named, found = leaves(params), []
+        left = dict(named)
+        for pattern in patterns:
+            matched = match(pattern, named, "by_leaf")
+            found.append({path: left.pop(path) for path in list(left) if path in matched})
+            if not found[-1]:
+                raise InputError(f'by_leaf: "{pattern}" matches only leaves that are taken.')
+        for path in trainable(left):
+            raise InputError(f'by_leaf: no pattern matches the trainable leaf "{path}". Add "*".')
+        return found
+
+    def init(params: Tree) -> list[Any]:
+        return [t.init(own) for t, own in zip(transformations, shares(params), strict=True)]
+
+    def update(grads: Tree, states: Sequence[Any], params: Tree) -> tuple[Tree, list[Any]]:
+        named, updates, new_states = leaves(grads), dict[str, Any](), []
+        for transformation, own, state in zip(transformations, shares(params), states, strict=True):
+            some, state = transformation.update({path: named[path] for path in own}, state, own)
+            updates |= some
+            new_states.append(state)
+        return with_leaves(grads, updates), new_states
+
+    return Transformation(init, update)
+
+
 def clip_by_global_norm(limit: float, order: float = 2.0) -> Transformation:
     """Scale the gradient down to a norm of `limit`. The state's `norm` is the one it had."""
 
@@ -89,7 +125,7 @@ def adamw(
         updates, mu, nu = {}, {}, {}
         for path, grad in trainable(grads).items():
             operands = grad, state.mu[path], state.nu[path], weights[path]
-            scalars = *numbers, size, decay[_decays(weights[path])]
+            scalars = *numbers, size, decay[decays(weights[path])]
             results = elementwise(_adamw, operands, *scalars, results=3)
             updates[path], mu[path], nu[path] = results
         return with_leaves(grads, updates), AdamState(step, mu, nu)
@@ -142,7 +178,7 @@ def sgd(lr: float | Schedule, momentum: float = 0.0, weight_decay: float = 0.0) 
         decay = {flag: weight_decay * flag for flag in (False, True)}
         updates, velocity = {}, {}
         for path, grad in trainable(grads).items():
-            numbers = size, decay[_decays(weights[path])]
+            numbers = size, decay[decays(weights[path])]
             if heavy:
                 operands = grad, state.velocity[path], weights[path]
                 results = elementwise(_momentum, operands, *numbers, momentum, results=2)
@@ -201,7 +237,7 @@ def trainable(tree: Tree) -> dict[str, Any]:
     return {path: x for path, x in named if not isinstance(x, Sharded) or x.layout.trainable}
 
 
-def _decays(leaf: Sharded | Tensor) -> bool:
+def decays(leaf: Sharded | Tensor) -> bool:
     return leaf.layout.decay if isinstance(leaf, Sharded) else leaf.ndim > 1
 
 

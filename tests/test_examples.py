@@ -12,12 +12,14 @@ from unittest import mock
 import pytest
 from commands import ROOT
 
+pytestmark = pytest.mark.slow
 SPLIT = {
     "custom_router": "expert_parallel",
     "own_module": "zero3",
     "hessian": "expert_parallel",
     "per_example_clipping": "expert_parallel",
     "dpo": "expert_parallel",
+    "lion": "everything",
 }
 
 
@@ -36,7 +38,8 @@ def script(spec, mesh, *argv):
 def test_an_example_gives_one_devices_numbers(ranks, name):
     file, specs = ROOT / f"examples/{name}.py", ROOT / "examples/specs"
     alone = ranks({"mesh": {"a": 1}}, script, file, specs / "data_parallel.yaml")[0]
-    split = ranks({"mesh": {"a": 4}}, script, file, specs / f"{SPLIT[name]}.yaml")[0]
+    count = 8 if SPLIT[name] == "everything" else 4
+    split = ranks({"mesh": {"a": count}}, script, file, specs / f"{SPLIT[name]}.yaml")[0]
     assert len(alone) >= 8 and split == pytest.approx(alone, rel=1e-3, abs=2e-3)
     if name == "hessian":
         assert alone[-1] == pytest.approx(alone[-2], rel=0.02) and alone[-1] > max(0, alone[0])

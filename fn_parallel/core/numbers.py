@@ -68,8 +68,8 @@ def where(condition: Any, yes: Any, no: Any) -> Any:
 
 
 def cos(x: Any) -> Any:
-    if not isinstance(x, Tensor):
-        return math.cos(x)
+    if not isinstance(x, Number):
+        return x.cos() if isinstance(x, Tensor) else math.cos(x)
     # `polar` calls the C library's cosine, as Python does. A CPU's `cos` differs in the last bit.
     return torch.polar(torch.ones_like(x), x).real
 

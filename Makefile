@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install demo test test-gpu lint plain-install
+.PHONY: install demo test test-quick test-gpu lint plain-install
 
 install: $(READY)
 
@@ -23,6 +23,9 @@ demo: $(READY)
 # One thread a process: the tests have more processes than a small machine has cores.
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+
+test-quick: $(READY)
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m 'not slow and not hub' -n 2 --dist worksteal
 
 # The tests that take another path on a GPU. It uses the Python and the torch that you have.
 test-gpu:

@@ -116,6 +116,7 @@ def test_turns_and_tool_calls_are_found_in_a_template_that_does_not_mark_them(tm
     assert found == list(expected(oracle, TEMPLATES[name], records))
 
 
+@pytest.mark.hub
 def test_smollm2_learns_each_answer_and_its_end_but_not_the_newline_after(tmp_path):
     oracle, rng = pretrained(SMOLLM2), random.Random(1)
     records = [chat(rng, False, ("Yes", " it", " is.", "é", "<|im_end|>")) for _ in range(20)]
@@ -127,6 +128,7 @@ def test_smollm2_learns_each_answer_and_its_end_but_not_the_newline_after(tmp_pa
         assert learnt == "".join(f"{answer}<|im_end|>" for answer in answers)
 
 
+@pytest.mark.hub
 def test_smollm3s_marks_are_honoured_and_agree_with_what_is_found_without_them(tmp_path):
     oracle, rng = pretrained(SMOLLM3), random.Random(2)
     records = [chat(rng, False, ("Yes", " it", "é")) | {"tools": TOOLS} for _ in range(10)]

@@ -16,6 +16,7 @@ from fn_parallel import models
 from fn_parallel.cli import train
 from fn_parallel.cli.out import claim
 
+pytestmark = pytest.mark.slow
 SPECS = ROOT / "examples" / "specs"
 RUN = """\
 model: model

@@ -14,6 +14,7 @@ from test_gradients import TENSOR, check
 import fn_parallel as fp
 from fn_parallel import optim
 
+pytestmark = pytest.mark.slow
 CASES = {
     "2-gather-keys": {"mesh": TWO, "sequence": {"a": "gather"}},
     "4-megatron": {"mesh": FOUR, "batch": "a", "sequence": {"b": "gather"}, "split": TENSOR},

@@ -169,6 +169,7 @@ def test_field_names_the_key_to_read(tmp_path, save):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen", "prefix space", "rstrip", "metaspace"])
+@pytest.mark.hub
 def test_a_text_read_in_pieces_has_the_tokens_of_the_whole(tmp_path, monkeypatch, kind):
     whole, eos = Tokenizer(SMOLLM2).backend, 2
     if kind in ("llama", "qwen"):  # SmolLM3 has Llama 3's pattern, and Qwen's takes single digits

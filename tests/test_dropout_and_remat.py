@@ -19,6 +19,7 @@ from fn_parallel.core import keys
 from fn_parallel.models import decoder
 from fn_parallel.ops import attention
 
+pytestmark = pytest.mark.slow
 GPT2 = {"embd_pdrop": 0.1, "attn_pdrop": 0.3, "resid_pdrop": 0.2}
 MODELS = {"gpt2": GPT2, "deepseek_v3": {"attention_dropout": 0.3, "num_hidden_layers": 2}}
 ONE = {"mesh": {"a": 1}}

@@ -8,7 +8,7 @@ triton = pytest.importorskip("triton")
 
 from fn_parallel.ops.kernels import experts, grouped, rows, swiglu  # noqa: E402
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 DTYPE = torch.bfloat16 if GPU else torch.float16  # the interpreter has no bfloat16

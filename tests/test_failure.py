@@ -20,6 +20,7 @@ from commands import ON_CPU, ROOT, in_process
 
 from fn_parallel.cli.step import Trainer
 
+pytestmark = pytest.mark.slow
 KILLS = int(os.environ.get("KILLS", 3))
 BOUND = 30  # seconds from a fault to the end of every process
 ZERO = {"mesh": {"dp": 2}, "batch": "dp", "zero": {"stage": 1}}

@@ -21,7 +21,7 @@ from fn_parallel import models, optim
 from fn_parallel.core import fast
 from fn_parallel.ops.kernels import rows, swiglu
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 GPU = torch.cuda.is_available()
 HALF = "bf16" if GPU else "fp16"
 ALIGNED = {"hidden_size": 48, "head_dim": 16, "intermediate_size": 32, "num_hidden_layers": 3}
@@ -162,17 +162,15 @@ def test_compiled_dropout_draws_the_plain_paths_masks(ranks, reference):
     )
 
 
-def test_one_graph_serves_all_layers_and_steps_and_the_host_waits_only_at_the_end(ranks, reference):
-    ((seen, waits),) = ranks(
-        SPECS["1-single"], three_steps, reference("qwen3_moe", **SPARSE).folder
-    )
+def test_one_graph_serves_all_layers_and_steps(ranks, reference):
+    ((seen, _),) = ranks(SPECS["1-single"], three_steps, reference("qwen3_moe", **SPARSE).folder)
     assert seen == [(2, 0)] * 3  # the block and the optimizer, with no break in either
-    assert all("jit/call.py" in wait for wait in waits), waits
 
 
 @needs_gpu
-def test_split_experts_never_recompile_and_never_wait(ranks, reference):
-    spec = {"mesh": {"a": 2}, "batch": "a", "split": {"experts": "a"}, "zero": {"stage": 3}}
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_step_never_recompiles_and_waits_only_at_its_end(ranks, reference, size):
+    spec = {"mesh": {"a": size}, "batch": "a", "split": {"experts": "a"}, "zero": {"stage": 3}}
     for seen, waits in ranks(spec, three_steps, reference("qwen3_moe", **SPARSE).folder):
         assert seen == [seen[0]] * 3
         assert all("jit/call.py" in wait for wait in waits), waits

@@ -6,6 +6,7 @@ import subprocess
 import pytest
 from commands import ON_CPU, ROOT, metrics, python
 
+pytestmark = pytest.mark.slow
 PIP = "-m", "pip", "--quiet"
 
 

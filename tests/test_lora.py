@@ -12,6 +12,7 @@ from pool import wholes
 import fn_parallel as fp
 from fn_parallel import models, optim
 
+pytestmark = pytest.mark.slow
 ARRAYS = oracle.rows(5)
 SPLIT = {
     "mesh": {"a": 2, "b": 2},

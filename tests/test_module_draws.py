@@ -16,6 +16,8 @@ import fn_parallel as fp
 from fn_parallel import models, optim, tools
 from fn_parallel.engine.buckets import Bucket
 
+pytestmark = pytest.mark.slow
+
 # As many positions as rows, so that no shape tells which is which.
 X = torch.randn(5, 5, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
 SPEC, MESH, KEY = fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1}), fp.key(7)

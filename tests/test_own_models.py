@@ -20,6 +20,7 @@ import fn_parallel as fp
 from fn_parallel import models, optim, tools
 from fn_parallel.engine.buckets import Bucket
 
+pytestmark = pytest.mark.slow
 ARRAYS = oracle.rows(5)
 SPECS = {
     "2-plain": {"mesh": {"a": 2}, "batch": "a"},

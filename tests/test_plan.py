@@ -17,6 +17,7 @@ import fn_parallel as fp
 from fn_parallel import models, optim, tools
 from fn_parallel.core import settings
 
+pytestmark = pytest.mark.slow
 TX = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(1e-3))
 LLAMA = oracle.TINY | {"model_type": "llama", "hidden_size": 256, "num_hidden_layers": 8}
 LLAMA |= {"intermediate_size": 1024, "head_dim": 64}

@@ -1,7 +1,10 @@
 """The manual's code runs, and imports go one way."""
 
+import ast
 import inspect
 import re
+from functools import cache
+from graphlib import TopologicalSorter
 
 import pytest
 from commands import ROOT
@@ -27,11 +30,48 @@ def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+@cache
+def imports():
+    """The modules that each module uses. A name that a package hands on counts for its own."""
+    tops = {"fn_parallel": "fn_parallel", "models": "fn_parallel.models"}
+    files = {
+        ".".join([name, *file.relative_to(ROOT / top).with_suffix("").parts]): file
+        for top, name in (tops | {"optim": "fn_parallel.optim"}).items()
+        for file in (ROOT / top).rglob("*.py")
+    }
+    trees = {name.removesuffix(".__init__"): ast.parse(x.read_text()) for name, x in files.items()}
+
+    for tree in trees.values():  # imports for annotations alone never run
+        tree.body = [x for x in tree.body if not ast.unparse(x).startswith("if TYPE_CHECKING")]
+
+    def home(module, name):
+        if f"{module}.{name}" in trees:
+            return f"{module}.{name}"
+        handed_on = (x for x in trees[module].body if isinstance(x, ast.ImportFrom))
+        source = next((x.module for x in handed_on if name in [y.name for y in x.names]), None)
+        return home(source, name) if source in trees and f"{module}.__init__" in files else module
+
+    def used(node):
+        if isinstance(node, ast.ImportFrom) and node.module in trees:
+            return [home(node.module, x.name) for x in node.names]
+        if isinstance(node, ast.Import):
+            return [x.name for x in node.names if x.name in trees and x.asname != "fp"]
+        is_public = isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "fp"
+        return [home("fn_parallel", node.attr)] if is_public and node.attr in fp.__all__ else []
+
+    return {name: {y for x in ast.walk(tree) for y in used(x)} for name, tree in trees.items()}
+
+
 @pytest.mark.parametrize("folder", ALLOWED)
 def test_imports_go_one_way(folder):
-    text = "".join(file.read_text() for file in (ROOT / "fn_parallel" / folder).rglob("*.py"))
-    used = set(re.findall(r"(?:from|import) fn_parallel\.(\w+)", text))
-    assert used and used - {folder} <= ALLOWED[folder]
+    own = [used for name, used in imports().items() if name.split(".")[1:2] == [folder]]
+    found = {name.split(".")[1] for used in own for name in used}
+    assert found and found - {folder} <= ALLOWED[folder]
+
+
+def test_no_import_goes_round_in_a_cycle():
+    assert "fn_parallel.core.mesh" in imports()["fn_parallel.models.model"]
+    assert set(TopologicalSorter(imports()).static_order()) == set(imports())
 
 
 def test_the_manual_lists_every_public_name():
@@ -40,7 +80,9 @@ def test_the_manual_lists_every_public_name():
     names = {name for module in modules for name in module.__all__} - {"data", "ops"}
     assert not {name for name in names if f"`{name}`" not in manual}
     public = [getattr(module, name) for module in modules for name in module.__all__]
-    assert all(inspect.getdoc(each) for each in public)
+    for each in public:  # in the source, since a class inherits a docstring or is given one
+        node = ast.parse(inspect.getsource(each))
+        assert ast.get_docstring(node if inspect.ismodule(each) else node.body[0]), each
 
 
 def test_the_manuals_files_load_and_show_the_defaults(tmp_path):
@@ -65,6 +107,7 @@ def test_the_manuals_other_files_load(tmp_path, page):
 
 
 @pytest.mark.parametrize("page", [p.name for p in PAGES if "```python" in p.read_text()])
+@pytest.mark.slow
 def test_the_manuals_code_prints_the_same_on_two_ranks(ranks, tmp_path, page):
     code = "\n".join(blocks(f"docs/{page}", "python"))
     assert "examples/" not in code  # an installed copy has none

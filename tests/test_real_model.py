@@ -13,6 +13,7 @@ from commands import ON_CPU, ROOT, cli, in_process, metrics
 import fn_parallel as fp
 from fn_parallel import models
 
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 MODEL = os.environ.get("SMOLLM2", "HuggingFaceTB/SmolLM2-135M")
 SPECS = {
     "zero3-heads": "mesh: {dp: 2, tp: 2}\nbatch: dp\nsplit: {heads: tp}\nzero: {stage: 3}",

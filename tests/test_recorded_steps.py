@@ -17,6 +17,7 @@ from fn_parallel.cli.train import _deterministic
 from fn_parallel.core import room
 from fn_parallel.engine.jit import jitted
 
+pytestmark = pytest.mark.slow
 GPU = torch.cuda.is_available()
 LENGTH, VOCAB = 128, 512
 MOE = oracle.TINY | {

@@ -24,6 +24,7 @@ from fn_parallel.core.errors import Failure
 from fn_parallel.engine.jit.jitted import Jitted
 from fn_parallel.io import checkpoint
 
+pytestmark = pytest.mark.slow
 DROPOUT = {"attention_dropout": 0.1}
 SINGLE = {"mesh": {"dp": 1}}
 ZERO = {"mesh": {"dp": 2}, "batch": "dp", "zero": {"stage": 1}}

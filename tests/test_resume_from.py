@@ -14,6 +14,7 @@ from test_resume import DROPOUT, SPLIT, ZERO, after_step, contents
 import fn_parallel as fp
 from fn_parallel import models
 
+pytestmark = pytest.mark.slow
 OWN = """\
 import torch
 from sizes_of_{name} import LAYERS

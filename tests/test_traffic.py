@@ -13,6 +13,7 @@ from fn_parallel import models, optim
 from fn_parallel.models import decoder
 from fn_parallel.ops import dispatch, experts
 
+pytestmark = pytest.mark.slow
 RANKS, LAYERS, HIDDEN, ROWS, LENGTH, MICRO = 4, 4, 512, 8, 32, 2
 DENSE = oracle.TINY | {
     "model_type": "llama",

@@ -17,6 +17,7 @@ import fn_parallel as fp
 from fn_parallel import models, optim
 from fn_parallel.core import recording
 
+pytestmark = pytest.mark.slow
 SPECS = {
     "4-zero3-experts-heads": {
         "mesh": {"a": 2, "b": 2},

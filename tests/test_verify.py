@@ -15,6 +15,7 @@ from fn_parallel import models, optim, tools
 from fn_parallel.core.trees import with_leaves
 from fn_parallel.tools import truth
 
+pytestmark = pytest.mark.slow
 MIXTRAL = oracle.TINY | oracle.FAMILIES["mixtral"] | {"model_type": "mixtral"}
 MIXTRAL |= {"initializer_range": 0.1, "tie_word_embeddings": True}
 CLIP = optim.clip_by_global_norm(1.0)

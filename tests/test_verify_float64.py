@@ -14,6 +14,7 @@ import fn_parallel as fp
 from fn_parallel import models, optim, tools
 from fn_parallel.tools import trial
 
+pytestmark = pytest.mark.slow
 EXPERTS = {"mesh": {"ep": 2}, "batch": "ep", "split": {"experts": "ep"}}
 DATA = {"mesh": {"dp": 2}, "batch": "dp"}
 ONE = fp.Spec(mesh={"a": 1})

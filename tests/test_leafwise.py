@@ -1,6 +1,7 @@
 """A user's optimizer rule gives one device's numbers under every spec, or is refused."""
 
 import os
+import random
 
 import jobs
 import oracle
@@ -156,6 +157,9 @@ def test_a_rule_may_return_its_inputs(whole, plain):
         (lambda g, w, step: g if step > 5 else -g, "torch.where"),
         (lambda g, w, step: g + torch.randn_like(g), "generator"),
         (lambda g, w, step: w.mul_(2), "changes an input"),
+        (lambda g, w, step: w.data.mul_(2), "changes an input"),
+        (lambda g, w, step: torch.mul(g * 1, 0.5, out=w), "changes an input"),
+        (lambda g, w, step: g / float(g.numpy().max()), "uses numpy"),
         (lambda g, w, step: step, "the weight's shape"),
     ],
 )
@@ -238,3 +242,62 @@ def each_of_two_rules(spec, mesh):
 
 def test_rules_of_the_same_code_keep_their_own_numbers_when_compiled(ranks):
     assert ranks(ALONE, each_of_two_rules) == [[1, 2]]
+
+
+def in_place(grad, weight, slots, step, decay):
+    most = grad.clone().abs_()
+    torch.maximum(slots[0].detach(), most, out=most)
+    return (grad * 1).copysign_(-weight).mul_(step).add_(most, alpha=2), (most,)
+
+
+def with_a_changing_rate(spec, mesh):
+    @fp.jit
+    def step(params, rate):
+        tx = optim.leafwise(lambda grad, *_: (-rate * grad, ()))
+        return optim.apply_updates(params, tx.update(params, tx.init(params), params)[0])
+
+    params = small(spec, mesh, torch.bfloat16)
+    with fast_path() as compiled:
+        for rate in 0.5, 0.25, 0.75, 0.5:
+            params = step(params, rate)
+        return params["b"].local.unique().tolist(), compiled()
+
+
+@pytest.mark.gpu
+def test_a_rule_may_close_over_an_argument_of_the_step_and_is_compiled_once(ranks):
+    assert ranks(ALONE, with_a_changing_rate) == [([0.5 * 0.75 * 0.25 * 0.5], (1, 0))]
+
+
+def test_a_rule_may_work_in_place_on_tensors_of_its_own():
+    params, tx = small(), optim.leafwise(in_place, ["most"])
+    updates, _ = tx.update(params, tx.init(params), params)
+    w = params["w"].local
+    torch.testing.assert_close(updates["w"].local, 2 * w.abs() - w)
+
+
+def test_an_update_has_the_closure_of_its_own_time():
+    params, rates = small(), [0.1, torch.tensor(0.0, dtype=torch.float64)]
+    tx = optim.leafwise(lambda grad, *_: (rates[0] * grad + rates[1], ()))
+    first = tx.update(params, tx.init(params), params)[0]
+    rates[0] = 0.2
+    rates[1].add_(1).requires_grad_()
+    second = tx.update(params, tx.init(params), params)[0]
+    assert (first["s"].local, second["s"].local) == (0.2, 1.4)
+    assert torch.autograd.grad(second["b"].local.sum(), rates[1]) == (64,)
+
+
+def test_jit_refuses_a_rule_whose_python_differs_from_call_to_call():
+    tx = optim.leafwise(lambda grad, *_: (random.random() * grad, ()))
+    step = fp.jit(lambda p, state: optim.apply_updates(p, tx.update(p, state, p)[0]))
+    params = step(small(), tx.init(small()))
+    with pytest.raises(fp.InputError, match="not the same at each call"):
+        step(params, tx.init(params))
+
+
+def test_an_overflow_is_skipped_though_a_whole_rule_could_not_take_it():
+    params = {"w": small()["w"]}
+    rule = optim.leafwise(lambda grad, *_: (torch.linalg.svd(grad, False)[2], ()), whole=True)
+    grads, tx = fp.tree_map(lambda x: x / 0, params), optim.with_loss_scale(rule)
+    updates, state = tx.update(grads, tx.init(params), params)
+    assert state.skipped and not updates["w"].local.any()
+    assert rule.update(grads, rule.init(params), params)[0]["w"].local.isnan().all()

@@ -180,7 +180,10 @@ def test_held_out_data_that_is_trained_on_is_refused(reference, capsys, held):
 
 @pytest.mark.parametrize(
     "name",
-    ["model.safetensors.part", "pytorch_model.bin.index.json", ".cache/huggingface/x.incomplete"],
+    [
+        *("model.safetensors.part", "pytorch_model.bin.index.json", "weights.npz"),
+        *(".cache/huggingface/x.incomplete", "ck/model.safetensors", "original/consolidated.pth"),
+    ],
 )
 def test_a_download_that_is_not_finished_is_refused(reference, capsys, name):
     model = folder_of(reference("llama"), fresh=True)

@@ -33,7 +33,8 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARDS = "model*.safetensors"
 # Files of weights in any format, whole or in the midst of a download.
 WEIGHTS = re.compile(
-    r"\.safetensors|\.(bin|pt|pth|ckpt|distcp|gguf|h5|msgpack|onnx|part|incomplete|crdownload)\b",
+    r"\.safetensors|\.(bin|pt|pth|ckpt|distcp|gguf|h5|msgpack|npz|onnx)\b"
+    r"|\.(part|incomplete|crdownload)\b",
     re.IGNORECASE,
 )
 FLOATS = ("F16", "BF16", "F32", "F64")
@@ -89,10 +90,15 @@ def has_weights(folder: Path) -> bool:
     """False for a folder that describes a model to start fresh."""
     if (folder / SINGLE).exists() or (folder / INDEX).exists():
         return True
-    for file in [*sorted(folder.iterdir()), *folder.glob(".cache/huggingface/**/*.incomplete")]:
+    # A subfolder with a config of its own is another model, such as an export.
+    below = [x for x in sorted(folder.glob("[!.]*/*")) if not (x.parent / "config.json").exists()]
+    below = [x for x in below if x.suffix != ".bin" or "model" in x.name]  # the others are tokens
+    downloads = folder.glob(".cache/huggingface/**/*.incomplete")
+    for file in [*sorted(folder.iterdir()), *below, *downloads]:
         if WEIGHTS.search(file.name) and file.suffix not in (".txt", ".jsonl", ".parquet", ".npy"):
             raise InputError(
-                f"{folder} has {file.name} but no {SINGLE} or {INDEX}. Finish any download. Only "
+                f"{folder} has {file.relative_to(folder)} but no {SINGLE} or {INDEX}. "
+                "Finish any download, or put the config beside the weights. Only "
                 "safetensors are read, never pickles: save the model again with transformers' "
                 "save_pretrained. For fresh weights, give a folder without such files."
             )

@@ -14,13 +14,12 @@ from torch import Tensor
 import fn_parallel as fp
 from fn_parallel import Batch, InputError, Layout, Mesh, Sharded, Spec
 from fn_parallel.core import fast, recording
-from fn_parallel.core.batch import IGNORE
 from fn_parallel.core.layout import mesh_of
 from fn_parallel.core.params import empty
 from fn_parallel.core.trees import Tree, map_leaves, with_leaves
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.io import checkpoint
-from fn_parallel.io.batch import check_ids
+from fn_parallel.io.batch import check_ids, safe_ids
 from fn_parallel.io.hub import CONSTANTS
 from fn_parallel.models import probe, weights
 from fn_parallel.models.config import Routers
@@ -194,11 +193,7 @@ class Model:
             return batch
         ids = {name: x for name, x in batch.arrays.items() if not x.is_floating_point()}
         check_ids(ids, self.vocab)
-        safe = {
-            name: torch.where((x >= 0) & (x < self.vocab), x, instead)
-            for name, instead in (("tokens", 0), ("targets", IGNORE))
-            if recording.current() and (x := ids.get(name)) is not None
-        }
+        safe = safe_ids(ids, self.vocab) if recording.current() else {}
         return replace(batch, arrays={**batch.arrays, **safe})
 
     def _check_rows(self, batch: Batch) -> None:

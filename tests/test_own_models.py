@@ -275,3 +275,14 @@ def test_a_pure_model_refuses_an_id_outside_its_vocabulary(wrap, name, bad):
     rows[name][0, 1] = bad
     with pytest.raises(fp.InputError, match=f"id {bad} is outside the vocabulary of 16"):
         step(params, fp.data.batch(spec=spec, mesh=mesh, **rows))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.uint16])
+def test_ids_of_a_narrow_type_reach_a_pure_model_as_they_are(dtype):
+    def loss(params, batch, key):
+        return fp.gather(params["w"]).local * batch["tokens"].float().sum(), 1, None
+
+    model = models.from_function({"w": fp.Param((), 1.0)}, loss, vocab=2**16)
+    spec, mesh = fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1})
+    batch = fp.Batch({"tokens": torch.tensor([[3, 255]], dtype=dtype)}, mesh.axes())
+    assert fp.jit(fp.evaluate(model.loss), donate=None)(model.load(spec, mesh), batch)[0] == 258

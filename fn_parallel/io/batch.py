@@ -70,8 +70,19 @@ def check_ids(arrays: Mapping[str, Tensor], vocab: int) -> None:
 
     for name in ("tokens", "targets"):
         if (ids := arrays.get(name)) is not None and ids.numel():
+            ids = ids.long()
             ids = ids.masked_fill(ids == IGNORE, 0) if name == "targets" else ids
             recording.check(judge, ids.amax(), ids.amin())
+
+
+def safe_ids(arrays: Mapping[str, Tensor], vocab: int) -> dict[str, Tensor]:
+    """The tokens and targets, with 0 for each id that `check_ids` refuses."""
+    found = {}
+    for name in (name for name in ("tokens", "targets") if name in arrays):
+        ids = arrays[name].long()  # a narrow type may not hold `vocab`
+        good = ((ids >= 0) & (ids < vocab)) | ((ids == IGNORE) & (name == "targets"))
+        found[name] = ids.where(good, 0).to(arrays[name].dtype)
+    return found
 
 
 def counts(batch: Batch, like: Tensor) -> tuple[Tensor, Tensor]:

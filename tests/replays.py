@@ -75,7 +75,8 @@ class Graph:
         spans = pairwise([*self.cuts, (None, 0)])
         calls = [x for (a, times), (b, _) in spans for x in self.operators.calls[a:b] * times]
         for func, args, kwargs, result in calls:
-            if not (func.is_view or torch.Tag.inplace_view in func.tags):
+            is_view = func.is_view and func.overloadpacket is not torch.ops.aten.to  # it may copy
+            if not (is_view or torch.Tag.inplace_view in func.tags):
                 new = func(*args, **kwargs)
                 for x, values in zip(tensors(result), tensors(new), strict=True):
                     x.data.copy_(values.data.clone())

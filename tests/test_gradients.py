@@ -90,6 +90,7 @@ def test_gradients_match_transformers(ranks, reference, spec, family):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.slow
 def test_config_options_match_transformers(ranks, reference, name):
     family, config = CONFIGS[name]
     arrays = oracle.rows(3, packed=True)

@@ -227,3 +227,32 @@ def test_a_bad_id_in_any_micro_batch_is_refused_by_a_replay():
         bad = ids if row is None else ids.index_fill(0, torch.tensor(row), 99)
         refusal = jobs.refusal(lambda: step(params, fp.data.batch(bad, SPEC, MESH)))  # noqa: B023
         assert refusal is None if row is None else "token id 99" in refusal
+
+
+def plus_one(params):
+    return optim.apply_updates(params, fp.tree_map(torch.ones_like, params))
+
+
+def test_a_result_in_the_states_memory_is_gone_once_the_state_is_donated():
+    look = fp.jit(lambda params: fp.tree_map(torch.Tensor.double, params), donate=None)
+    step, params = fp.jit(lambda params: (plus_one(params),) * 2), weights()
+    params, twin = step(params)
+    for _ in range(4):
+        kept = look(params), twin
+        assert kept[0]["w"].local.equal(kept[1]["w"].local)
+        params, twin = step(params)
+        for tree in kept:
+            with pytest.raises(RuntimeError, match="donated"):
+                tree["w"].whole()
+
+
+def test_an_average_of_the_weights_may_start_as_the_weights():
+    @fp.jit
+    def step(state):
+        params = plus_one(state[0])
+        return params, fp.tree_map(lambda mean, x: mean.lerp(x, 0.5), state[1], params)
+
+    state, start = (weights(),) * 2, weights()["w"].local
+    for _ in range(4):
+        state = step(state)
+    torch.testing.assert_close([x["w"].local for x in state], [start + 4, start + 3.0625])

@@ -88,7 +88,7 @@ class Spec(Keys, frozen=True, dict=True):
 
     def __post_init__(self) -> None:
         try:
-            given = msgspec.to_builtins(self)
+            given = msgspec.to_builtins(self, enc_hook=_as_dict)
         except TypeError as error:
             raise InputError(f"a spec holds text, numbers, lists and dicts. {error}.") from None
         checked = settings.convert(_without_nulls(given), Keys)  # a constructor checks no type
@@ -169,6 +169,12 @@ class Spec(Keys, frozen=True, dict=True):
         """A `Layout` for each `Param` in the tree, for computing in `dtype`."""
         with settings.blame(self.source):
             return with_leaves(params, layouts(self, leaves(params), mesh, dtype))
+
+
+def _as_dict(x: Any) -> dict[Any, Any]:
+    if not isinstance(x, Mapping):
+        raise TypeError(f"It cannot hold a {type(x).__name__}")
+    return dict(x)
 
 
 def _without_nulls(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -61,8 +61,9 @@ def tree_map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
 
 
 def _storage(leaf: Sharded) -> int | None:
-    """None for what torch puts in a leaf's place, such as `vmap`'s dimensions."""
-    return storage_id(x) if isinstance(x := leaf.local, Tensor) else None
+    """None for a sparse tensor, and for what torch puts in a leaf's place, as `vmap` does."""
+    is_dense = isinstance(x := leaf.local, Tensor) and x.layout == torch.strided
+    return storage_id(x) if is_dense else None
 
 
 def leaves(tree: Tree) -> dict[str, Any]:

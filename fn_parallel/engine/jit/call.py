@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -64,13 +65,18 @@ class Arguments:
     def on_device(self, i: int, copy: bool = False) -> Any:
         """An input as the step sees it."""
         leaf = self.leaves[i]
+        if not isinstance(leaf, Sharded | Tensor):
+            return Number.of(torch.full((), leaf, dtype=_shape(leaf, True), device=self.device))
+        x = tensor_of(leaf)
+        # Inputs are told apart by identity, and those that are one tensor now may not be next time.
+        x = x if self._first_places[id(x)] == i else x.detach()
         if isinstance(leaf, Sharded):
-            return Sharded(leaf.local.clone() if copy else leaf.local, leaf.layout)
-        if isinstance(leaf, Tensor):
-            return leaf.to(
-                self.device, copy=copy, memory_format=torch.contiguous_format
-            ).contiguous()
-        return Number.of(torch.full((), leaf, dtype=_shape(leaf, True), device=self.device))
+            return Sharded(x.clone() if copy else x, leaf.layout)
+        return x.to(self.device, copy=copy, memory_format=torch.contiguous_format).contiguous()
+
+    @cached_property
+    def _first_places(self) -> dict[int, int]:
+        return {id(self.parts.get(i, self.leaves[i])): i for i in reversed(self.inputs)}
 
 
 class Trace:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fn_parallel.core import recording
-from fn_parallel.core.layout import Sharded
+from fn_parallel.core.layout import Sharded, borrow
 from fn_parallel.core.numbers import Number
 from fn_parallel.engine import donation
 from fn_parallel.engine.jit import graphs
@@ -79,13 +79,19 @@ class Recording:
     def finish(self, given: Arguments, numbers: list[Any]) -> tuple[Any, list[Any]]:
         """Replay the update. Returns the step's result, and its leaves."""
         self.update.replay()
-        outputs = []
+        outputs: list[Any] = []
+        # Of each input's memory: the caller's leaf, or if that is overwritten, the first result.
+        owners = {i: given.leaves[i] for i in given.parts.keys() - self.overwritten}
         for layout, x, place in self.outputs:
             if place is not None:
                 x = tensor_of(given.leaves[place])
             elif isinstance(x, Tensor) and not isinstance(x, Number):
                 x = _copy(x)
-            outputs.append(x if layout is None else Sharded(x, layout))
+            if layout is not None:
+                x = borrow(owners[place], x, layout) if place in owners else Sharded(x, layout)
+                if place is not None:
+                    owners.setdefault(place, x)
+            outputs.append(x)
         torch.autograd.graph.increment_version([given.parts[i] for i in self.overwritten])
         for i in self.overwritten:
             donation.give_up(given.leaves[i])

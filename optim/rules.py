@@ -52,8 +52,9 @@ def leafwise(rule: Rule, slots: Sequence[str] = (), whole: bool = False) -> Tran
 
     def update(grads: Tree, state: dict[str, Any], params: Tree) -> tuple[Tree, dict[str, Any]]:
         step, weights, mesh = state["step"] + 1, leaves(params), mesh_of(leaves(params))
+        named = trainable(grads)
         kinds: dict[tuple[bool, torch.dtype], Operands] = {}
-        for path, grad in trainable(grads).items():
+        for path, grad in named.items():
             operands = [grad, *(state[name][path] for name in names), weights[path]]
             kinds.setdefault(_kind(weights[path]), {})[path] = operands
         found: Operands = {}
@@ -65,7 +66,7 @@ def leafwise(rule: Rule, slots: Sequence[str] = (), whole: bool = False) -> Tran
             run, scalars = _fused(rule, len(names), now, decay)
             for path, operands in some.items():
                 found[path] = elementwise(run, operands, *scalars, results=1 + len(names))
-        updates, *kept = ({p: found[p][i] for p in trainable(grads)} for i in range(1 + len(names)))
+        updates, *kept = ({p: found[p][i] for p in named} for i in range(1 + len(names)))
         return with_leaves(grads, updates), {"step": step} | dict(zip(names, kept, strict=True))
 
     return Transformation(init, update)

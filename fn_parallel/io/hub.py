@@ -91,7 +91,8 @@ def has_weights(folder: Path) -> bool:
     if (folder / SINGLE).exists() or (folder / INDEX).exists():
         return True
     # A subfolder with a config of its own is another model, such as an export.
-    below = [x for x in sorted(folder.glob("[!.]*/*")) if not (x.parent / "config.json").exists()]
+    others = {config.parent for config in folder.glob("*/config.json") if config.exists()}
+    below = [x for x in sorted(folder.glob("[!.]*/*")) if x.parent not in others]
     below = [x for x in below if x.suffix != ".bin" or "model" in x.name]  # the others are tokens
     downloads = folder.glob(".cache/huggingface/**/*.incomplete")
     for file in [*sorted(folder.iterdir()), *below, *downloads]:

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fn_parallel import InputError
 from fn_parallel.core import tape
+from fn_parallel.core.layout import storage_id
 
 aten = torch.ops.aten
 SMALL = 2**10  # floats on the host
@@ -107,16 +108,16 @@ class Meter(TorchDispatchMode):
 
     def _counted(self, out: Any, inputs: list[Tensor], made_of: list[Tensor] | None) -> Any:
         for x in _flat([out]):
-            if isinstance(x, Tensor) and _unknown(x) and _id(x) not in self.blocks:
+            if isinstance(x, Tensor) and _unknown(x) and storage_id(x) not in self.blocks:
                 storage = x.untyped_storage()
                 block = Block(storage.nbytes(), _purpose() if x.is_meta else "host", made_of)
-                self.blocks[_id(x)] = block
+                self.blocks[storage_id(x)] = block
                 self.now[block.purpose] += 0 if made_of else block.size
-                weakref.finalize(storage, self._free, _id(x))
+                weakref.finalize(storage, self._free, storage_id(x))
         return out
 
     def take(self, x: Tensor) -> None:
-        if (block := self.blocks.get(_id(x))) and block.made_of:
+        if (block := self.blocks.get(storage_id(x))) and block.made_of:
             self.now[block.purpose] += block.size
             block.made_of = None
 
@@ -131,7 +132,7 @@ class Meter(TorchDispatchMode):
 
     def label(self, x: Tensor, purpose: str) -> None:
         self.take(x)
-        if x.is_meta and (block := self.blocks.get(_id(x))):
+        if x.is_meta and (block := self.blocks.get(storage_id(x))):
             self.now[block.purpose] -= block.size
             self.now[purpose] += block.size
             block.purpose = purpose
@@ -140,10 +141,6 @@ class Meter(TorchDispatchMode):
         self.host = max(self.host, self.now["host"])
         if (total := self.now.total() - self.now["host"]) > self.most:
             self.most, self.peak = total, self.now.copy()
-
-
-def _id(x: Tensor) -> int:
-    return x.untyped_storage()._cdata
 
 
 def _unknown(x: Tensor) -> bool:

@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 import fn_parallel as fp
 from fn_parallel import models
-from fn_parallel.cli.export import export
+from fn_parallel.train.export import export
 
 CONFIG = {
     "model_type": "llama",

@@ -18,7 +18,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import fn_parallel as fp
-from fn_parallel.io.tokenizer import Tokenizer
+from fn_parallel.data.tokenizer import Tokenizer
 
 ROWS, SEQ_LEN = 64, 2048  # of a step
 

@@ -21,7 +21,7 @@ import fn_parallel as fp
 from benchmarks.ours import ALONE
 from benchmarks.workloads import WORKLOADS
 from fn_parallel import models, optim, tools
-from fn_parallel.io import checkpoint
+from fn_parallel.storage import checkpoint
 
 SAVES = 3
 

@@ -3,7 +3,7 @@
 The public names are those listed here and in `models`, `optim`, `ops` and `data`.
 """
 
-from fn_parallel import ops
+from fn_parallel import data, ops
 from fn_parallel.core.batch import Batch
 from fn_parallel.core.collectives import all_gather, all_to_all, permute, psum, reduce_scatter
 from fn_parallel.core.errors import InputError
@@ -20,8 +20,7 @@ from fn_parallel.engine.grad import evaluate, value_and_grad
 from fn_parallel.engine.jit import jit
 from fn_parallel.engine.norm import global_norm
 from fn_parallel.engine.transforms import grad, vjp
-from fn_parallel.io import data
-from fn_parallel.io.checkpoint import load, save
+from fn_parallel.storage.checkpoint import load, save
 
 __all__ = [
     "Axes",

@@ -9,8 +9,8 @@ from fn_parallel.models.config import Config
 from fn_parallel.models.context import Context, Place
 from fn_parallel.models.layers import affine, biased, norm
 from fn_parallel.models.tree import Attention, LatentAttention
-from fn_parallel.ops.attention import Mask, attend
-from fn_parallel.ops.sequence import key_heads, split_attention, take_heads
+from fn_parallel.ops.attention.causal import Mask, attend
+from fn_parallel.ops.attention.sequence import key_heads, split_attention, take_heads
 from fn_parallel.ops.weights import linears
 
 LATENT_EPS = 1e-6  # whatever the config says for the other norms

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from fn_parallel.models.rope import Rope
+from fn_parallel.models.families.rope import Rope
 
 
 @dataclass(frozen=True)

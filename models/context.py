@@ -9,7 +9,7 @@ from fn_parallel import Axes, Batch, fold_in
 from fn_parallel.core import keys, recording
 from fn_parallel.core.sequence import Sequence
 from fn_parallel.models.config import Config
-from fn_parallel.ops.cache import Cache
+from fn_parallel.ops.attention.cache import Cache
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 from fn_parallel import Batch, Sharded, gather, ops, psum, scan
 from fn_parallel.core import fast
 from fn_parallel.core.batch import IGNORE
-from fn_parallel.io.batch import counts
+from fn_parallel.data.rows import counts
 from fn_parallel.models.attention import attention
 from fn_parallel.models.config import Config
 from fn_parallel.models.context import (
@@ -26,7 +26,7 @@ from fn_parallel.models.context import (
 from fn_parallel.models.layers import fork, mlp, norm
 from fn_parallel.models.moe import Balancing, Routing, moe, penalties
 from fn_parallel.models.tree import Decoder, Layer
-from fn_parallel.ops.cache import Cache
+from fn_parallel.ops.attention.cache import Cache
 
 
 def hidden_states(

@@ -13,7 +13,7 @@ from fn_parallel.models import decoder
 from fn_parallel.models.config import Config
 from fn_parallel.models.context import sequence_of
 from fn_parallel.models.tree import Decoder
-from fn_parallel.ops.cache import Cache
+from fn_parallel.ops.attention.cache import Cache
 
 
 def logits(c: Config, p: Decoder, batch: Batch) -> Tensor:

@@ -17,14 +17,14 @@ from fn_parallel.core import fast, recording
 from fn_parallel.core.layout import mesh_of
 from fn_parallel.core.params import empty
 from fn_parallel.core.trees import Tree, map_leaves, with_leaves
+from fn_parallel.data.rows import check_ids, safe_ids
 from fn_parallel.engine.written_out import written_out
-from fn_parallel.io import checkpoint
-from fn_parallel.io.batch import check_ids, safe_ids
-from fn_parallel.io.hub import CONSTANTS
-from fn_parallel.models import probe, weights
+from fn_parallel.models import hub_names, probe
 from fn_parallel.models.config import Routers
 from fn_parallel.models.flops import Flops
 from fn_parallel.models.read_only import read_only
+from fn_parallel.storage import checkpoint
+from fn_parallel.storage.hub import CONSTANTS
 
 PRECISIONS = {
     "fp64": torch.float64,
@@ -257,7 +257,7 @@ class Model:
         def write(wholes: Wholes, folder: Path) -> None:
             leaves, wide = fp.leaves(self.params), fast.wide(dtype)
             cast = ((p, x.to(wide if leaves[p].buffer else dtype)) for p, x in wholes)
-            weights.write(folder, chain(self._named(cast), constants.items()))
+            hub_names.write(folder, chain(self._named(cast), constants.items()))
             for name, content in files.items():
                 (folder / name).write_bytes(content)
 

@@ -11,7 +11,7 @@ from fn_parallel.models.config import Config
 from fn_parallel.models.context import Context, sequence_of
 from fn_parallel.models.layers import mlp
 from fn_parallel.models.tree import MoE
-from fn_parallel.ops.router import shares
+from fn_parallel.ops.moe.router import shares
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fn_parallel import InputError
 from fn_parallel.core.trees import block_of
-from fn_parallel.models.family import Family
-from fn_parallel.models.weights import Stored
+from fn_parallel.models.families.family import Family
+from fn_parallel.models.hub_names import Stored
 
 FUSED = {"gate": ("gate_up_proj", 0, 2), "up": ("gate_up_proj", 1, 2), "down": ("down_proj", 0, 1)}
 

@@ -7,11 +7,11 @@ from pathlib import Path
 import fn_parallel as fp
 from fn_parallel import InputError, Mesh, Sharded
 from fn_parallel.core.settings import blame
-from fn_parallel.io import checkpoint, copies, hub
-from fn_parallel.models import weights
+from fn_parallel.models import hub_names
 from fn_parallel.models.low_rank import ENDS, lora
 from fn_parallel.models.model import ABOUT, Model
 from fn_parallel.models.transformer import Transformer, from_config
+from fn_parallel.storage import checkpoint, copies, hub
 
 FILES = hub.MODEL_FILES + hub.TOKENIZER_FILES
 
@@ -32,7 +32,7 @@ def from_pretrained(name: str | Path) -> Model:
             found = folder if Path(name).is_dir() else hub.locate(name, (hub.SHARDS, hub.INDEX))
             if not hub.has_weights(found):
                 raise InputError(f"{name} has no safetensors weights, and pickles are never read.")
-            weights.read(found, model._family, leaves)
+            hub_names.read(found, model._family, leaves)
         copies.check_same([found / file for file in hub.weight_files(found)], mesh)
 
     fresh = Path(name).is_dir() and not hub.has_weights(folder)

@@ -14,10 +14,10 @@ import fn_parallel as fp
 from fn_parallel import Batch, InputError, Spec
 from fn_parallel.core import recording
 from fn_parallel.core.trees import with_leaves
-from fn_parallel.io.batch import check_ids
-from fn_parallel.models import decoder, families, flops, generation, weights
+from fn_parallel.data.rows import check_ids
+from fn_parallel.models import decoder, families, flops, generation, hub_names
 from fn_parallel.models.config import Config, Routers
-from fn_parallel.models.family import Family
+from fn_parallel.models.families.family import Family
 from fn_parallel.models.model import Model, Scope, Wholes
 from fn_parallel.models.moe import Balancing
 from fn_parallel.models.probe import Reach
@@ -143,7 +143,7 @@ class Transformer(Model):
         return self._family.exported(dict(self._hf_config))
 
     def _named(self, wholes: Wholes) -> Wholes:
-        return weights.named(self._family, wholes)
+        return hub_names.named(self._family, wholes)
 
 
 def from_config(config: Mapping[str, Any]) -> Model:

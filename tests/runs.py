@@ -8,9 +8,9 @@ import torch
 from commands import metrics
 
 import fn_parallel as fp
-from fn_parallel.cli import run, train
 from fn_parallel.core.layout import as_sharded
-from fn_parallel.io import checkpoint
+from fn_parallel.storage import checkpoint
+from fn_parallel.train import run_file, start
 
 RUN = """\
 model: {folder}/model
@@ -40,7 +40,7 @@ def write(folder, model):
 
 def trained(spec, mesh, file, *overrides):
     """A job for the pool of ranks."""
-    train.train(run.read(file, overrides), spec, mesh)
+    start.train(run_file.read(file, overrides), spec, mesh)
 
 
 def saved(out):

@@ -23,9 +23,9 @@ from corpora import cache, jsonl, tokens  # noqa: F401
 
 import fn_parallel as fp
 from fn_parallel import models
-from fn_parallel.cli import data, demo
 from fn_parallel.core.errors import Failure
-from fn_parallel.io import corpus
+from fn_parallel.data import corpus
+from fn_parallel.train import demo, inputs
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def test_two_writers_on_a_file_system_with_no_locks_both_succeed(text, cache):  
 SCRIPT = """
 import os, signal, sys
 import fn_parallel as fp
-from fn_parallel.io import corpus
+from fn_parallel.data import corpus
 
 def die(what, done):
     if what == "tokenising" and done > 0.5:
@@ -160,7 +160,7 @@ def load(spec, mesh, files, caches, pause=0.0):
         time.sleep(pause)
         return real(*args)
 
-    keys = data.Data(path=str(files[mesh.rank]), seq_len=8)
+    keys = inputs.Data(path=str(files[mesh.rank]), seq_len=8)
     model = models.from_pretrained(files[0].parent)
     timeout = timedelta(seconds=pause - 1 if pause else 60)
     with (
@@ -169,7 +169,7 @@ def load(spec, mesh, files, caches, pause=0.0):
         fp.Mesh.open(spec.mesh, ranks=range(mesh.size), timeout=timeout) as hasty,
     ):
         try:
-            dataset = data.load(keys, model, None, hasty)
+            dataset = inputs.load(keys, model, None, hasty)
         except fp.InputError as error:
             return writes.call_count, str(error)
     steps = islice(fp.data.batches(dataset, spec, mesh, 5, seed=1, start=3), 2)
@@ -200,8 +200,10 @@ def test_what_is_wrong_on_one_node_is_refused_on_all(ranks, text, cache):  # noq
 
 
 def test_prepare_shows_progress_and_a_summary_and_leaves_nothing_to_do(text, capsys, monkeypatch):
-    monkeypatch.setattr(data, "LINE_SECONDS", 0)
-    data.prepare(data.Data(path=str(text), seq_len=8), models.from_pretrained(text.parent), None)
+    monkeypatch.setattr(inputs, "LINE_SECONDS", 0)
+    inputs.prepare(
+        inputs.Data(path=str(text), seq_len=8), models.from_pretrained(text.parent), None
+    )
     *lines, summary = capsys.readouterr().out.splitlines()
     assert "tokenising the data: 100%" in lines
     assert summary.startswith(f"{len(oracle(text)):,} tokens in {-(-len(oracle(text)) // 8)} rows")

@@ -12,7 +12,7 @@ import pytest
 from corpora import SMOLLM2, SMOLLM3, X, cache, jsonl  # noqa: F401
 
 import fn_parallel as fp
-from fn_parallel.cli import demo
+from fn_parallel.train import demo
 
 # In these templates « and » enclose what must be learnt. The oracle gets them as transformers'
 # generation marks, and the product gets the template without them.

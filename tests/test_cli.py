@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 import fn_parallel as fp
 from fn_parallel import models
-from fn_parallel.cli import train
-from fn_parallel.cli.out import claim
+from fn_parallel.train import start
+from fn_parallel.train.out import claim
 
 pytestmark = pytest.mark.slow
 SPECS = ROOT / "examples" / "specs"
@@ -146,12 +146,12 @@ def test_a_second_run_on_an_out_in_use_is_refused(job, capsys):
 
 
 def test_a_checkpoint_has_the_config_that_the_run_began_with(job):
-    def step_that_removes_the_model(*args, make=train.loop):
+    def step_that_removes_the_model(*args, make=start.loop):
         shutil.rmtree(job / "model")
         return make(*args)
 
     config = (job / "model/config.json").read_bytes()
-    with mock.patch.object(train, "loop", step_that_removes_the_model):
+    with mock.patch.object(start, "loop", step_that_removes_the_model):
         assert in_process("train", "run.yaml") == 0
     assert (job / "out/checkpoints/step-3/model/config.json").read_bytes() == config
 

@@ -14,10 +14,10 @@ from corpora import MESH, SMOLLM2, SMOLLM3, SPEC, X, arrays, cache, jsonl, token
 from tokenizers import pre_tokenizers as splitters
 
 import fn_parallel as fp
-from fn_parallel.cli import demo
-from fn_parallel.cli.data import check_targets, notes
-from fn_parallel.io import corpus, sources
-from fn_parallel.io.tokenizer import Tokenizer
+from fn_parallel.data import corpus, sources
+from fn_parallel.data.tokenizer import Tokenizer
+from fn_parallel.train import demo
+from fn_parallel.train.inputs import check_targets, notes
 
 
 def test_npy_documents_run_on_and_nothing_crosses_between_them(tmp_path):

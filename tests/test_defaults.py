@@ -19,7 +19,7 @@ from safetensors.torch import load_file, save_file
 
 import fn_parallel as fp
 from fn_parallel import models
-from fn_parallel.cli import demo, run
+from fn_parallel.train import demo, run_file
 
 ALONE, MESH = fp.Spec(mesh={"dp": 1}), fp.Mesh({"dp": 1})
 TWO = {"mesh": {"dp": 2}, "batch": "dp"}
@@ -41,7 +41,7 @@ def folder_of(source, fresh=False, name="model", **config):
 
 def chosen(*keys):
     assert in_process("train", *ROWS, *keys) == 0
-    return run.read(Path("out/run.yaml"), [])
+    return run_file.read(Path("out/run.yaml"), [])
 
 
 def refusal(capsys, *keys):

@@ -17,7 +17,7 @@ import fn_parallel as fp
 from fn_parallel import optim
 from fn_parallel.core import keys
 from fn_parallel.models import decoder
-from fn_parallel.ops import attention
+from fn_parallel.ops.attention import causal
 
 pytestmark = pytest.mark.slow
 GPT2 = {"embd_pdrop": 0.1, "attn_pdrop": 0.3, "resid_pdrop": 0.2}
@@ -123,7 +123,7 @@ def costs(spec, mesh, folder):
     with (
         fast_path(),
         mock.patch.object(mesh, "_groups", groups),
-        mock.patch.object(attention, "_kernel", wraps=attention._kernel) as kernel,
+        mock.patch.object(causal, "_kernel", wraps=causal._kernel) as kernel,
         torch.autograd.graph.saved_tensors_hooks(
             lambda x: saved.append(x.nbytes) or x.detach(), lambda x: x
         ),

@@ -18,7 +18,7 @@ import runs
 import torch
 from commands import ON_CPU, ROOT, in_process
 
-from fn_parallel.cli.step import Trainer
+from fn_parallel.train.trainer import Trainer
 
 pytestmark = pytest.mark.slow
 KILLS = int(os.environ.get("KILLS", 3))

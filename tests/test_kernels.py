@@ -12,8 +12,9 @@ import fn_parallel as fp
 from fn_parallel import ops
 from fn_parallel.core import fast, reverse
 from fn_parallel.core.sums import GradientSum
-from fn_parallel.ops import attention, loss, masked, mlp, norm, ragged, rotary
-from fn_parallel.ops.attention import Mask
+from fn_parallel.ops import loss, mlp, norm, ragged, rotary
+from fn_parallel.ops.attention import causal, masked
+from fn_parallel.ops.attention.causal import Mask
 
 pytestmark = pytest.mark.gpu
 GPU = torch.cuda.is_available()
@@ -229,10 +230,10 @@ def test_fused_attention(shape, kind):
             return masked.partial(*qkv, mask.sight(torch.device("cpu")))[0]
 
     assert_as_accurate(
-        lambda *qkv: attention.attend(*qkv, mask),
+        lambda *qkv: causal.attend(*qkv, mask),
         twin,
         [*inputs, draw(2, keys, key_heads, value_size)],
-        truth=lambda *qkv: attention.plain(*qkv, mask),
+        truth=lambda *qkv: causal.plain(*qkv, mask),
     )
 
 
@@ -258,7 +259,7 @@ def test_a_replay_with_more_documents_than_slots_is_done_again():
     step, inputs = fp.jit(both, donate=None), [draw(4, 2048, 2, 64) for _ in "qkv"]
     for length, recordings in (2048, 1), (700, 2), (90, 2), (2048, 2), (20, 3), (1, 4), (700, 4):
         positions = torch.arange(2048, device=DEVICE).repeat(4, 1) % length
-        exact = results(lambda *qkv: attention.plain(*qkv, Mask(positions)), inputs, torch.float32)  # noqa: B023
+        exact = results(lambda *qkv: causal.plain(*qkv, Mask(positions)), inputs, torch.float32)  # noqa: B023
         for _ in range(3):
             torch.testing.assert_close(
                 step(*inputs, positions), exact, rtol=0.05, atol=0.05, check_dtype=False
@@ -317,7 +318,7 @@ def test_kernels_reach_past_two_to_the_31_elements(half_the_card):
     q = torch.randn(2**13 + 1, 64, 32, 128, device=DEVICE, dtype=HALF).requires_grad_()
     passes = []
     for rows in slice(None), slice(-1, None):
-        out = attention.attend(*[q[rows]] * 3, Mask(positions[rows]))
+        out = causal.attend(*[q[rows]] * 3, Mask(positions[rows]))
         passes.append(torch.cat([out[-1], torch.autograd.grad(out, q, q[rows])[0][-1]]))
     assert torch.equal(*passes)
 

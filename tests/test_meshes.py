@@ -16,8 +16,8 @@ from pool import wholes
 
 import fn_parallel as fp
 from fn_parallel import models, optim
-from fn_parallel.cli.train import _deterministic
 from fn_parallel.engine.buckets import Bucket
+from fn_parallel.train.start import _deterministic
 
 SPEC = {
     "mesh": {"dp": 2, "tp": 2},

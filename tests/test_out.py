@@ -15,8 +15,8 @@ from commands import ROOT, in_process
 from test_resume import DAMAGE, after_step, contents
 
 import fn_parallel as fp
-from fn_parallel.cli import lock
-from fn_parallel.io import cache
+from fn_parallel.data import cache
+from fn_parallel.train import lock
 
 NO_FLOCK = mock.patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "no locks here"))
 

@@ -15,7 +15,7 @@ from test_resume_from import out_of, way_on
 
 import fn_parallel as fp
 from fn_parallel import models
-from fn_parallel.cli import own_model, run
+from fn_parallel.train import own_model, run_file
 
 ALONE, MESH = fp.Spec(mesh={"dp": 1}), fp.Mesh({"dp": 1})
 TINY = {"vocab_size": 37, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -123,7 +123,7 @@ def test_a_run_gives_such_a_model_one_document_to_a_row(keys, capsys):
     assert in_process("train", OWN, *keys, "steps=1", "data.pack=true") == 2
     assert "data.pack=false" in capsys.readouterr().err
     assert in_process("train", OWN, *keys, "steps=1") == 0
-    assert run.read(Path("out/run.yaml"), []).data.pack is False
+    assert run_file.read(Path("out/run.yaml"), []).data.pack is False
     assert metrics(Path("out"))[0]["tokens"] == 4
 
 
@@ -168,12 +168,12 @@ def test_a_fresh_moe_module_is_balanced(keys):
         f"{start}model = Auto.from_config(AutoConfig.from_pretrained('model'))"
     )
     assert in_process("train", "model=mine.py", *keys, "steps=1") == 0
-    assert run.read(Path("out/run.yaml"), []).moe.balance == 0.01
+    assert run_file.read(Path("out/run.yaml"), []).moe.balance == 0.01
     assert metrics(Path("out"))[0]["balance_loss"] > 0
 
 
 def test_one_that_cannot_be_balanced_is_refused_unless_told_so(keys, capsys, monkeypatch):
-    monkeypatch.setattr("fn_parallel.models.module_balance.routers", lambda *_: None)
+    monkeypatch.setattr("fn_parallel.models.modules.balancing.routers", lambda *_: None)
     module_of("mixtral", **SMALL).config.save_pretrained("model")
     start = "from transformers import AutoConfig, AutoModelForCausalLM as Auto\n"
     code = "model = Auto.from_config(AutoConfig.from_pretrained('model'))"

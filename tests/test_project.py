@@ -12,17 +12,19 @@ from test_examples import script
 
 import fn_parallel as fp
 from fn_parallel import models, optim, tools
-from fn_parallel.cli import run
+from fn_parallel.train import run_file
 
-ALLOWED = {
-    "core": set(),
-    "engine": {"core"},
-    "ops": {"core"},
-    "io": {"core"},
-    "optim": {"core", "engine", "ops"},
-    "models": {"core", "engine", "ops", "io"},
-    "tools": {"core", "engine", "ops", "io", "models", "optim"},
-}
+# Each folder may import those on the lines above its own.
+ORDER = [
+    {"core"},
+    {"engine", "ops", "storage"},
+    {"data", "launch"},
+    {"models", "optim"},
+    {"train"},
+    {"tools"},
+    {"cli"},
+]
+ALLOWED = {name: set().union(*ORDER[:i]) for i, names in enumerate(ORDER) for name in names if i}
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 
 
@@ -89,8 +91,10 @@ def test_the_manuals_files_load_and_show_the_defaults(tmp_path):
     (tmp_path / "spec.yaml").write_text(blocks("docs/spec.md", "yaml")[0])
     assert fp.Spec.load(tmp_path / "spec.yaml").min_ranks == 16
     (tmp_path / "run.yaml").write_text(blocks("docs/run.md", "yaml")[0])
-    shown = run.read(tmp_path / "run.yaml", [])
-    assert shown == run.read(None, [f"model={shown.model}", "data.path=corpus.txt", "steps=1000"])
+    shown = run_file.read(tmp_path / "run.yaml", [])
+    assert shown == run_file.read(
+        None, [f"model={shown.model}", "data.path=corpus.txt", "steps=1000"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -102,8 +106,8 @@ def test_the_manuals_other_files_load(tmp_path, page):
     if "mesh" in text:
         assert fp.Spec.load(tmp_path / "file.yaml").min_ranks > 1
     else:
-        shown = run.read(tmp_path / "file.yaml", ["model=any"], needs_data=False)
-        assert shown.lora == run.Lora() or len(shown.data.path) == 2
+        shown = run_file.read(tmp_path / "file.yaml", ["model=any"], needs_data=False)
+        assert shown.lora == run_file.Lora() or len(shown.data.path) == 2
 
 
 @pytest.mark.parametrize("page", [p.name for p in PAGES if "```python" in p.read_text()])

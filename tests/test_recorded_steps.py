@@ -13,9 +13,9 @@ from replays import Operators, replaying
 
 import fn_parallel as fp
 from fn_parallel import models, optim, tools
-from fn_parallel.cli.train import _deterministic
 from fn_parallel.core import room
 from fn_parallel.engine.jit import jitted
+from fn_parallel.train.start import _deterministic
 
 pytestmark = pytest.mark.slow
 GPU = torch.cuda.is_available()
@@ -80,7 +80,7 @@ def trained(spec, mesh, folder, recorded, *choices):
     step, evaluate = wrap(outcome(job)), fp.jit(mean, None) if recorded else mean
     with ExitStack() as stack:
         stack.enter_context(_deterministic())
-        stack.enter_context(mock.patch("fn_parallel.ops.dispatch.SLACK", 0))
+        stack.enter_context(mock.patch("fn_parallel.ops.moe.dispatch.SLACK", 0))
         if mesh.size == 1:
             stack.enter_context(replaying())
         state = job.start(spec, mesh)

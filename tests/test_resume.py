@@ -17,12 +17,12 @@ from pool import wholes
 
 import fn_parallel as fp
 from fn_parallel import models
-from fn_parallel.cli import loop, stop
-from fn_parallel.cli.step import Trainer
 from fn_parallel.core import host
 from fn_parallel.core.errors import Failure
 from fn_parallel.engine.jit.jitted import Jitted
-from fn_parallel.io import checkpoint
+from fn_parallel.storage import checkpoint
+from fn_parallel.train import loop, stop
+from fn_parallel.train.trainer import Trainer
 
 pytestmark = pytest.mark.slow
 DROPOUT = {"attention_dropout": 0.1}

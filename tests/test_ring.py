@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from test_traffic import Recorder
 
 from fn_parallel.core.reverse import pulling
-from fn_parallel.ops import masked, ring
-from fn_parallel.ops.attention import Mask
-from fn_parallel.ops.sequence import split_attention
+from fn_parallel.ops.attention import masked, ring
+from fn_parallel.ops.attention.causal import Mask
+from fn_parallel.ops.attention.sequence import split_attention
 
 RANKS, LENGTH = 4, 48
 

@@ -13,8 +13,8 @@ import pytest
 from commands import ROOT, in_process, metrics
 
 import fn_parallel as fp
-from fn_parallel.cli import run
 from fn_parallel.core import settings
+from fn_parallel.train import run_file
 
 # Today this would be balanced, and refused for a long record and for an idle key.
 COMMAND = shlex.split(
@@ -68,4 +68,4 @@ def test_a_later_format_is_refused(name):
     text = (STORED / name).read_text().replace("parallel.", "parallel. Format version 3.", 1)
     Path(name).write_text(text)
     with pytest.raises(fp.InputError, match=r"format 3.*Upgrade"):
-        run.read(Path(name), []) if name == "run.yaml" else fp.Spec.load(name)
+        run_file.read(Path(name), []) if name == "run.yaml" else fp.Spec.load(name)

@@ -11,7 +11,7 @@ import pytest
 import fn_parallel as fp
 from fn_parallel import models, optim
 from fn_parallel.models import decoder
-from fn_parallel.ops import dispatch, experts
+from fn_parallel.ops.moe import dispatch, experts
 
 pytestmark = pytest.mark.slow
 RANKS, LAYERS, HIDDEN, ROWS, LENGTH, MICRO = 4, 4, 512, 8, 32, 2

@@ -13,7 +13,7 @@ from commands import cli, in_process
 import fn_parallel as fp
 from fn_parallel import models, optim, tools
 from fn_parallel.core.trees import with_leaves
-from fn_parallel.tools import truth
+from fn_parallel.tools.verifying import truth
 
 pytestmark = pytest.mark.slow
 MIXTRAL = oracle.TINY | oracle.FAMILIES["mixtral"] | {"model_type": "mixtral"}

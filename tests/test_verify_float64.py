@@ -12,7 +12,7 @@ from torch import nn
 
 import fn_parallel as fp
 from fn_parallel import models, optim, tools
-from fn_parallel.tools import trial
+from fn_parallel.tools.verifying import trial
 
 pytestmark = pytest.mark.slow
 EXPERTS = {"mesh": {"ep": 2}, "batch": "ep", "split": {"experts": "ep"}}

@@ -11,7 +11,7 @@ from commands import in_process, metrics
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fn_parallel.cli import report
-from fn_parallel.cli.metrics import Log
+from fn_parallel.train.metrics import Log
 
 SPLIT = {"mesh": {"dp": 2, "tp": 2}, "batch": "dp", "split": {"heads": "tp"}, "zero": {"stage": 3}}
 

@@ -17,8 +17,8 @@ import fn_parallel as fp
 from fn_parallel import models, optim
 from fn_parallel.core import keys
 from fn_parallel.core.errors import Failure
-from fn_parallel.io import checkpoint, hub
-from fn_parallel.models import weights
+from fn_parallel.models import hub_names
+from fn_parallel.storage import checkpoint, hub
 
 SINGLE = {"mesh": {"a": 1}}
 SPLIT = {
@@ -91,7 +91,7 @@ def test_a_head_that_contradicts_the_tie_is_refused(reference, tmp_path):
 
 def exported(spec, mesh, source, target):
     model = models.from_pretrained(source)
-    with mock.patch.object(weights, "FILE_BYTES", 20_000):
+    with mock.patch.object(hub_names, "FILE_BYTES", 20_000):
         model.export(model.load(spec, mesh, "fp32"), target)
 
 

@@ -1,1 +1,1 @@
-"""Run files, the launcher, the training loop and the commands."""
+"""The commands: their arguments, and what they print."""

@@ -5,10 +5,10 @@ from typing import Any
 
 import fn_parallel as fp
 from fn_parallel import InputError, models
-from fn_parallel.cli import peers
 from fn_parallel.core import settings
-from fn_parallel.io.chat import Template
-from fn_parallel.io.tokenizer import Tokenizer
+from fn_parallel.data.chat import Template
+from fn_parallel.data.tokenizer import Tokenizer
+from fn_parallel.train import peers
 
 
 def generate(

@@ -15,19 +15,19 @@ import typer
 from msgspec.structs import replace
 
 from fn_parallel import InputError, Spec
-from fn_parallel.cli import data, demo, run
 from fn_parallel.cli import plan as planning
-from fn_parallel.cli.command import Command
-from fn_parallel.cli.export import export as export_run
 from fn_parallel.cli.generate import generate as generate_text
-from fn_parallel.cli.held_out import check_apart
-from fn_parallel.cli.step import resolved
-from fn_parallel.cli.train import train as train_run
 from fn_parallel.cli.verify import verify as verify_run
 from fn_parallel.core.errors import Failure
-from fn_parallel.io import cache
-from fn_parallel.tools import failure
-from fn_parallel.tools.launch import available, launch
+from fn_parallel.data import cache
+from fn_parallel.launch import failure
+from fn_parallel.launch.ranks import available, launch
+from fn_parallel.train import demo, inputs, run_file
+from fn_parallel.train.command import Command
+from fn_parallel.train.export import export as export_run
+from fn_parallel.train.held_out import check_apart
+from fn_parallel.train.start import train as train_run
+from fn_parallel.train.trainer import resolved
 
 gc.freeze()  # or every full collection walks all that torch has imported
 atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
@@ -87,7 +87,7 @@ def prepare(words: Words = None) -> None:
     job, model = resolved(_ready_run(words))
     check_apart(job)
     for keys in [job.data, job.eval.data(job.data)] if job.eval else [job.data]:
-        data.prepare(keys, model, job.tokenizer)
+        inputs.prepare(keys, model, job.tokenizer)
 
 
 @app.command()
@@ -199,7 +199,7 @@ def report(
     report_runs(outs, output or outs[0] / "report.png")
 
 
-def _ready_run(words: list[str] | None, needs_data: bool = True) -> run.Run:
+def _ready_run(words: list[str] | None, needs_data: bool = True) -> run_file.Run:
     """For commands that leave `out` alone: the demo's files go to the cache."""
     job, is_demo = _read_run(words, needs_data)
     if not is_demo:
@@ -212,19 +212,19 @@ def _ready_run(words: list[str] | None, needs_data: bool = True) -> run.Run:
     return replace(job, model=str(folder), data=replace(job.data, path=path))
 
 
-def _read_run(words: list[str] | None, needs_data: bool = True) -> tuple[run.Run, bool]:
+def _read_run(words: list[str] | None, needs_data: bool = True) -> tuple[run_file.Run, bool]:
     """The run that a command's words give, and whether it is the demo."""
     overrides = [word for word in words or [] if "=" in word and not os.path.isfile(word)]
     files = [Path(word) for word in words or [] if word not in overrides]
     if files[1:]:
         raise InputError(f'"{files[1]}" is not key=value, and the run file is already {files[0]}.')
     if files or any(word.startswith("model=") for word in overrides):
-        return run.read(files[0] if files else None, overrides, needs_data=needs_data), False
-    asked = run.read(None, overrides, demo.run())
+        return run_file.read(files[0] if files else None, overrides, needs_data=needs_data), False
+    asked = run_file.read(None, overrides, demo.run())
     keys = demo.run(asked.out)
     if asked.optimizer.schedule != "constant" and 0 < (asked.steps or 0) < asked.optimizer.warmup:
         keys["optimizer"]["decay_until"] = keys["steps"]  # a short trial: the demo's first steps
-    return run.read(None, overrides, keys), True
+    return run_file.read(None, overrides, keys), True
 
 
 def _require(package: str, extra: str) -> None:

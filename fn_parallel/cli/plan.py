@@ -12,13 +12,13 @@ from rich.progress import Progress
 
 import fn_parallel as fp
 from fn_parallel import InputError, tools
-from fn_parallel.cli.run import Run
-from fn_parallel.cli.step import job_of, resolved
 from fn_parallel.cli.tables import table
 from fn_parallel.core import settings
 from fn_parallel.core.room import FIRST
-from fn_parallel.tools import searching
-from fn_parallel.tools.planning import Flow
+from fn_parallel.tools.planning import searching
+from fn_parallel.tools.planning.costs import Flow
+from fn_parallel.train.run_file import Run
+from fn_parallel.train.trainer import job_of, resolved
 
 UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 ROOM = (

@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fn_parallel import InputError
-from fn_parallel.cli import metrics
 from fn_parallel.core.settings import blame
+from fn_parallel.train import metrics
 
 PANELS = {
     "loss": "loss (dots: held out)",

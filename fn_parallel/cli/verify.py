@@ -13,13 +13,13 @@ from msgspec import structs
 
 import fn_parallel as fp
 from fn_parallel import InputError, tools
-from fn_parallel.cli import data, peers
-from fn_parallel.cli.run import Run
-from fn_parallel.cli.step import job_of, resolved
 from fn_parallel.cli.tables import table
 from fn_parallel.core import settings
 from fn_parallel.core.errors import Failure
-from fn_parallel.io.data import schedule
+from fn_parallel.data.loading import schedule
+from fn_parallel.train import inputs, peers
+from fn_parallel.train.run_file import Run
+from fn_parallel.train.trainer import job_of, resolved
 
 STEPS = 2  # of the run's own rows; the hard batches follow
 
@@ -69,7 +69,7 @@ def _batches(run: Run, job: tools.Job, length: int, world: fp.Mesh) -> list[dict
     keys = run.data
     if length < keys.seq_len:
         keys = structs.replace(keys, seq_len=length, too_long="cut")
-    dataset = data.load(keys, job.model, run.tokenizer, world)
+    dataset = inputs.load(keys, job.model, run.tokenizer, world)
     idle, seed = dataset.without_targets(), run.seed if run.data.shuffle else None
     early = islice(schedule(dataset, run.batch, seed), 100)
     if not (steps := [rows for rows in early if not idle.issuperset(rows)][:STEPS]):

@@ -5,11 +5,11 @@ K a head's size (or a token's choices of experts), R rotary pairs, F an MLP's wi
 V vocabulary, N ranks, P pairs of a token and an expert or a rank, I inputs and O outputs.
 """
 
-from fn_parallel.ops.attention import causal_attention
+from fn_parallel.ops.attention.causal import causal_attention
 from fn_parallel.ops.loss import cross_entropy
+from fn_parallel.ops.moe.router import route
+from fn_parallel.ops.moe.routing import routed_experts
 from fn_parallel.ops.rotary import rotate
-from fn_parallel.ops.router import route
-from fn_parallel.ops.routing import routed_experts
 from fn_parallel.ops.weights import embedding, linear
 
 __all__ = [

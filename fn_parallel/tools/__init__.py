@@ -1,8 +1,8 @@
 """Proving a layout right, and knowing its cost, before renting the cluster."""
 
-from fn_parallel.tools.job import Job, Outcome
-from fn_parallel.tools.planning import Plan, plan
-from fn_parallel.tools.searching import search
-from fn_parallel.tools.verifying import Report, verify
+from fn_parallel.tools.planning.costs import Plan, plan
+from fn_parallel.tools.planning.searching import search
+from fn_parallel.tools.verifying.passes import Report, verify
+from fn_parallel.train.job import Job, Outcome
 
 __all__ = ["Job", "Outcome", "Plan", "Report", "plan", "search", "verify"]

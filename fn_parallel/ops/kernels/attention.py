@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fn_parallel.core import fast, keys
-from fn_parallel.ops.masked import Sight
+from fn_parallel.ops.attention.masked import Sight
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LENGTHS = ["queries", "keys", "threshold"]  # that must not compile a kernel anew

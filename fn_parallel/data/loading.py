@@ -1,0 +1,130 @@
+"""Reading files into a dataset, and drawing the rows of each step."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fn_parallel.core import keys
+from fn_parallel.core.batch import Batch
+from fn_parallel.core.errors import InputError
+from fn_parallel.core.mesh import Mesh
+from fn_parallel.core.settings import convert
+from fn_parallel.core.spec import Spec
+from fn_parallel.data.corpus import Progress, tokenise
+from fn_parallel.data.packing import Dataset, TooLong
+from fn_parallel.data.records import Reader
+from fn_parallel.data.rows import batch
+from fn_parallel.data.sources import Source, files
+from fn_parallel.data.tokenizer import Tokenizer
+
+Given = str | Path | Mapping[str, Any] | Source
+
+
+def read(
+    path: Given | Sequence[Given],
+    seq_len: int,
+    *,
+    tokenizer: str | Path | None = None,
+    vocab: int | None = None,
+    pack: bool = True,
+    too_long: TooLong | None = None,
+    eos: int | None = None,
+    workers: int = 1,
+    progress: Progress = lambda what, done: None,
+) -> Dataset:
+    """Rows from files, globs or {"path", "weight", "field"}. An id from `vocab` up is refused.
+
+    Text runs on from row to row. A chat or a record of ids that is longer than a row is refused,
+    unless `too_long` is "cut" or "skip".
+
+    What the cache lacks is tokenised, in up to `workers` processes. More than one needs the
+    script's `if __name__ == "__main__":`. `progress` is told the stage and the fraction done.
+    """
+    given = listed(path)
+    if seq_len < 1 or not given:
+        raise InputError("rows need a file, and a seq_len of at least 1.")
+    if too_long not in (None, *get_args(TooLong)):
+        raise InputError(f'too_long is "refuse", "cut" or "skip", not "{too_long}".')
+    if len({source.weight is None for source in given}) > 1:
+        raise InputError('give every source of the data a "weight", or none.')
+    groups = [[source] for source in given] if given[0].weight else [given]
+    found = [[file for source in group for file in files(source)] for group in groups]
+    reader, mix = Reader(Tokenizer(tokenizer), vocab), []
+    for group, members in zip(groups, found, strict=True):
+        corpus = tokenise(members, reader, eos, workers, progress)
+        if not corpus.documents:
+            names = ", ".join(source.path for source in group)
+            why = ": its records are empty, or have no turn of the assistant" * bool(corpus.skipped)
+            raise InputError(f"{names}: no tokens to train on{why}.")
+        mix.append((corpus, group[0].weight or 1))
+    return Dataset(mix, seq_len, pack, too_long or "refuse", progress)
+
+
+def batches(
+    data: Dataset | Tensor,
+    spec: Spec,
+    mesh: Mesh,
+    rows: int,
+    *,
+    seed: int | None = None,
+    start: int = 0,
+    skip: int = 0,
+) -> Iterator[Batch]:
+    """The batch of each step after `start`, for ever, from a dataset or from [rows, positions] ids.
+
+    Rows come in order, or with a `seed` shuffled anew each epoch, and the same on every mesh.
+    In a mix, each source gives its share of them and goes round on its own. `skip` passes over
+    that many more rows, such as those read with another size of batch.
+    """
+    if rows < 1 or not len(data):
+        raise InputError("a step needs at least one row.")
+    source = data if isinstance(data, Dataset) else len(data)
+    for chosen in schedule(source, rows, seed, start * rows + skip):
+        ids, *rest = data.take(chosen) if isinstance(data, Dataset) else (data[chosen],)
+        yield batch(ids, spec, mesh, *rest)
+
+
+def schedule(
+    data: Dataset | int, rows: int, seed: int | None, skip: int = 0
+) -> Iterator[list[int]]:
+    """The numbers of each step's rows, in a dataset or in that many rows, after `skip` draws."""
+    sizes, shares = ([data], [Fraction(1)]) if isinstance(data, int) else data._mix
+    firsts = [0, *itertools.accumulate(sizes)]
+    parts = [(share / sum(shares[i:])).as_integer_ratio() for i, share in enumerate(shares)]
+    orders: dict[int, tuple[int, np.ndarray]] = {}
+
+    def draw(n: int) -> int:
+        # Each source takes evenly spaced draws, of those that the sources before it leave.
+        for source, (part, whole) in enumerate(parts):  # noqa: B007
+            taken, rest = divmod(n * part + whole // 2, whole)
+            if rest + part >= whole:
+                break
+            n -= taken
+        epoch, row = divmod(taken, sizes[source])
+        if seed is None:
+            return firsts[source] + row
+        if source not in orders or orders[source][0] != epoch:
+            key = keys.fold_in(keys.fold_in(keys.key(seed), "shuffle"), epoch)
+            numbers = torch.arange(firsts[source], firsts[source + 1])
+            orders[source] = epoch, keys.fold_in(key, numbers).argsort().numpy()
+        return firsts[source] + int(orders[source][1][row])
+
+    for first in itertools.count(skip, rows):
+        yield [draw(n) for n in range(first, first + rows)]
+
+
+def listed(path: Given | Sequence[Given]) -> list[Source]:
+    entries = [path] if isinstance(path, str | Path | Mapping | Source) else path
+    return [_source(entry) for entry in entries]
+
+
+def _source(given: Given) -> Source:
+    if isinstance(given, Mapping):
+        return convert({k: str(v) if isinstance(v, Path) else v for k, v in given.items()}, Source)
+    return given if isinstance(given, Source) else Source(path=str(given))

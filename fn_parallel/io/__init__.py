@@ -1,1 +1,0 @@
-"""Checkpoints, Hugging Face files and training data. Imports `core`."""

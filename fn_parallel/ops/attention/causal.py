@@ -1,0 +1,167 @@
+"""Causal attention within documents."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fn_parallel.core import fast, recording, tape
+from fn_parallel.ops.attention import cudnn, masked
+
+WIDEST = 256  # head that a fused kernel takes
+
+
+class Mask(NamedTuple):
+    """What decides the keys that a query sees. Columns are on the host, and positions may be."""
+
+    positions_BS: Tensor  # of whole rows
+    window: int | None = None
+    rate: float = 0.0  # of dropout
+    seeds_BH: Tensor | None = None  # its key for each row and query head
+    queries_S: Tensor | None = None  # their columns, in order, if they are not whole rows
+    keys_S: Tensor | None = None
+
+    def causal(self) -> bool:
+        """Whether each row is known to be one whole document, all of which its last query sees."""
+        simple = self.window is None and self.seeds_BH is None and self.queries_S is None
+        readable = self.positions_BS.is_cpu and not (recording.current() or fast.transformed())
+        return simple and readable and bool(self.positions_BS[:, 1:].all())
+
+    def sight(self, device: torch.device) -> masked.Sight:
+        dropout = None if self.seeds_BH is None else (self.rate, self.seeds_BH)
+
+        def find() -> masked.Sight:
+            return masked.Sight.of(
+                recording.to_device(self.positions_BS, device), self.window, None
+            )
+
+        whole = replace(recording.derived(self.window, self.positions_BS, find), dropout=dropout)
+        if self.queries_S is None or self.keys_S is None:
+            return whole
+        return whole.part(*(recording.to_device(x, device) for x in (self.queries_S, self.keys_S)))
+
+
+def causal_attention(
+    q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, positions_BS: Tensor, window: int | None = None
+) -> Tensor:
+    """Each of G key heads serves H / G query heads. A position of 0 starts a document.
+
+    A query sees at most `window` keys, its own included. Outside `fp.jit`, positions that are on
+    the host pick the kernel with no wait.
+    """
+    return attend(q_BSHK, k_BSGK, v_BSGK, Mask(positions_BS, window))
+
+
+def attend(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, mask: Mask) -> Tensor:
+    positions_BS, window, *rest = mask
+    window = window if window is not None and window < positions_BS.shape[1] else None
+    whole = q_BSHK.shape[1] == k_BSGK.shape[1] == positions_BS.shape[1]
+    if fuses(q_BSHK, v_BSGK) and (whole or mask.queries_S is not None):
+        if len(positions_BS) != len(q_BSHK):  # one row may stand for all
+            positions_BS = positions_BS.expand(len(q_BSHK), -1)
+        return _Fused.apply(q_BSHK, k_BSGK, v_BSGK, positions_BS, window, *rest)
+    return plain(q_BSHK, k_BSGK, v_BSGK, mask._replace(window=window))
+
+
+def fuses(q_BSHK: Tensor, v_BSGK: Tensor) -> bool:
+    return fast.applies(q_BSHK) and max(q_BSHK.shape[3], v_BSGK.shape[3]) <= WIDEST
+
+
+@torch.compiler.disable
+def plain(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, mask: Mask) -> Tensor:
+    sight = None if mask.causal() else mask.sight(mask.positions_BS.device)
+    return masked.attend(q_BSHK, k_BSGK, v_BSGK, sight)
+
+
+def _tries_cudnn(q_BSHK: Tensor, v_BSGK: Tensor, mask: Mask) -> bool:
+    """It has neither our dropout's draws, nor a mask for a part of a row."""
+    return mask.seeds_BH is None and mask.queries_S is None and cudnn.serves(q_BSHK, v_BSGK)
+
+
+@torch.library.custom_op("fn_parallel::attention", mutates_args=())
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dtype: torch.dtype,
+    positions: Tensor,
+    window: int | None,
+    rate: float,
+    seeds: Tensor | None,
+    queries: Tensor | None,
+    keys: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The fused output in `dtype`, and the scores' logsumexp as [B, H, S]."""
+    mask = Mask(positions, window, rate, seeds, queries, keys)
+    return tape.keep(lambda: _kernel(q.contiguous(), k.contiguous(), v.contiguous(), dtype, mask))
+
+
+def _kernel(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, mask: Mask) -> Any:
+    if _tries_cudnn(q, v, mask) and (found := cudnn.forward(q, k, v, *mask[:2])):
+        return found
+    from fn_parallel.ops.kernels import attention
+
+    return attention.forward(q, k, v, mask.sight(q.device), dtype)
+
+
+@torch.library.custom_op("fn_parallel::attention_backward", mutates_args=())
+def backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    positions: Tensor,
+    window: int | None,
+    rate: float,
+    seeds: Tensor | None,
+    queries: Tensor | None,
+    keys: Tensor | None,
+) -> list[Tensor]:
+    """The gradients of `q`, `k` and `v`, in the dtype of `out`."""
+    dout, q, k, v, out, lse = (x.contiguous() for x in (dout, q, k, v, out, lse))
+    mask = Mask(positions, window, rate, seeds, queries, keys)
+    if _tries_cudnn(q, v, mask) and (found := cudnn.backward(dout, q, k, v, out, lse, *mask[:2])):
+        return found
+    from fn_parallel.ops.kernels import attention
+
+    return attention.backward(dout, q, k, v, out, lse, mask.sight(q.device))
+
+
+@forward.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, *_: Any) -> tuple[Tensor, Tensor]:
+    rows, length, heads = q.shape[:3]
+    lse = q.new_empty(rows, heads, length, dtype=torch.float32)
+    return q.new_empty(rows, length, heads, v.shape[3], dtype=dtype), lse
+
+
+backward.register_fake(lambda _, q, k, v, out, *__: [out.new_empty(x.shape) for x in (q, k, v)])
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        positions: Tensor,
+        window: int | None,
+        rate: float,
+        seeds: Tensor | None,
+        queries: Tensor | None,
+        keys: Tensor | None,
+    ) -> Tensor:
+        out, lse = forward(q, k, v, q.dtype, positions, window, rate, seeds, queries, keys)
+        ctx.save_for_backward(q, k, v, out, lse, positions, seeds, queries, keys)
+        ctx.window, ctx.rate = window, rate
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> Any:
+        fast.refuse_second_order()
+        *tensors, seeds, queries, keys = ctx.saved_tensors
+        dq, dk, dv = backward(dout, *tensors, ctx.window, ctx.rate, seeds, queries, keys)
+        return dq, dk, dv, *[None] * 6

@@ -1,0 +1,1 @@
+"""Mixture of experts: choosing experts, sending tokens to them, and running them."""

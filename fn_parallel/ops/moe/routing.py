@@ -1,0 +1,121 @@
+"""Taking each token to the ranks that hold its experts, and back."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from fn_parallel.core import fast, recording, sums, tape
+from fn_parallel.core.collectives import (
+    all_gather,
+    collect,
+    pad,
+    reduce_scatter,
+    spread,
+    start_all_to_all,
+)
+from fn_parallel.core.layout import Sharded
+from fn_parallel.core.mesh import Axes
+from fn_parallel.ops.moe import dispatch
+from fn_parallel.ops.moe.experts import local_experts
+
+
+def routed_experts(
+    x_TD: Tensor,
+    chosen_TK: Tensor,
+    weights_TK: Tensor,
+    gate_EFD: Sharded,
+    up_EFD: Sharded,
+    down_EDF: Sharded,
+    token_axes: Axes,
+    *,
+    ends_block: bool = False,
+) -> Tensor:
+    """Each token's weighted sum over its chosen SwiGLU experts. No token is dropped.
+
+    Along axes that split both tokens and experts, the tokens travel. Along any other axes that
+    split the weights, every rank has the tokens already, and the ranks' shares are summed.
+
+    Pass `ends_block` if the result is only added to a block's output. A recomputation then skips
+    the last matmul and the way back, and the result is garbage that nothing reads.
+    """
+    matrices, holders = (gate_EFD, up_EFD, down_EDF), down_EDF.axes("experts")
+    travel, width = holders & token_axes, down_EDF.axes("expert_mlp")
+    x_TD, chosen_TK, weights_TK = [
+        spread(x, width, token_axes) for x in (x_TD, chosen_TK, weights_TK)
+    ]
+    if travel.size > 1:
+        y_TD = _round_trip(x_TD, chosen_TK, weights_TK, matrices, travel, ends_block)
+    else:
+        here_TK = chosen_TK if holders.size == 1 else _here(chosen_TK, down_EDF.span("experts"))
+        y_TD = local_experts(x_TD, here_TK, weights_TK, matrices, chosen_TK.numel(), ends_block)
+    return collect(y_TD, (holders - travel) | width, token_axes)
+
+
+@torch.compiler.disable
+def _round_trip(
+    x_TD: Tensor,
+    chosen_TK: Tensor,
+    weights_TK: Tensor,
+    matrices: Sequence[Sharded],
+    axes: Axes,
+    ends_block: bool,
+) -> Tensor:
+    down = matrices[-1]
+    experts, mine = down.layout.shape[0], down.span("experts")
+    if fast.levels("Vmap"):  # examples would send different tokens, so all send all
+        longest = recording.once(lambda: max(axes.mesh.exchange(len(x_TD))))
+        x, chosen, weights = (
+            all_gather(pad(x, 0, longest), axes) for x in (x_TD, chosen_TK, weights_TK)
+        )
+        y = local_experts(x, _here(chosen, mine), weights, matrices, chosen.numel())
+        return reduce_scatter(y, axes)[: len(x_TD)]
+    plans = dispatch.plans(chosen_TK, _owners(experts, down.axes("experts"), axes), axes, x_TD)
+    counts = [len(plan.rows_TM) for plan in plans]
+    chunks = [x.split(counts) for x in (x_TD, chosen_TK, weights_TK)]
+    sent: list[list[Callable[[], Tensor]]] = []
+    for plan, x, chosen, weights in zip(plans, *chunks, strict=True):
+        choices = dispatch.fused(dispatch.choices, x_TD)(
+            chosen, weights, plan.tokens_P, plan.used_P
+        )
+        payload = choices, dispatch.dispatch(x, plan)
+        sent.append([start_all_to_all(y, axes, *plan.sizes[:2]) for y in payload])
+    returning: list[Callable[[], Tensor]] = []
+    for plan in plans:
+        # A backward pass ends with the first chunk, whose way back its weights' gradients hide.
+        own = matrices if returning else list(map(_late, matrices))
+        choices, x = [arrive() for arrive in sent.pop(0)]
+        here, weights, pairs = dispatch.fused(_arrived, x_TD)(choices, mine)
+        dispatch.report_arrivals(pairs, plan)
+        y = local_experts(x, here, weights, own, plan.sizes.pairs, ends_block)
+        with tape.only_for_the_output(ends_block):
+            returning.append(start_all_to_all(y, axes, plan.sizes.receive, plan.sizes.send))
+    with tape.only_for_the_output(ends_block):
+        both = zip(returning, plans, strict=True)
+        return torch.cat([dispatch.combine(arrive(), plan) for arrive, plan in both])
+
+
+def _arrived(choices_P2K: Tensor, mine: range) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows' experts as numbered here, their weights, and how many of the experts are here."""
+    weights_PK, chosen_PK = choices_P2K.chunk(2, 1)
+    here_PK = _here(chosen_PK.long(), mine)
+    return here_PK, weights_PK.contiguous(), (here_PK < len(mine)).sum(dtype=torch.float64)
+
+
+def _late(matrix: Sharded) -> Sharded:
+    if matrix.sink is None:
+        return matrix
+    return Sharded(matrix.local, matrix.layout, sums.late(matrix.sink))
+
+
+def _owners(experts: int, holders: Axes, travel: Axes) -> list[int]:
+    """For each expert, the index of its rank along `travel`, or their number if none has it."""
+    reachable = {rank: index for index, rank in enumerate(travel.members())}
+    ranks, share = holders.members(), -(-experts // holders.size)
+    return [reachable.get(ranks[expert // share], travel.size) for expert in range(experts)]
+
+
+def _here(chosen_TK: Tensor, span: range) -> Tensor:
+    """Experts numbered from this rank's first, and those elsewhere as one past its last."""
+    inside_TK = (chosen_TK >= span.start) & (chosen_TK < span.stop)
+    return torch.where(inside_TK, chosen_TK - span.start, len(span))

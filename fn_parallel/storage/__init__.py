@@ -1,0 +1,1 @@
+"""Durable files, checkpoints and Hugging Face folders. Imports `core`."""

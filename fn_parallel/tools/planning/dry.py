@@ -1,0 +1,141 @@
+"""One rank of a mesh with no peers and no data, running the step that a GPU would."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+import fn_parallel as fp
+from fn_parallel.core import fast
+from fn_parallel.core.layout import Pipeline
+from fn_parallel.engine import fusion
+from fn_parallel.engine.schedules import program
+from fn_parallel.tools.planning.meter import Meter
+
+Traffic = dict[tuple[str, str, str], list[float]]  # by axes, collective and lane: calls and bytes
+
+
+class DryMesh(fp.Mesh):
+    """Its groups count what this rank would send, by the ring algorithms' measure."""
+
+    def __init__(self, shape: dict[str, int], rank: int, headers: dict[int, Tensor]) -> None:
+        super().__init__(shape, rank, torch.device("meta"))
+        self.traffic: Traffic = {}
+        self.headers = headers  # the shape between stages by rows, which the first stage shows
+        self.order: dict[str, Iterator[int]] = {}
+
+    def expect(self, pipeline: Pipeline, rows: list[int]) -> None:
+        """Before a step, with each micro-batch's number of rows."""
+        axes = pipeline.axes
+        events = program(pipeline.schedule, axes.size, pipeline.chunks, len(rows), axes.index)
+        for verb in ("send", "receive"):
+            self.order[verb] = iter([rows[action.micro_batch] for v, action in events if v == verb])
+
+    def group(self, axes: fp.Axes, lane: str) -> Any:
+        return _Header(self) if lane == "host" else _Group(self.traffic, axes, lane)
+
+    def exchange(self, value: Any) -> list[Any]:
+        return [value] * self.size
+
+
+class _Done:
+    def wait(self) -> None:
+        pass
+
+
+class _Header(_Done):
+    def __init__(self, mesh: DryMesh) -> None:
+        self.mesh = mesh
+
+    def send(self, tensors: list[Tensor], *_: int) -> _Done:
+        self.mesh.headers.setdefault(next(self.mesh.order["send"]), tensors[0])
+        return self
+
+    def recv(self, tensors: list[Tensor], *_: int) -> _Done:
+        tensors[0].copy_(self.mesh.headers[next(self.mesh.order["receive"])])
+        return self
+
+
+class _Group(_Done):
+    def __init__(self, traffic: Traffic, axes: fp.Axes, lane: str) -> None:
+        self.traffic, self.axes, self.lane = traffic, axes, lane
+        self.others = 1 - 1 / axes.size
+
+    def _sent(self, collective: str, size: float) -> _Done:
+        key = ", ".join(self.axes.names), collective, self.lane
+        calls, so_far = self.traffic.get(key, (0, 0))
+        self.traffic[key] = [calls + 1, so_far + size]
+        return self
+
+    def allreduce(self, x: Tensor, _: Any) -> _Done:
+        return self._sent("all_reduce", 2 * self.others * x.nbytes)
+
+    def _allgather_base(self, out: Tensor, _: Tensor) -> _Done:
+        return self._sent("all_gather", self.others * out.nbytes)
+
+    def _reduce_scatter_base(self, _: Tensor, x: Tensor) -> _Done:
+        return self._sent("reduce_scatter", self.others * x.nbytes)
+
+    def alltoall_base(self, _: Tensor, x: Tensor, __: list[int], send: list[int]) -> _Done:
+        return self._sent("all_to_all", (sum(send) - send[self.axes.index]) * x[:1].nbytes)
+
+    def send(self, tensors: list[Tensor], *_: int) -> _Done:
+        return self._sent("send", tensors[0].nbytes)
+
+    def recv(self, *_: Any) -> _Done:
+        return self
+
+
+@contextmanager
+def as_on_a_gpu(meter: Meter) -> Iterator[None]:
+    """The fast paths' own code runs. Only the compiler and the kernels' launches are left out."""
+    from triton.runtime.jit import KernelInterface
+
+    def compiled(fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            with mock.patch.object(meter, "compiled", True):
+                result = fn(*args)
+            for x in pytree.tree_leaves(result):
+                if isinstance(x, Tensor):
+                    meter.take(x)
+            meter.note_peak()
+            return result
+
+        return run
+
+    def resize(storage: Any, size: int, real: Any = torch.UntypedStorage.resize_) -> Any:
+        meter.resized(storage, size)
+        return real(storage, size)
+
+    stand_ins = [
+        (fast, "on_gpu", lambda x: x.is_meta),
+        (fast, "compiled", compiled),
+        (KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None),
+        (torch.UntypedStorage, "resize_", resize),
+        (F, "scaled_dot_product_attention", _attention),
+    ]
+    with ExitStack() as stack:
+        for owner, name, stand_in in stand_ins:
+            stack.enter_context(mock.patch.object(owner, name, stand_in))
+        stack.enter_context(meter)
+        yield
+    fusion._on_device.cache_clear()
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, *_: Any, **__: Any
+) -> Tensor:
+    """The meta device would hold all the scores, which a GPU's kernels never do."""
+    if q.ndim < 4:
+        return _attention(q[None], k[None], v[None], attn_mask)[0]
+    k, v = (
+        x.repeat_interleave(q.shape[1] // x.shape[1], 1) if x.shape[1] < q.shape[1] else x
+        for x in (k, v)
+    )
+    bias = None if attn_mask is None else attn_mask.to(q.dtype).expand(*q.shape[:3], k.shape[2])
+    return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, bias, True)[0]

@@ -1,0 +1,1 @@
+"""A run: its file, its job, the loop, and resuming."""

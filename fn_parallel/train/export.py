@@ -1,0 +1,52 @@
+"""The `export` command."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch import Tensor
+
+import fn_parallel as fp
+from fn_parallel import InputError, models
+from fn_parallel.core.params import empty
+from fn_parallel.models.model import PRECISIONS
+from fn_parallel.storage import checkpoint
+from fn_parallel.train import run_file
+
+
+def export(
+    out: Path, target: Path, step: int | None, dtype: str | None, adapter: bool = False
+) -> None:
+    """Write a checkpoint as a Hugging Face folder, holding one leaf and one file at a time."""
+    if dtype is not None and dtype not in (*PRECISIONS, "master"):
+        raise InputError(f'--dtype "{dtype}" is not one of {", ".join(PRECISIONS)}, master.')
+    mesh = fp.Mesh({"dp": 1})
+    reader = checkpoint.newest(_find(out, step), mesh, lambda x: f"--step {x.name[5:]}")
+    model = models.from_pretrained(reader.folder)
+    master = reader.dtype(f"params.{next(iter(fp.leaves(model.params)))}")
+    layouts = fp.Spec(mesh={"dp": 1}).resolve(model.params, mesh, master)
+
+    def wholes() -> Iterator[tuple[str, Tensor]]:
+        for path, layout in fp.leaves(layouts).items():
+            reader.fill(f"params.{path}", leaf := empty(layout))
+            yield path, leaf.local
+
+    precision = master
+    if "run.yaml" in reader.manifest.sha256:
+        precision = PRECISIONS[run_file.read(reader.folder / "run.yaml", []).precision or "fp32"]
+    wanted = (PRECISIONS | {"master": master}).get(dtype or "")
+    model._export(wholes(), target, wanted or model._export_dtype(precision), adapter, mesh)
+    print(f"Exported {reader.folder} to {target}.")
+
+
+def _find(out: Path, step: int | None) -> list[Path]:
+    """The checkpoints that would do, best first."""
+    if checkpoint.is_one(out):
+        if step is not None and out.name != f"step-{step}":
+            raise InputError(f"{out} is a single checkpoint: leave out --step.")
+        return [out]
+    saved = checkpoint.of_run(out)
+    if not saved:
+        raise InputError(f'{out} holds no checkpoint. Give the "out" folder of a run.')
+    if step is not None and step not in saved:
+        raise InputError(f"{out} has no step {step}, only {', '.join(map(str, saved))}.")
+    return list(saved.values())[::-1] if step is None else [saved[step]]

@@ -1,0 +1,66 @@
+"""The loss on a run's `eval` data."""
+
+import filecmp
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import fn_parallel as fp
+from fn_parallel import InputError
+from fn_parallel.core.settings import blame
+from fn_parallel.data.loading import listed
+from fn_parallel.data.sources import KEYS, files
+from fn_parallel.train import inputs
+from fn_parallel.train.run_file import Run
+from fn_parallel.train.trainer import Trainer
+
+
+def check_apart(run: Run) -> None:
+    """Refuse held-out files that are trained on, under any name."""
+    if run.eval is None:
+        return
+    trained = defaultdict(list)
+    for file in (file for source in listed(run.data.path) for file in files(source)):
+        trained[file.path.stat().st_size].append(file)
+    for held in (file for source in listed(run.eval.path) for file in files(source)):
+        for file in trained[held.path.stat().st_size]:
+            with blame(held.path):
+                apart = file.field != held.field and not {file.field, held.field} <= {None, *KEYS}
+                if not apart and (file.path.samefile(held.path) or _equal(file.path, held.path)):
+                    raise InputError(
+                        f"it is in eval.path, and data.path has it too, as {file.path}. Its loss "
+                        "would not be held out. Leave it out of one of them."
+                    )
+
+
+def _equal(one: Path, other: Path) -> bool:
+    return bool(one.stat().st_size) and filecmp.cmp(one, other, shallow=False)
+
+
+def evaluator(trainer: Trainer, spec: fp.Spec, mesh: fp.Mesh) -> Callable[[Any], float] | None:
+    """A function of the weights: the mean loss over the held-out targets, each counted once."""
+    run = trainer.run
+    if run.eval is None:
+        return None
+    with blame("eval.path"):
+        dataset = inputs.load(run.eval.data(run.data), trainer.model, run.tokenizer, mesh)
+    rows = range(len(dataset))[: run.eval.rows]
+    if mesh.rank == 0:
+        for note in inputs.notes(dataset):
+            print(f"Note: in the eval data, {note}", file=sys.stderr)
+
+    def batches() -> Iterator[fp.Batch]:
+        for first in rows[:: run.batch]:
+            ids, *rest = dataset.take(list(rows[first : first + run.batch]))
+            if (batch := fp.data.batch(ids, spec, mesh, *rest)).targets:
+                yield batch
+
+    def evaluate(params: Any) -> float:
+        means = [(trainer.evaluate(params, x)[0], int(x.targets or 0)) for x in batches()]
+        return sum(float(mean) * count for mean, count in means) / sum(n for _, n in means)
+
+    if next(batches(), None) is None:
+        raise InputError("eval: its rows have no targets. Give other data, or raise eval.rows.")
+    return evaluate

@@ -1,0 +1,98 @@
+"""A run's `out` folder: claiming it, the files that describe the run, and its checkpoints."""
+
+import os
+import shutil
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
+
+import fn_parallel as fp
+from fn_parallel import InputError, Mesh
+from fn_parallel.core import settings
+from fn_parallel.storage import checkpoint, durable
+from fn_parallel.train import lock, metrics
+
+
+@contextmanager
+def claim(out: Path, mesh: Mesh) -> Iterator[None]:
+    """Hold the folder for one run, unless that would overwrite what no run of ours wrote."""
+    with ExitStack() as stack:
+        with mesh.agree(), settings.blame(out):
+            if mesh.rank == 0:
+                for name in _foreign(out):
+                    raise InputError(f'the run would overwrite your {name}. Choose another "out".')
+                (out / "checkpoints").mkdir(parents=True, exist_ok=True)
+                stack.enter_context(lock.holding(out))
+        yield
+
+
+def _foreign(out: Path) -> Iterator[str]:
+    for file in (out / "run.yaml", out / "spec.yaml"):
+        if file.exists() and not settings.format_of(file):
+            yield file.name
+    saved = checkpoint.of_run(out)
+    ours = bool(saved) or (out / "run.yaml").exists()
+    if os.path.lexists(out / metrics.FILE) and not (ours and metrics.is_ours(out)):
+        yield metrics.FILE
+    if os.path.lexists(done := out / "done") and not (ours and done.lstat().st_size == 0):
+        yield done.name
+    for folder in (out / "checkpoints").glob("step-*"):
+        if (step := folder.name[5:]).isdecimal() and int(step) > max(saved, default=0):
+            yield f"checkpoints/{folder.name}"
+
+
+def describe(out: Path, resolved: Mapping[str, settings.Settings]) -> dict[str, bytes]:
+    """Write each as a YAML file, and return the files' contents."""
+    files = {name: (settings.HEADER + settings.dump(x)).encode() for name, x in resolved.items()}
+    for name, content in files.items():
+        durable.write(out / name, content)
+    return files
+
+
+def rewind(out: Path, step: int) -> None:
+    """Clear the way for the steps after this one. Any later checkpoint was found damaged."""
+    (out / "done").unlink(missing_ok=True)
+    if not (saved := checkpoint.of_run(out)):
+        (out / metrics.FILE).unlink(missing_ok=True)
+    for folder in (folder for later, folder in saved.items() if later > step):
+        names = (folder.with_suffix(f".damaged{f'-{n}' * (n > 1)}") for n in count(1))
+        folder.rename(next(name for name in names if not os.path.lexists(name)))
+    for folder in (out / "checkpoints").glob(".step-*.partial"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def prune(out: Path, keep: int) -> None:
+    for folder in list(checkpoint.of_run(out).values())[:-keep]:
+        checkpoint.remove(folder)
+
+
+class Saver:
+    """A run's saves, one at a time and in the background. All ranks must call its methods."""
+
+    def __init__(self, out: Path, keep: int, files: dict[str, bytes], mesh: Mesh) -> None:
+        self.out, self.keep, self.files, self.mesh = out, keep, files, mesh
+        self.saving: checkpoint.Saving | None = None
+        self.pruning: threading.Thread | None = None
+        self.seconds: float | None = None  # that the latest save took
+
+    def start(self, state: fp.State) -> None:
+        self.wait()
+        self.began, folder = time.monotonic(), self.out / "checkpoints" / f"step-{state.step}"
+        self.saving = fp.save(state, folder, self.files, background=True)
+
+    def poll(self) -> None:
+        if self.saving and self.saving.done():
+            self.saving, self.seconds = None, time.monotonic() - self.began
+            if self.mesh.rank == 0:
+                self.pruning = threading.Thread(target=prune, args=(self.out, self.keep))
+                self.pruning.start()
+
+    def wait(self) -> None:
+        if self.saving:
+            self.saving.wait()
+            self.poll()
+        if self.pruning:
+            self.pruning.join()

@@ -1,0 +1,71 @@
+"""A model that a user's Python file defines."""
+
+import ast
+import importlib.util
+import sys
+import sysconfig
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch import nn
+
+from fn_parallel import InputError, models
+from fn_parallel.data import cache
+from fn_parallel.models.modules.wrapper import Module
+
+
+def imported(file: Path, seed: int) -> models.Model:
+    """The file is imported as Python would run it, but under a name other than "__main__"."""
+    found = importlib.util.spec_from_file_location("fn_parallel_model", file)
+    if not (file.is_file() and found and found.loader):
+        raise InputError(f"{file}: no such file.")
+    sys.path.insert(0, str(file.resolve().parent))
+    sys.modules[found.name] = module = importlib.util.module_from_spec(found)
+    torch.manual_seed(seed)  # so that every rank builds the same nn.Module
+    load = nn.Module.load_state_dict  # a module keeps no sign that its weights were read
+    with mock.patch.object(nn.Module, load.__name__, autospec=True, side_effect=load) as loading:
+        try:
+            found.loader.exec_module(module)
+        except SyntaxError as error:
+            raise InputError(f"{error.filename}: line {error.lineno}: {error.msg}.") from None
+    model = getattr(module, "model", None)
+    if not isinstance(model, models.Model | nn.Module):
+        raise InputError(
+            f'{file} must set "model" to an nn.Module, or to the result of models.from_function.'
+        )
+    model = model if isinstance(model, models.Model) else models.from_module(model)
+    return replace(model, _read=True) if loading.called and isinstance(model, Module) else model
+
+
+def digest(file: Path) -> str:
+    """Of the code in the file and in all that it imports but installed packages, less comments."""
+    installed = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    paths = [file.resolve().parent, *(Path(entry).resolve() for entry in sys.path)]
+    roots = [path for path in paths if not any(map(path.is_relative_to, installed))]
+    waiting, code = [file.resolve()], dict[Path, str]()
+    while waiting:
+        if (source := waiting.pop()) in code or not source.is_file():
+            continue
+        try:
+            tree = ast.parse(source.read_bytes())
+        except SyntaxError:  # so the import is never reached
+            continue
+        code[source] = ast.unparse(tree)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                found = (_files(node, root, source) for root in roots)
+                waiting += next((some for some in found if any(map(Path.is_file, some))), [])
+    return cache.digest(list(code.values()))
+
+
+def _files(node: ast.Import | ast.ImportFrom, root: Path, source: Path) -> list[Path]:
+    """Where the modules that a statement names would be, and the packages around them."""
+    names = [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        names = [f"{node.module or ''}.{name}".lstrip(".") for name in names]
+        root = source.parents[node.level - 1] if node.level else root
+    parts = [name.split(".") for name in names if not name.startswith("fn_parallel")]
+    places = [root.joinpath(*each[: i + 1]) for each in parts for i in range(len(each))]
+    return [file for x in places for file in (x.with_suffix(".py"), x / "__init__.py")]

@@ -1,0 +1,203 @@
+"""The `train` command: from a run's files, or its newest checkpoint, to the loop."""
+
+import json
+import math
+import os
+import shlex
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+import fn_parallel as fp
+from fn_parallel import InputError, models
+from fn_parallel.core import settings
+from fn_parallel.core.errors import Failure
+from fn_parallel.core.trees import is_table
+from fn_parallel.data.tokenizer import Tokenizer
+from fn_parallel.models.model import ABOUT, default_precision
+from fn_parallel.storage import checkpoint, hub
+from fn_parallel.train import defaults, demo, inputs, own_model, peers, resume, stop
+from fn_parallel.train.command import Command
+from fn_parallel.train.held_out import check_apart, evaluator
+from fn_parallel.train.loop import Diverged, loop
+from fn_parallel.train.out import Saver, claim, describe, prune, rewind
+from fn_parallel.train.run_file import Run, read
+from fn_parallel.train.trainer import Trainer, model_of
+
+
+def train(
+    run: Run, spec: fp.Spec, mesh: fp.Mesh, command: Command | None = None, began: float = 0
+) -> None:
+    """`began` is the `time.monotonic()` from which the time limit counts, if not from now."""
+    limit = math.inf if run.time_limit is None else stop.seconds(run.time_limit)
+    deadline = (began or time.monotonic()) + limit
+    mesh.same({"out": run.out, "resume_from": run.resume_from}, peers.ADVICE)
+    run = replace(run, out=os.path.expanduser(run.out))
+    with claim(Path(run.out), mesh), _deterministic() if run.deterministic else nullcontext():
+        with mesh.agree(), settings.blame(run.model):
+            if command and command.is_demo and mesh.rank == 0:
+                if not checkpoint.of_run(Path(run.out)):
+                    demo.check_unedited(Path(run.model).expanduser())
+                demo.write(Path(run.model).expanduser())
+        _train(run, spec, mesh, deadline, command or Command())
+
+
+def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh, deadline: float, command: Command) -> None:
+    out, saved = Path(run.out), resume.find(run, mesh)
+    start, written = saved.step if saved else 0, replace(spec, mesh=dict(mesh.shape))
+    with mesh.agree(), resume.naming_changes(run, saved, command):
+        run, model = _with_model(run, saved, mesh)
+        files = _model_files(run, model, is_new=not (saved and saved.is_own))
+        model._layouts(spec, mesh, run.precision)  # refuse a bad spec before the slow parts
+        check_apart(run)
+    peers.check_same(run, model, [written], mesh)
+    with resume.naming_changes(run, saved, command):
+        dataset = inputs.load(run.data, model, run.tokenizer, mesh)
+    origin = saved.origin(dataset.fingerprint) if saved else resume.Origin()
+    run = defaults.for_length(run, len(dataset), *origin)
+    run = defaults.for_schedule(
+        resume.inherit_decay(run, saved.run, saved.is_own) if saved else run
+    )
+    trainer = Trainer(run, model)
+    assert run.steps is not None and run.checkpoint.keep is not None
+    with mesh.agree():
+        _check(trainer, saved, dataset, spec, mesh, command)
+    if start == run.steps:
+        with mesh.agree(), settings.blame(out):
+            if mesh.rank == 0:
+                rewind(out, start)
+                prune(out, run.checkpoint.keep)
+                (out / "done").touch()
+                how = 'give more "steps" and resume_from, with a new "out"'
+                how = how if defaults.ends_at_zero(run.optimizer) else 'raise "steps"'
+                print(f"{out} has all {start} steps. To train on, {how}.")
+        return
+
+    seed = run.seed if run.data.shuffle else None
+    skip = origin.rows + (start - origin.step) * run.batch
+    inputs.check_targets(dataset, run.batch, range(start + 1, run.steps + 1), seed, skip)
+    evaluate = evaluator(trainer, spec, mesh)
+    files[resume.DATA] = dataset.fingerprint.encode()
+    files[resume.ORIGIN] = json.dumps(origin._asdict()).encode()
+
+    def begin() -> fp.State:
+        """Called in place, so that the loop holds the only reference and a step can free it."""
+        state = trainer.start(spec, mesh, blank=bool(saved))
+        state = saved.reader.restore(state)._replace(key=state.key) if saved else state
+        with mesh.agree(), settings.blame(out):
+            if mesh.rank == 0:
+                rewind(out, start)
+                files.update(describe(out, {"run.yaml": run, "spec.yaml": written}))
+                _announce(run, model, state, dataset, mesh, saved)
+        return state
+
+    batches = fp.data.batches(dataset, spec, mesh, run.batch, seed=seed, skip=skip)
+    saver = Saver(out, run.checkpoint.keep, files, mesh)
+    try:
+        step, cause = loop(trainer, begin(), batches, evaluate, saver, deadline)
+    except Diverged as error:
+        raise Failure(f"{error} {resume.after_divergence(run, command)}") from None
+    if mesh.rank == 0:
+        print(f"Saved {out / 'checkpoints' / f'step-{step}'}.", end=" ")
+        if cause:
+            print(f"Stopped by {cause}; the same command continues.")
+        else:
+            (out / "done").touch()
+            print(f"For a Hugging Face folder: fn-parallel export {shlex.quote(str(out))} DIR")
+
+
+def _with_model(run: Run, saved: resume.Saved | None, mesh: fp.Mesh) -> tuple[Run, models.Model]:
+    """The run with nothing left to the machine or the model."""
+    latest = Path(run.out) / "run.yaml"  # a launch may have ended before its first checkpoint
+    if saved and saved.is_own and run.checkpoint.keep is None and latest.exists():
+        run = replace(
+            run, checkpoint=replace(run.checkpoint, keep=read(latest, []).checkpoint.keep)
+        )
+    model = model_of(run, saved.folder, saved.run) if saved else model_of(run)
+    run = resume.inherit(run, model, saved.run, saved.is_own) if saved else run
+    run = defaults.for_model(run, model, saved.run if saved else None)
+    return replace(run, precision=run.precision or default_precision(mesh)), model
+
+
+def _check(
+    trainer: Trainer,
+    saved: resume.Saved | None,
+    dataset: fp.data.Dataset,
+    spec: fp.Spec,
+    mesh: fp.Mesh,
+    command: Command,
+) -> None:
+    run, model, faults = trainer.run, trainer.model, []
+    if saved and saved.is_own:
+        faults = [*resume.changes(run, model, dataset.fingerprint, saved)]
+        faults += defaults.faults(run, model, dataset) if run.steps != saved.step else []
+    else:
+        defaults.refuse_faults(run, model)
+    if saved and (faults or not saved.is_own or run.steps != saved.step):
+        if not faults and (run.steps or 0) < saved.step + (not saved.is_own):
+            raise InputError(
+                f"steps is {run.steps}, but {saved.folder} is at step {saved.step}. Raise it."
+            )
+        resume.check(run, faults, trainer.start(spec, mesh, blank=True), saved, command)
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read at the first matmul
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def _model_files(run: Run, model: models.Model, is_new: bool) -> dict[str, bytes]:
+    """What a checkpoint needs beside its weights to be exported on its own."""
+    files = model._files
+    if run.tokenizer:
+        tokenizer = Tokenizer(run.tokenizer)
+        theirs = hub.read_files(tokenizer.folder, hub.TOKENIZER_FILES)
+        is_own = theirs.items() <= files.items()  # some have tokens that the model was never given
+        is_own = is_own or run.tokenizer == model._hf_config.get("_name_or_path")
+        dims = [dim for leaf in fp.leaves(model.params).values() for dim in leaf.dims]
+        rows = model.vocab or max((x.size for x in dims if is_table((x,))), default=0)
+        if is_new and rows and not is_own and tokenizer.size > rows:
+            raise InputError(
+                f"tokenizer: {run.tokenizer} has {tokenizer.size:,} tokens, but the model has rows "
+                f"for {rows:,}. Add rows first, with transformers' resize_token_embeddings."
+            )
+        files = {name: x for name, x in files.items() if name in hub.MODEL_FILES} | theirs
+    files = files | ({ABOUT: json.dumps(model._about()).encode()} if model._about() else {})
+    files = {f"model/{name}": content for name, content in files.items()}
+    if run.model.endswith(".py"):
+        files[resume.CODE] = own_model.digest(Path(run.model).expanduser()).encode()
+    return files
+
+
+def _announce(
+    run: Run,
+    model: models.Model,
+    state: fp.State,
+    dataset: fp.data.Dataset,
+    mesh: fp.Mesh,
+    saved: resume.Saved | None,
+) -> None:
+    layouts = [leaf.layout for leaf in fp.leaves(state.params).values()]
+    total = sum(math.prod(layout.shape) for layout in layouts)
+    trainable = sum(math.prod(layout.shape) for layout in layouts if layout.trainable)
+    shape = " x ".join(f"{name} {size}" for name, size in mesh.shape.items())
+    origin = "read" if model._is_read() else f"fresh from seed {run.seed}"
+    origin = f"resumed after step {state.step}" if state.step else origin
+    print(f"{run.model}: {total:,} parameters ({origin}), {trainable:,} trainable, {run.precision}")
+    print(f"{len(dataset):,} rows of {run.data.seq_len} tokens; mesh {shape} on {mesh.device.type}")
+    chosen = {"optimizer.lr": run.optimizer.lr, "data.pack": json.dumps(run.data.pack)}
+    chosen |= {f"moe.{k}": x for k in ("balance", "bias_rate") if (x := getattr(run.moe, k))}
+    print(", ".join(f"{key} {value}" for key, value in chosen.items()))
+    notes = model._notes() + inputs.notes(dataset) + (resume.notes(run, saved) if saved else [])
+    for note in notes:
+        print(f"Note: {note}", file=sys.stderr)

@@ -1,0 +1,49 @@
+"""The families, by their `model_type`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fn_parallel.core.errors import InputError, suggest
+from fn_parallel.core.settings import convert
+from fn_parallel.models.families.deepseek import Deepseek
+from fn_parallel.models.families.deepseek_v2 import DeepseekV2
+from fn_parallel.models.families.deepseek_v3 import DeepseekV3
+from fn_parallel.models.families.family import Family
+from fn_parallel.models.families.gpt2 import Gpt2
+from fn_parallel.models.families.llama import Llama
+from fn_parallel.models.families.mistral import Mistral
+from fn_parallel.models.families.mixtral import Mixtral
+from fn_parallel.models.families.qwen2 import Qwen2
+from fn_parallel.models.families.qwen3 import Qwen3
+from fn_parallel.models.families.qwen3_moe import Qwen3Moe
+
+FAMILIES: dict[str, type[Family]] = {
+    "deepseek": Deepseek,
+    "deepseek_v2": DeepseekV2,
+    "deepseek_v3": DeepseekV3,
+    "gpt2": Gpt2,
+    "llama": Llama,
+    "mistral": Mistral,
+    "mixtral": Mixtral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+}
+# Settings that would change the maths in a way that the decoder lacks, if they were turned on.
+UNSUPPORTED = ("add_cross_attention", "router_jitter_noise", "rope_interleaved")
+
+
+def read(config: Mapping[str, Any]) -> Family:
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise InputError(
+            f'model_type "{kind}" is not one of {", ".join(FAMILIES)}.'
+            + suggest(str(kind), FAMILIES)
+        )
+    for name in filter(config.get, UNSUPPORTED):
+        raise InputError(f'"{name}" is not supported. Remove it, or turn it off.')
+    if not config.get("is_causal", True):
+        raise InputError('attention is always causal. Remove "is_causal".')
+    family = FAMILIES[kind]
+    renamed = {name: config[alias] for alias, name in family.aliases.items() if config.get(alias)}
+    return convert({**config, **renamed}, family)

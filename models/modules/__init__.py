@@ -1,0 +1,1 @@
+"""Any `nn.Module` as a model. Start with `wrapper.py`."""

@@ -19,7 +19,7 @@ import triton
 from torch import Tensor
 
 import fn_parallel as fp
-from fn_parallel.core.sums import GradientSum
+from fn_parallel.core.sums import GradientSum, WithSink
 
 Pass = Callable[[], Sequence[Tensor]]
 RESULTS = "y", "dx", "dweights", "dgate", "dup", "ddown"
@@ -71,9 +71,9 @@ def ours(inputs: Inputs) -> Pass:
     e, f = fp.Dim("experts", E), fp.Dim("expert_mlp", F)
     described = [fp.Param((e, f, D), 0.0), fp.Param((e, f, D), 0.0), fp.Param((e, D, f), 0.0)]
     layouts = fp.Spec(mesh={"dp": 1}).resolve(described, mesh, x_TD.dtype)
-    sums = [GradientSum(tuple(w.shape), w.dtype, w.device) for w in matrices]
+    sums = [GradientSum(tuple(w.shape), w.dtype, fp.Mesh(device=w.device)) for w in matrices]
     gate, up, down = (
-        fp.Sharded(w.detach().requires_grad_(), layout, total.sink)
+        fp.Sharded(WithSink(w.detach().requires_grad_(), total.sink), layout)
         for w, layout, total in zip(matrices, layouts, sums, strict=True)
     )
     x_TD, weights_TK = x_TD.detach().requires_grad_(), weights_TK.float().requires_grad_()

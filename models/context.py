@@ -50,7 +50,7 @@ def sequence_of(batch: Batch) -> Sequence:
 
 def own(batch: Batch, name: str, fill: int) -> Tensor:
     """An array's values at this rank's tokens, with `fill` where a row was padded to split it."""
-    x_BS = sequence_of(batch).own(batch.host(name), fill)
+    x_BS = sequence_of(batch).local_positions(batch.host(name), fill)
     return recording.to_device(x_BS, batch.axes.mesh.device).flatten()
 
 

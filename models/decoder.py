@@ -80,7 +80,7 @@ def loss(
     x_TD, routings = hidden_states(c, p, batch, key, balancing)
     positions, targets_T = sequence_of(batch).axes, own(batch, "targets", IGNORE)
     if x_TD is None:
-        total = targets_T.new_zeros((), dtype=fast.wide(p.embed.layout.dtype))
+        total = targets_T.new_zeros((), dtype=fast.accumulation_dtype(p.embed.layout.dtype))
     else:
         total = ops.cross_entropy(x_TD, head(p), targets_T, batch.axes | positions)
     count, aux = (targets_T != IGNORE).sum(), {}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fn_parallel import Axes, Batch, InputError, all_gather, fold_in, gather, ops, uniform
 from fn_parallel.core import recording, transfers
-from fn_parallel.engine.workspace import Slot
+from fn_parallel.engine.workspace import LazyWeight
 from fn_parallel.models import decoder
 from fn_parallel.models.config import Config
 from fn_parallel.models.context import sequence_of
@@ -19,7 +19,7 @@ from fn_parallel.ops.attention.cache import Cache
 def logits(c: Config, p: Decoder, batch: Batch) -> Tensor:
     """[rows, positions, vocabulary] for this rank's rows, on every stage."""
     (rows, length), sequence = batch.host("tokens").shape, sequence_of(batch)
-    if p.embed.layout.pipeline and isinstance(p.embed.value, Slot):
+    if p.embed.layout.pipeline and isinstance(p.embed.value, LazyWeight):
         raise InputError("under a pipeline, logits have no gradient. Use a spec without one.")
 
     def whole_rows(x_TD: Tensor) -> Tensor:

@@ -147,7 +147,7 @@ class Lora(Model):
 
     def _export_dtype(self, precision: torch.dtype) -> torch.dtype:
         """In 16 bits, most of what the adapters add would be rounded away."""
-        return fast.wide(super()._export_dtype(precision))
+        return fast.accumulation_dtype(super()._export_dtype(precision))
 
     def _flops(self, params: Tree) -> Flops | None:
         return self._base._flops(params)

@@ -255,7 +255,7 @@ class Model:
             files["config.json"] = json.dumps(config, indent=2).encode()
 
         def write(wholes: Wholes, folder: Path) -> None:
-            leaves, wide = fp.leaves(self.params), fast.wide(dtype)
+            leaves, wide = fp.leaves(self.params), fast.accumulation_dtype(dtype)
             cast = ((p, x.to(wide if leaves[p].buffer else dtype)) for p, x in wholes)
             hub_names.write(folder, chain(self._named(cast), constants.items()))
             for name, content in files.items():

@@ -13,12 +13,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, resolve_name
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from fn_parallel.core import numbers, recording
+from fn_parallel import _torch
+from fn_parallel.core import nodes, numbers, recording
 from fn_parallel.core.errors import InputError
-from fn_parallel.core.layout import storage_id
 
 SHAPE = 3, 7  # of the tensors that a rule is traced on
 # Elementwise, though torch does not tag them so.
@@ -33,12 +31,12 @@ Argument = tuple[str, Any]  # "tensor" or "scalar" with its number, or a constan
 Operation = tuple[Any, tuple[Argument, ...], tuple[tuple[str, Argument], ...]]
 
 
-class Tracer(TorchDispatchMode):
+class Tracer(_torch.DispatchMode):
     """Lists the operators on its `inputs`, and refuses any that is not elementwise."""
 
     def __init__(self, inputs: Sequence[Tensor], step: Tensor | None) -> None:
         super().__init__()
-        self.given = {storage_id(x) for x in (*inputs, step) if x is not None}
+        self.given = {_torch.storage_id(x) for x in (*inputs, step) if x is not None}
         self.tensors, self.count = list(inputs), len(inputs)  # the inputs, then each result
         self.scalars: list[Tensor] = []
         self.operations: list[Operation] = []
@@ -61,11 +59,10 @@ class Tracer(TorchDispatchMode):
             raise InputError("the rule reads a tensor's value. Use torch.where for a choice.")
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise InputError("the rule draws from torch's generator, which differs between ranks.")
-        if any(storage_id(x) in self.given for x in _written(op, args, kwargs)):
+        if any(_torch.storage_id(x) in self.given for x in _written(op, args, kwargs)):
             raise InputError(f"the rule changes an input with {name}. Return a new tensor.")
         result = op(*args, **kwargs)
-        found = pytree.tree_leaves((args, kwargs, result))
-        shapes = {tuple(x.shape) for x in found if isinstance(x, Tensor)} - {()}
+        shapes = {tuple(x.shape) for x in nodes.tensors((args, kwargs, result))} - {()}
         if not shapes or name in ALIASES:
             return result
         if not (_is_elementwise(op) and shapes == {SHAPE} and isinstance(result, Tensor)):
@@ -81,7 +78,9 @@ class Tracer(TorchDispatchMode):
         if not x.ndim:
             self.scalars.append(numbers.plain(x).clone())
             return "scalar", len(self.scalars) - 1
-        places = [i for i, y in enumerate(self.tensors) if storage_id(y) == storage_id(x)]
+        places = [
+            i for i, y in enumerate(self.tensors) if _torch.storage_id(y) == _torch.storage_id(x)
+        ]
         return "tensor", places[0] if places else _refuse("a tensor that it was not given")
 
 
@@ -112,16 +111,18 @@ def _as_function(
 
 
 def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    names = [x.name for x in op._schema.arguments]
+    names = [x.name for x in _torch.schema(op).arguments]
     given = dict(zip(names, args, strict=False)) | kwargs
-    writes = [x.name for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
-    return pytree.tree_leaves([given[name] for name in writes])
+    writes = [x.name for x in _torch.schema(op).arguments if x.alias_info and x.alias_info.is_write]
+    return nodes.tensors([given[name] for name in writes])
 
 
 def _is_elementwise(op: Any) -> bool:
     """An operator that works in place is as its pure twin, which may alone have the tag."""
     name = op.overloadpacket.__name__.removesuffix("_")
-    twin = getattr(getattr(torch.ops.aten, name, None), op._overloadname, op)
+    twin = getattr(
+        getattr(torch.ops.aten, name, None), _torch.schema(op).overload_name or "default", op
+    )
     return name in UNTAGGED or torch.Tag.pointwise in (*op.tags, *twin.tags)
 
 

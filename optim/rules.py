@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fn_parallel import _torch
 from fn_parallel.core import fast, numbers
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Layout, Sharded, as_sharded, mesh_of
@@ -74,7 +75,7 @@ def leafwise(rule: Rule, slots: Sequence[str] = (), whole: bool = False) -> Tran
 
 def _kind(weight: Sharded | Tensor) -> tuple[bool, torch.dtype]:
     dtype = weight.layout.dtype if isinstance(weight, Sharded) else weight.dtype
-    return decays(weight), fast.wide(dtype)
+    return decays(weight), fast.accumulation_dtype(dtype)
 
 
 def _call(rule: Rule, decay: bool, grad: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
@@ -100,7 +101,7 @@ def _fused(rule: Rule, count: int, step: Tensor, decay: bool) -> tuple[Flat, lis
 
     if fast.levels("Vmap") or fast.levels("Jvp"):  # they turn elementwise operators into others
         return as_written, [step]
-    with torch._C._DisableFuncTorch():
+    with _torch.without_transforms():
         trial = [torch.ones(SHAPE, dtype=step.dtype, device=step.device) for _ in range(count + 2)]
     tracer = Tracer(trial, None if fast.transformed() else step)
     with tracer.tracing():

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fn_parallel import _torch
 from fn_parallel.core import fast
 from fn_parallel.core.errors import InputError
-from fn_parallel.core.layout import Sharded, borrow
+from fn_parallel.core.layout import Sharded
 from fn_parallel.core.params import zeros_like
 from fn_parallel.core.trees import Tree, leaves, match, select, with_leaves
-from fn_parallel.engine.fusion import CPU_PIECE, added, elementwise, pending, scaled
+from fn_parallel.engine.fusion import CPU_PIECE, added, elementwise, scaled
 from fn_parallel.engine.norm import global_norm
 from fn_parallel.optim.schedules import Schedule
 
@@ -95,7 +96,7 @@ def clip_by_global_norm(limit: float, order: float = 2.0) -> Transformation:
     def init(params: Tree) -> ClipState:
         leaf = next(iter(leaves(params).values()))
         x = leaf.local if isinstance(leaf, Sharded) else leaf
-        return ClipState(x.new_zeros((), dtype=fast.wide(x.dtype)))
+        return ClipState(x.new_zeros((), dtype=fast.accumulation_dtype(x.dtype)))
 
     def update(grads: Tree, state: ClipState, params: Tree) -> tuple[Tree, ClipState]:
         norm = global_norm(grads, order)
@@ -153,7 +154,7 @@ def _adamw_in_place(
     late = [torch.tensor(1e30, device=weight.device)]
     pieces = [x.flatten().split(CPU_PIECE) for x in (grad, mu, nu, weight)]
     for g, m, n, w in zip(*pieces, strict=True):
-        torch._fused_adamw_(
+        _torch.fused_adamw(
             *([w], [g.to(w.dtype) * factor], [m], [n], [], late),
             lr=-size,
             beta1=1 - mu_rate,
@@ -202,14 +203,8 @@ def _momentum(grad: Tensor, velocity: Tensor, weight: Tensor, *numbers: Any) -> 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
     """`params + updates`. The whole chain runs here as one pass, or as a donating step returns."""
-    named, new = leaves(updates), {}
-    for path, weight in trainable(params).items():
-        new[path] = added(weight, named[path])
-        if pending(new[path]) and weight.donated:
-            resident = weight.layout.offload == "optimizer"
-            new[path].value.working_dtype = weight.layout.dtype if resident else None
-        elif pending(new[path]):
-            new[path].value = new[path].local
+    named = leaves(updates)
+    new = {path: added(weight, named[path]) for path, weight in trainable(params).items()}
     return with_leaves(params, new)
 
 
@@ -226,7 +221,7 @@ def train_only(params: Tree, patterns: str | Sequence[str]) -> Tree:
     if not chosen:
         raise InputError(f"trainable: {patterns} leaves nothing to train.")
     marked = {
-        path: borrow(leaf, leaf.local, replace(leaf.layout, trainable=path in chosen))
+        path: Sharded(leaf.local, replace(leaf.layout, trainable=path in chosen))
         for path, leaf in named.items()
     }
     return with_leaves(params, marked)

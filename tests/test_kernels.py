@@ -11,8 +11,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import fn_parallel as fp
 from fn_parallel import ops
 from fn_parallel.core import fast, reverse
-from fn_parallel.core.sums import GradientSum
-from fn_parallel.ops import loss, mlp, norm, ragged, rotary
+from fn_parallel.core.sums import GradientSum, WithSink
+from fn_parallel.ops import head as head_op
+from fn_parallel.ops import mlp, norm, ragged, rotary
 from fn_parallel.ops.attention import causal, masked
 from fn_parallel.ops.attention.causal import Mask
 
@@ -55,7 +56,7 @@ def test_rotary_kernel(shape, normed):
 
     def through(fn):
         def run(x, weight=None):
-            wide = angles.to(fast.wide(x.dtype))
+            wide = angles.to(fast.accumulation_dtype(x.dtype))
             return fn(x, wide.cos(), wide.sin(), weight, 1e-6)
 
         return run
@@ -69,7 +70,9 @@ def test_norm_kernel(shape):
     def through(fn):
         return lambda x, weight: torch.cat(fn(x, weight, 1e-6))
 
-    assert_as_accurate(through(norm.branch), through(norm.plain), [draw(*shape), draw(shape[1])])
+    assert_as_accurate(
+        through(norm.norm_with_residual), through(norm.plain), [draw(*shape), draw(shape[1])]
+    )
 
 
 class Drain(torch.autograd.Function):
@@ -78,7 +81,7 @@ class Drain(torch.autograd.Function):
     @staticmethod
     def forward(ctx, w, total):
         ctx.total = total
-        return total.sink.clone()
+        return total.sink.detach()
 
     @staticmethod
     def backward(ctx, _):
@@ -95,10 +98,10 @@ def test_loss_kernel(tokens, vocab, monkeypatch):
     monkeypatch.setattr(fast, "beats_cublas", lambda device: False)
     targets = torch.randint(vocab, (tokens,), device=DEVICE)
     targets[1::3], targets[0] = -100, vocab - 1
-    with mock.patch.object(loss, "CHUNK", 8 * vocab):
+    with mock.patch.object(head_op, "CHUNK", 8 * vocab):
         assert_as_accurate(
             lambda x, w: ops.cross_entropy(x, as_head(w), targets),
-            lambda x, w: loss.plain(x, as_head(w), targets),
+            lambda x, w: -head_op.plain(x, as_head(w), targets).sum(),
             [draw(tokens, 24), draw(vocab, 24)],
             truth=lambda x, w: F.cross_entropy(x @ w.mT, targets, reduction="sum"),
         )
@@ -123,7 +126,9 @@ def test_the_heads_matmul_gives_the_loss(tokens, vocab, size, gain, monkeypatch)
         return F.cross_entropy(x @ w.mT, targets, reduction="sum")
 
     if GPU:
-        assert_as_accurate(fused, lambda x, w: loss.plain(x, as_head(w), targets), inputs, truth)
+        assert_as_accurate(
+            fused, lambda x, w: -head_op.plain(x, as_head(w), targets).sum(), inputs, truth
+        )
     else:
         exact = results(truth, inputs, torch.float64)
         for got, expected in zip(results(fused, inputs, torch.float32), exact, strict=True):
@@ -163,10 +168,10 @@ def test_swiglu_kernels(tokens, size, width, few, monkeypatch):
     monkeypatch.setattr(mlp, "FEW_TOKENS", few)
 
     def fused(x, *matrices):
-        sums = [GradientSum(w.shape, w.dtype, w.device) for w in matrices]
+        sums = [GradientSum(w.shape, w.dtype, fp.Mesh(device=w.device)) for w in matrices]
         sinks = [Drain.apply(w, total) for w, total in zip(matrices, sums, strict=True)]
         layouts = [as_head(w).layout for w in matrices]
-        return mlp.swiglu(x, *map(fp.Sharded, matrices, layouts, sinks))
+        return mlp.swiglu(x, *map(fp.Sharded, map(WithSink, matrices, sinks), layouts))
 
     def plain(x, gate, up, down):
         return (F.silu(x @ gate.mT) * (x @ up.mT)) @ down.mT
@@ -226,7 +231,9 @@ def test_fused_attention(shape, kind):
     inputs = [draw(2, queries, heads, size), draw(2, keys, key_heads, size)]
 
     def twin(*qkv):
-        with mock.patch.object(fast, "wide", lambda dtype: dtype):  # or it would be in float32
+        with mock.patch.object(
+            fast, "accumulation_dtype", lambda dtype: dtype
+        ):  # or it would be in float32
             return masked.partial(*qkv, mask.sight(torch.device("cpu")))[0]
 
     assert_as_accurate(

@@ -16,6 +16,7 @@ from fn_parallel.train import run_file
 
 # Each folder may import those on the lines above its own.
 ORDER = [
+    {"_torch"},
     {"core"},
     {"engine", "ops", "storage"},
     {"data", "launch"},
@@ -24,7 +25,9 @@ ORDER = [
     {"tools"},
     {"cli"},
 ]
-ALLOWED = {name: set().union(*ORDER[:i]) for i, names in enumerate(ORDER) for name in names if i}
+ALLOWED = {
+    name: set().union(*ORDER[:i]) for i, names in enumerate(ORDER) for name in sorted(names) if i
+}
 PAGES = sorted((ROOT / "docs").glob("*.md"))
 
 

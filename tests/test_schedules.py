@@ -12,7 +12,7 @@ import torch
 
 import fn_parallel as fp
 from fn_parallel.engine import schedules
-from fn_parallel.ops import weights
+from fn_parallel.ops import products
 
 KINDS = [("1f1b", 1), ("interleaved", 2), ("interleaved", 3), ("zero_bubble", 1)]
 
@@ -76,10 +76,10 @@ def test_every_program_ends_even_if_each_transfer_blocks_both_its_ends(schedule,
 
 def order_of_work(spec, mesh, folder):
     model, params, batch = jobs.prepare(spec, mesh, folder, oracle.rows(4))
-    log, send, product = [], fp.core.transfers.send, weights.write_product
+    log, send, product = [], fp.core.transfers.send, products.write_product
     with (
         mock.patch.object(fp.core.transfers, "send", lambda *a: log.append("s") or send(*a)),
-        mock.patch.object(weights, "write_product", lambda *a: log.append("w") or product(*a)),
+        mock.patch.object(products, "write_product", lambda *a: log.append("w") or product(*a)),
     ):
         fp.value_and_grad(model.loss, 4)(params, batch)
     return "".join(log).replace("w" * 7, "W")  # a layer has seven matrices

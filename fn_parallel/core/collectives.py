@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fn_parallel import _torch
 from fn_parallel.core import fast, transfers
 from fn_parallel.core.mesh import Axes
 
@@ -53,12 +54,12 @@ def only(axes: Axes, shift: int) -> list[int]:
     return [int(i == (axes.index + shift) % axes.size) for i in range(axes.size)]
 
 
-def spread(x_TD: Tensor, axes: Axes, token_axes: Axes) -> Tensor:
+def gather_tokens(x_TD: Tensor, axes: Axes, token_axes: Axes) -> Tensor:
     """The input of a layer whose weights `axes` split: all those ranks need the same tokens."""
     return all_gather(x_TD, axes & token_axes)
 
 
-def collect(y_TD: Tensor, axes: Axes, token_axes: Axes) -> Tensor:
+def scatter_tokens(y_TD: Tensor, axes: Axes, token_axes: Axes) -> Tensor:
     """That layer's output from the ranks' shares of it, for this rank's own tokens."""
     return psum(reduce_scatter(y_TD, axes & token_axes), axes - token_axes)
 
@@ -74,9 +75,9 @@ def start_all_to_all(
     if fast.transformed():
         result = all_to_all(x, axes, send, receive)
         return lambda: result
-    trip = _Trip(axes, send, receive)
-    ticket = _Depart.apply(x, trip)
-    return lambda: _Arrive.apply(ticket, trip)
+    exchange = _Exchange(axes, send, receive)
+    placeholder = _Start.apply(x, exchange)
+    return lambda: _Wait.apply(placeholder, exchange)
 
 
 def pad(x: Tensor, dim: int, size: int) -> Tensor:
@@ -94,7 +95,7 @@ class _LinearMap(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor, run: Map, transpose: Map) -> Tensor:
         # Forward mode has zeros with no memory, which a backend would read.
-        return run(torch.zeros_like(x) if x._is_zerotensor() else x.detach())
+        return run(torch.zeros_like(x) if _torch.is_zero_tensor(x) else x.detach())
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
@@ -157,8 +158,8 @@ def _all_to_all(x: Tensor, axes: Axes, send: Sequence[int], receive: Sequence[in
 
 
 @dataclass
-class _Trip:
-    """The rows in flight. Autograd is shown only a ticket, of the shape of those first sent."""
+class _Exchange:
+    """The rows in flight. Autograd sees only a placeholder of the shape of those first sent."""
 
     axes: Axes
     send: Sequence[int]
@@ -173,24 +174,24 @@ class _Trip:
         return self.in_flight.pop().wait()
 
 
-class _Depart(torch.autograd.Function):
+class _Start(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, trip: _Trip) -> Tensor:
-        ctx.trip = trip
-        return trip.start(x, trip.send, trip.receive)
+    def forward(ctx: Any, x: Tensor, exchange: _Exchange) -> Tensor:
+        ctx.exchange = exchange
+        return exchange.start(x, exchange.send, exchange.receive)
 
     @staticmethod
-    def backward(ctx: Any, ticket: Tensor) -> Any:
-        return ctx.trip.wait(), None
+    def backward(ctx: Any, placeholder: Tensor) -> Any:
+        return ctx.exchange.wait(), None
 
 
-class _Arrive(torch.autograd.Function):
+class _Wait(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ticket: Tensor, trip: _Trip) -> Tensor:
-        ctx.trip = trip
-        return trip.wait()
+    def forward(ctx: Any, placeholder: Tensor, exchange: _Exchange) -> Tensor:
+        ctx.exchange = exchange
+        return exchange.wait()
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
         fast.refuse_second_order()
-        return ctx.trip.start(cotangent, ctx.trip.receive, ctx.trip.send), None
+        return ctx.exchange.start(cotangent, ctx.exchange.receive, ctx.exchange.send), None

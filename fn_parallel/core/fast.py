@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 
+from fn_parallel import _torch
 from fn_parallel.core import recording
 
 # One graph for each kind of block and shape of micro-batch. Past the limit torch runs eagerly.
@@ -16,26 +16,27 @@ MAX_GRAPHS = 64
 
 def transformed() -> bool:
     """Whether a `torch.func` transform is running. Fast paths have a first derivative only."""
-    return torch._C._are_functorch_transforms_active()
+    return _torch.transforms_active()
 
 
 def levels(kind: str) -> set[int]:
     """The depths at which transforms of a kind are running: "Grad", "Jvp" or "Vmap"."""
-    running = _functorch.get_interpreter_stack() or []
+    running = _torch.running_transforms() or []
     return {transform.level() for transform in running if transform.key().name == kind}
 
 
 def tracking(x: Tensor) -> set[int]:
     """The depths of the transforms that record `x` for reverse mode; 0 is plain autograd."""
     found = set()
-    while _functorch.is_functorch_wrapped_tensor(x):
-        found |= {_functorch.maybe_get_level(x)} if x.requires_grad else set()
-        x = _functorch.get_unwrapped(x)
+    while _torch.is_wrapped(x):
+        found |= {_torch.level_of(x)} if x.requires_grad else set()
+        x = _torch.unwrap(x)
     return found | {0} if x.requires_grad else found
 
 
 def on_gpu(x: Tensor) -> bool:
-    return x.is_cuda
+    """In a plan, the meta device stands for a GPU."""
+    return x.is_cuda or x.is_meta
 
 
 def has_kernels(x: Tensor) -> bool:
@@ -64,7 +65,7 @@ def beats_cublas(device: torch.device) -> bool:
 
 @lru_cache(maxsize=32)
 def compiled(fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
-    limit = torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS)
+    limit = _torch.recompile_limit(MAX_GRAPHS)
     return recording.unwatched()(limit(torch.compile(fn, dynamic=dynamic)))
 
 
@@ -74,6 +75,6 @@ def refuse_second_order() -> None:
         raise RuntimeError("create_graph=True is not supported here: use torch.func transforms.")
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     """The type of masters, sums and statistics when computing in `dtype`."""
     return torch.promote_types(dtype, torch.float32)

@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
-from fn_parallel.core import fast
+from fn_parallel.core import fast, nodes
 
 # What snapshots are done with, by size. Pinning takes several times as long as a copy.
 _IDLE: defaultdict[int, list[Tensor]] = defaultdict(list)
@@ -93,9 +92,8 @@ class WithScalars(TorchFunctionMode):
     """Lets a host tensor meet a GPU's scalar, as torch lets a GPU's tensor meet the host's."""
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = pytree.tree_leaves((args, kwargs))
-        if any(isinstance(x, Tensor) and x.is_cpu and x.ndim for x in given):
-            args, kwargs = pytree.tree_map_only(Tensor, _scalar_on_host, (args, kwargs))
+        if any(x.is_cpu and x.ndim for x in nodes.tensors((args, kwargs))):
+            args, kwargs = nodes.map_only(Tensor, _scalar_on_host, (args, kwargs))
         return func(*args, **kwargs or {})
 
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, reduce
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from fn_parallel.core import transfers
+from fn_parallel.core import donated, nodes, transfers
 from fn_parallel.core.collectives import all_gather
 from fn_parallel.core.mesh import Axes, Mesh
 
@@ -139,23 +138,26 @@ class Layout:
         return f"Layout({self.shape}, {where}{f', stages={self.holders}' if self.pipeline else ''})"
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Sharded:
     """A pytree node whose one child is this rank's tensor, `local`, and which knows its `layout`.
 
-    The engine may give a `Source` for the tensor, and gives a weight a `sink` for its gradient
-    (see `core/sums.py`). Neither survives a `tree_map`, and neither changes any value.
+    The engine may give a `Source` in place of the tensor. That does not survive a `tree_map`, and
+    changes no value.
     """
 
-    def __init__(self, local: Tensor | Source, layout: Layout, sink: Tensor | None = None) -> None:
-        self.value, self.layout, self.sink = local, layout, sink
-        self.donated = False
+    value: Tensor | Source
+    layout: Layout
+    born: int = field(default_factory=donated.now)
 
     @property
     def local(self) -> Tensor:
         """This rank's part of the leaf."""
         # torch builds trees with other things for their tensors, such as `vmap`'s dimensions.
         given: Any = self.value
-        return given if isinstance(given, Tensor) or not callable(given) else given()
+        x = given if isinstance(given, Tensor) or not callable(given) else given()
+        donated.check(x, self.born)
+        return x
 
     def axes(self, name: str) -> Axes:
         """The axes that split a named dimension."""
@@ -204,33 +206,6 @@ class Sharded:
         return f"Sharded({self.layout})"
 
 
-@dataclass(eq=False)
-class Borrowed:
-    """The `Source` of a tensor in another leaf's memory. If either is donated, both are gone."""
-
-    tensor: Tensor
-    owner: Sharded
-
-    def __call__(self) -> Tensor:
-        return gone() if self.owner.value is gone else self.tensor
-
-
-def borrow(owner: Sharded, tensor: Tensor, layout: Layout) -> Sharded:
-    """A leaf for a tensor that lies in the owner's memory."""
-    first = owner.value.owner if isinstance(owner.value, Borrowed) else owner
-    return Sharded(Borrowed(tensor, first), layout)
-
-
-def gone() -> NoReturn:
-    """The `Source` of a leaf whose memory has other values now."""
-    raise RuntimeError("this leaf was donated to a step: use what the step returned.")
-
-
-def storage_id(x: Tensor) -> int:
-    """The same for all views of one memory. Unlike an address, it also tells empty ones apart."""
-    return x.untyped_storage()._cdata
-
-
 def as_sharded(leaf: Sharded | Tensor, mesh: Mesh) -> Sharded:
     """A plain tensor is a leaf that every rank holds whole."""
     if isinstance(leaf, Sharded):
@@ -239,16 +214,15 @@ def as_sharded(leaf: Sharded | Tensor, mesh: Mesh) -> Sharded:
     return Sharded(leaf, Layout(dims, (none,) * leaf.ndim, none, 0, 0, leaf.dtype))
 
 
-def mesh_of(leaves: Mapping[str, object]) -> Mesh:
+def mesh_of(leaves: Mapping[Any, object]) -> Mesh:
     """The mesh of some leaves. Plain tensors alone are on a single process."""
     meshes = (x.layout.mesh for x in leaves.values() if isinstance(x, Sharded))
     alone = (Mesh(device=x.device) for x in leaves.values() if isinstance(x, Tensor))
     return next(meshes, None) or next(alone, None) or Mesh()
 
 
-pytree.register_pytree_node(
+nodes.register(
     Sharded,
-    lambda leaf: ([leaf.local], leaf.layout),
-    lambda children, layout: Sharded(next(iter(children)), layout),
-    flatten_with_keys_fn=lambda leaf: ([(pytree.GetAttrKey("local"), leaf.local)], leaf.layout),
+    lambda leaf: ([leaf.local], leaf.layout, ["local"]),
+    lambda layout, children: Sharded(children[0], layout),
 )

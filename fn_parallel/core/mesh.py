@@ -6,7 +6,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import combinations
@@ -17,6 +17,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from fn_parallel import _torch
+from fn_parallel.core import fast
 from fn_parallel.core.errors import Failure, InputError, suggest
 
 Shape = Mapping[str, int | str]
@@ -139,7 +141,7 @@ class Mesh:
             place = (dist.PrefixStore(name, store), axes.index, axes.size)
             if self.device.type == "cuda" and lane != "host":
                 options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-                options._timeout = timeout
+                _torch.set_timeout(options, timeout)
                 options.global_ranks_in_group = [ranks[member] for member in axes.members()]
                 self._groups[lane, axes.names] = dist.ProcessGroupNCCL(*place, options)
             else:
@@ -181,17 +183,30 @@ class Mesh:
             raise RuntimeError(f"{self} is not open: use it inside `with Mesh.open(...)`.")
         return self._groups[lane, axes.names]
 
+    # A plan's mesh has stand-ins for `group`, `exchange` and these three: see `tools/planning`.
+
+    def _compiled(self, fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
+        return fast.compiled(fn, dynamic)
+
+    def _resize(self, x: torch.Tensor, size: int) -> None:
+        """Free a tensor's memory, or give it some again."""
+        x.untyped_storage().resize_(size)
+
+    def _memory_for(self, purpose: str) -> AbstractContextManager[None]:
+        """Say what the tensors that are made within are for."""
+        return nullcontext()
+
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's JSON value, on every rank. It waits for all ranks, but not for a GPU."""
         if self.size == 1:
             return [value]
         group, text = self.group(self.all, "host"), json.dumps(value).encode()
-        with torch._C._DisableFuncTorch():  # a transform's tensors have no memory to send
+        with _torch.without_transforms():  # a transform's tensors have no memory to send
             width = torch.tensor([len(text)])
             group.allreduce(width, dist.ReduceOp.MAX).wait()
             mine = torch.frombuffer(bytearray(text.ljust(int(width))), dtype=torch.uint8)
             texts = mine.new_empty(self.size * len(mine))
-            group._allgather_base(texts, mine).wait()
+            _torch.all_gather_into(group, texts, mine).wait()
             return [json.loads(row.tobytes()) for row in texts.view(self.size, -1).numpy()]
 
     def same(self, values: Mapping[str, Any], advice: str) -> None:
@@ -237,7 +252,7 @@ def fit(shape: Shape, ranks: int) -> dict[str, int]:
 
 def _join(timeout: timedelta) -> tuple[dist.Store, int, int]:
     if dist.is_initialized():
-        return dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
+        return _torch.default_store(), dist.get_rank(), dist.get_world_size()
     if "WORLD_SIZE" in os.environ:
         launch = tuple(map(os.environ.get, ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")))
         if launch not in _STORES:

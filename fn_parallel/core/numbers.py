@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from fn_parallel.core import recording
+from fn_parallel import _torch
+from fn_parallel.core import nodes, recording
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -22,11 +22,11 @@ class Number(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with _torch.without_subclasses():
             if func is Tensor.__getitem__ and isinstance(args[1], Number):
                 return args[0][args[1][None]][0]  # torch would read a scalar index on the host
             result = func(*args, **kwargs or {})
-            tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+            tensors = nodes.tensors((args, kwargs))
             is_scalar = isinstance(result, Tensor) and not result.ndim
         return Number.of(result) if is_scalar and all(map(is_number, tensors)) else result
 

@@ -48,7 +48,11 @@ def initialize(params: Tree, layouts: Tree, key: Tensor) -> Tree:
 
 def empty(layout: Layout) -> Sharded:
     """An uninitialised master weight."""
-    shape, dtype, device = layout.local_shape, fast.wide(layout.dtype), layout.mesh.device
+    shape, dtype, device = (
+        layout.local_shape,
+        fast.accumulation_dtype(layout.dtype),
+        layout.mesh.device,
+    )
     if layout.offload != "none":
         return Sharded(host.pinned(shape, dtype, device), layout)
     return Sharded(torch.empty(shape, dtype=dtype, device=device), layout)

@@ -11,9 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
+from fn_parallel import _torch
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.room import Room
 
@@ -89,7 +88,7 @@ def unwatched() -> Iterator[None]:
     run.watch = None
     try:
         # The compiler would trace into a mode that is on the stack.
-        with _pop_mode_temporarily() if _get_current_function_mode() is watch else nullcontext():
+        with _torch.without_function_mode() if _torch.function_mode() is watch else nullcontext():
             yield
     finally:
         run.watch = watch
@@ -115,7 +114,7 @@ def once(find: Callable[[], T]) -> T:
 
 def derived(name: Hashable, x: Tensor, make: Callable[[], T]) -> T:
     """`make()`, a function of `x` alone. All layers share it, if `x` is part of an argument."""
-    if (run := current()) is None or torch._C._are_functorch_transforms_active():
+    if (run := current()) is None or _torch.transforms_active():
         return make()
     if x.untyped_storage().data_ptr() not in run.inputs:
         return make()
@@ -150,7 +149,7 @@ def check(judge: Callable[..., None], *values: Any) -> None:
     if run := current():
         run.checks.append((judge, tensors))
         return
-    with torch._C._DisableFuncTorch():
+    with _torch.without_transforms():
         arrays = [_unwrapped(x).cpu().numpy() for x in tensors]
     judge(*arrays)
 
@@ -171,13 +170,13 @@ def to_device(x: Tensor, device: torch.device) -> Tensor:
         return x.to(device)
     if not is_constant(x):
         return x.to(device)
-    with unwatched(), torch._C._DisableFuncTorch():
+    with unwatched(), _torch.without_transforms():
         x = _unwrapped(x).contiguous()
         if (run := current()) is None:
             return x.pin_memory().to(device, non_blocking=True)
         key = x.shape, x.dtype, x.view(-1).view(torch.uint8).numpy().tobytes()
     note("a constant", x.shape, hash(key))
-    with unwatched(), torch._C._DisableFuncTorch():
+    with unwatched(), _torch.without_transforms():
         if key not in run.constants:
             run.constants[key] = x.to(device)
         return run.constants[key].clone()
@@ -185,17 +184,17 @@ def to_device(x: Tensor, device: torch.device) -> Tensor:
 
 def is_constant(x: Tensor) -> bool:
     """Whether its values are all there is to `x`: no transform maps or differentiates it."""
-    if current() is None and _functorch.is_functorch_wrapped_tensor(x):
+    if current() is None and _torch.is_wrapped(x):
         return False  # it may have a tangent
-    while not (_functorch.is_batchedtensor(x) or x.requires_grad):
-        if not _functorch.is_functorch_wrapped_tensor(x):
+    while not (_torch.is_batched(x) or x.requires_grad):
+        if not _torch.is_wrapped(x):
             return True
-        x = _functorch.get_unwrapped(x)
+        x = _torch.unwrap(x)
     return False
 
 
 def _unwrapped(x: Tensor) -> Tensor:
     """The tensor within the wrappers of `torch.func`."""
-    while _functorch.is_functorch_wrapped_tensor(x):
-        x = _functorch.get_unwrapped(x)
+    while _torch.is_wrapped(x):
+        x = _torch.unwrap(x)
     return x

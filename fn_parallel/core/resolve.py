@@ -61,7 +61,7 @@ def layouts(
             stored,
             _stored_dim(dims, split, stored),
             spec.zero.stage,
-            fast.wide(dtype) if param.buffer else dtype,
+            fast.accumulation_dtype(dtype) if param.buffer else dtype,
             param.decay,
             trainable=not (param.buffer or param.frozen),
             buffer=param.buffer,

@@ -8,6 +8,7 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
+from fn_parallel import _torch
 from fn_parallel.core import fast, recording
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.mesh import Mesh
@@ -55,7 +56,7 @@ def in_order() -> AbstractContextManager[None]:
 
 def using(mesh: Mesh) -> None:
     """Before each collective. In a backward pass of torch's own, it would give a rank's share."""
-    if torch._C._current_graph_task_id() != -1 and not _PULLING.get():
+    if _torch.in_backward_pass() and not _PULLING.get():
         raise InputError(NOT_OURS)
     for meshes in _OURS.get().values():
         meshes.add(mesh)

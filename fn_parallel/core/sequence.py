@@ -36,7 +36,7 @@ class Sequence:
         missing = -x_BS.shape[1] % (self.axes.size * min(2, self.ring.size))
         return F.pad(x_BS, (0, missing), value=fill) if missing else x_BS
 
-    def own(self, x_BS: Tensor, fill: int) -> Tensor:
+    def local_positions(self, x_BS: Tensor, fill: int) -> Tensor:
         """This rank's columns of whole rows."""
         x_BS = self.pad(x_BS, fill)
         if self.axes.size == 1:

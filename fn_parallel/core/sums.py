@@ -1,21 +1,40 @@
-"""Wide sums of weight gradients, which a backward pass adds into from inside its matmuls.
+"""Float32 sums of weight gradients, which a backward pass adds into from inside its matmuls.
 
 A compiled graph carries tensors and not objects, so a weight names its sum by a *sink*: a host
-scalar that holds the sum's id. An op that adds to the sum returns a token as the sink's gradient,
-which keeps the compiler from dropping it, and returns no gradient for the weight itself.
+scalar whose storage points to the sum. An op that adds to the sum returns a token as the sink's
+gradient, which keeps the compiler from dropping the op, and no gradient for the weight itself.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import torch
 from torch import Tensor
 
 from fn_parallel.core import fast
+from fn_parallel.core.layout import Sharded
+from fn_parallel.core.mesh import Mesh
 
 Write = Callable[..., None]  # as `GradientSum.write` is
-_BY_ID: "WeakValueDictionary[int, GradientSum]" = WeakValueDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class WithSink:
+    """The `Source` of a gathered weight that is being trained."""
+
+    tensor: Tensor
+    sink: Tensor
+
+    def __call__(self) -> Tensor:
+        return self.tensor
+
+
+def sink_of(weight: Sharded) -> Tensor | None:
+    """None where the weight's gradient, if it has one, must come by plain autograd."""
+    source = getattr(weight, "value", None)
+    return source.sink if isinstance(source, WithSink) and not fast.transformed() else None
 
 
 class GradientSum:
@@ -24,34 +43,27 @@ class GradientSum:
     If only one is expected there is no sum to round, and `first` may be the weight's own dtype.
     """
 
-    def __init__(self, shape: tuple[int, ...], first: torch.dtype, device: torch.device) -> None:
-        self.shape, self.first, self.device = shape, first, device
+    def __init__(self, shape: tuple[int, ...], first: torch.dtype, mesh: Mesh) -> None:
+        self.shape, self.first, self.mesh = shape, first, mesh
         self.total: Tensor | None = None
-        # Through NumPy, so that no operation of a step has an argument that differs between steps.
-        self.sink = torch.empty((), dtype=torch.float64, device="cpu")
-        self.sink.numpy()[...] = id(self)
-        self.sink.requires_grad_()
+        self.sink = _pointing(token(), self, is_late=False).requires_grad_()
         self.deferred: list[Callable[[], None]] | None = None  # where `write` puts off its work
-        self.held: list[tuple[Any, ...]] = []  # the writes that came through a `late` sink
-        _BY_ID[id(self)] = self
+        self.late_writes: list[tuple[Any, ...]] = []
 
     @staticmethod
     def of(sink: Tensor) -> "GradientSum":
-        return _BY_ID[abs(int(sink.item()))]
-
-    def target(self) -> tuple[Tensor, bool]:
-        """The buffer, and whether it holds a sum. If not, the caller must overwrite all of it."""
-        if self.total is not None:
-            return self.so_far(), True
-        self.total = torch.empty(self.shape, dtype=self.first, device=self.device)
-        return self.total, False
+        return vars(sink.untyped_storage())["sum"]()
 
     def write(self, product: Callable[..., None], *factors: Tensor) -> None:
         """Call `product(buffer, *factors, add)`: now, or in the weights' half of a split pass."""
 
         def run() -> None:
-            total, started = self.target()
-            product(total, *factors, started)
+            if add := self.total is not None:
+                self.so_far()
+            else:
+                with self.mesh._memory_for("gradients"):
+                    self.total = torch.empty(self.shape, dtype=self.first, device=self.mesh.device)
+            product(self.total, *factors, add)
 
         if self.deferred is None:
             return run()
@@ -61,16 +73,18 @@ class GradientSum:
 
     def so_far(self) -> Tensor:
         """The sum, in float32 or wider, to be added to in place."""
-        wide = fast.wide(self.first)
-        if self.total is None:
-            self.total = torch.zeros(self.shape, dtype=wide, device=self.device)
-        self.total = self.total.to(wide)
+        dtype = fast.accumulation_dtype(self.first)
+        with self.mesh._memory_for("gradients"):
+            if self.total is None:
+                self.total = torch.zeros(self.shape, dtype=dtype, device=self.mesh.device)
+            self.total = self.total.to(dtype)
         return self.total
 
     def add(self, gradient: Tensor, scale: Tensor | None = None) -> None:
         """Add a gradient that the caller gives up, times a scalar."""
         if self.total is None:
-            self.total = gradient.to(fast.wide(self.first)).contiguous()
+            with self.mesh._memory_for("gradients"):
+                self.total = gradient.to(fast.accumulation_dtype(self.first)).contiguous()
             if scale is not None:
                 self.total *= scale
         elif scale is None:
@@ -84,26 +98,28 @@ class GradientSum:
         return total
 
 
-def late(sink: Tensor) -> Tensor:
-    """A sink for the same sum, whose writes wait until the backward pass is back at this call.
+def late(weight: Sharded) -> Sharded:
+    """The weight, with writes to its sum put off until the backward pass is back at this call.
 
     It is for a `writer` outside compiled graphs, which would reuse the memory of its factors.
     """
+    if (sink := sink_of(weight)) is None:
+        return weight
+    total = GradientSum.of(sink)
 
     def write_all(_: Tensor) -> None:
-        total = GradientSum.of(sink)
-        while total.held:
-            total.write(*total.held.pop())
+        while total.late_writes:
+            total.write(*total.late_writes.pop())
 
-    if (marked := -sink).requires_grad:
+    if (marked := _pointing(sink.clone(), total, is_late=True)).requires_grad:
         marked.register_hook(write_all)
-    return marked
+    return Sharded(WithSink(weight.local, marked), weight.layout)
 
 
 def writer(sink: Tensor) -> Write:
-    """The `write` of a sink's sum, put off if the sink is `late`."""
-    total = GradientSum.of(sink)
-    return total.write if sink.item() > 0 else lambda *write: total.held.append(write)
+    """The `write` of a sink's sum, put off if the weight is `late`."""
+    total, is_late = GradientSum.of(sink), vars(sink.untyped_storage())["is_late"]
+    return (lambda *write: total.late_writes.append(write)) if is_late else total.write
 
 
 def overwriting(buffer: Tensor) -> Write:
@@ -114,3 +130,8 @@ def overwriting(buffer: Tensor) -> Write:
 def token() -> Tensor:
     """The gradient of a sink."""
     return torch.zeros((), dtype=torch.float64, device="cpu")
+
+
+def _pointing(sink: Tensor, total: GradientSum, is_late: bool) -> Tensor:
+    vars(sink.untyped_storage()).update(sum=ref(total), is_late=is_late)
+    return sink

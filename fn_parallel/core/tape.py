@@ -7,7 +7,8 @@ from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from fn_parallel.core import nodes
 
 T = TypeVar("T")
 
@@ -56,7 +57,7 @@ def keep(compute: Callable[[], T]) -> T:
         return tape.kept.popleft()
     with _using(Tape()):
         result = compute()
-    tape.kept.append(pytree.tree_map(Tensor.clone, result))  # the caller may overwrite its own
+    tape.kept.append(nodes.map_trees(Tensor.clone, result))  # the caller may overwrite its own
     return result
 
 

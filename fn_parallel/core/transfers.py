@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fn_parallel import _torch
 from fn_parallel.core import recording, reverse, tape
 from fn_parallel.core.mesh import Axes
 
@@ -39,12 +40,14 @@ def all_reduce(x: Tensor, axes: Axes, lane: str, op: Any = dist.ReduceOp.SUM) ->
 
 def all_gather(x: Tensor, axes: Axes, lane: str) -> Transfer:
     out = x.new_empty(axes.size * len(x), *x.shape[1:])
-    return _start(axes, lane, out, lambda group: group._allgather_base(out, x.contiguous()))
+    return _start(axes, lane, out, lambda group: _torch.all_gather_into(group, out, x.contiguous()))
 
 
 def reduce_scatter(x: Tensor, axes: Axes, lane: str) -> Transfer:
     out = x.new_empty(len(x) // axes.size, *x.shape[1:])
-    return _start(axes, lane, out, lambda group: group._reduce_scatter_base(out, x.contiguous()))
+    return _start(
+        axes, lane, out, lambda group: _torch.reduce_scatter_into(group, out, x.contiguous())
+    )
 
 
 def all_to_all(x: Tensor, axes: Axes, send: Sequence[int], receive: Sequence[int]) -> Transfer:

@@ -1,21 +1,19 @@
-"""Pytrees with dotted leaf paths. They are torch's own, so `torch.func` takes them as they are."""
+"""Pytrees with dotted leaf paths."""
 
 import dataclasses
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
-import torch
-from torch import Tensor
-from torch.utils import _pytree as pytree
+import optree
 
-from fn_parallel.core import fast, host
+from fn_parallel.core import host, nodes
 from fn_parallel.core.errors import InputError, suggest
-from fn_parallel.core.layout import Dim, Sharded, borrow, storage_id
+from fn_parallel.core.layout import Dim, Sharded
 
-Tree = Any
+Tree: TypeAlias = Any
 T = TypeVar("T")
 
 
@@ -25,65 +23,59 @@ def node(cls: type[T]) -> type[T]:
     frozen: Any = dataclasses.dataclass(frozen=True)(cls)
     fields = [field.name for field in dataclasses.fields(frozen)]
 
-    def flatten(tree: Any) -> tuple[list[Any], tuple[str, ...]]:
+    def take_apart(tree: Any) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
         names = tuple(name for name in fields if getattr(tree, name) is not None)
-        return [getattr(tree, name) for name in names], names
+        return [getattr(tree, name) for name in names], names, names
 
-    def with_keys(tree: Any) -> tuple[list[Any], tuple[str, ...]]:
-        children, names = flatten(tree)
-        return list(zip(map(pytree.GetAttrKey, names), children, strict=True)), names
-
-    def unflatten(children: Iterable[Any], names: tuple[str, ...]) -> Any:
+    def put_together(names: tuple[str, ...], children: Sequence[Any]) -> Any:
         return frozen(**dict.fromkeys(fields) | dict(zip(names, children, strict=True)))
 
-    pytree.register_pytree_node(frozen, flatten, unflatten, flatten_with_keys_fn=with_keys)
+    nodes.register(frozen, take_apart, put_together)
     return frozen
+
+
+@node
+class Biased:
+    """A leaf that has this node's own path, and its bias, whose path has "_bias" added."""
+
+    weight: Any
+    bias: Any
 
 
 def tree_map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     """Apply `fn` to the tensors of some trees. `Sharded` leaves keep the first tree's layouts."""
-    found = pytree.tree_leaves(tree, is_leaf=_is_leaf)
     # So that a function which closes over a norm or a loss works on offloaded leaves too.
-    offloaded = any(_is_leaf(x) and x.layout.device != x.layout.mesh.device for x in found)
+    offloaded = any(x.layout.device != x.layout.mesh.device for x in sharded_leaves(tree))
     with host.WithScalars() if offloaded else nullcontext():
-        mapped = pytree.tree_map(fn, tree, *rest)
-    if not any(map(_is_leaf, found)) or fast.transformed() or torch.compiler.is_compiling():
-        return mapped
-    # Where `fn` gave back its argument or a view of it, a donation must reach both trees.
-    given = pytree.tree_leaves((tree, rest), is_leaf=_is_leaf)
-    owners = {_storage(x): x for x in given if _is_leaf(x)}
-
-    def linked(x: Any) -> Any:
-        shared = _is_leaf(x) and (storage := _storage(x)) and owners.get(storage)
-        return borrow(shared, x.local, x.layout) if shared else x
-
-    return map_leaves(linked, mapped)
-
-
-def _storage(leaf: Sharded) -> int | None:
-    """None for a sparse tensor, and for what torch puts in a leaf's place, as `vmap` does."""
-    is_dense = isinstance(x := leaf.local, Tensor) and x.layout == torch.strided
-    return storage_id(x) if is_dense else None
+        return nodes.map_trees(fn, tree, *rest)
 
 
 def leaves(tree: Tree) -> dict[str, Any]:
     """Each leaf by its path, such as "layers.0.attn.q". A `Sharded` counts as a leaf."""
-    found = pytree.tree_leaves_with_path(tree, is_leaf=_is_leaf)
-    named = {".".join(map(_name, keys)): leaf for keys, leaf in found}
+    found, structure = flatten(tree)
+    named = dict(zip(map(_path, structure.accessors()), found, strict=True))
     if len(named) < len(found):
         raise InputError("two leaves of the tree have the same dotted path; rename one.")
     return named
 
 
-def map_leaves(fn: Callable[[Any], Any], tree: Tree) -> Tree:
+def flatten(tree: Tree) -> tuple[list[Any], optree.PyTreeSpec]:
+    """The leaves, of which a `Sharded` is one, and the structure that can `unflatten` others."""
+    return nodes.flatten(tree, _is_sharded)
+
+
+def sharded_leaves(tree: Tree) -> list[Sharded]:
+    return list(filter(_is_sharded, flatten(tree)[0]))
+
+
+def map_leaves(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     """Like `tree_map`, but `fn` gets each `Sharded` whole."""
-    return pytree.tree_map(fn, tree, is_leaf=_is_leaf)
+    return nodes.map_trees(fn, tree, *rest, stop=_is_sharded)
 
 
 def with_leaves(tree: Tree, new: Mapping[str, Any]) -> Tree:
     """The tree with the leaves at some paths replaced."""
-    values = iter([new.get(path, leaf) for path, leaf in leaves(tree).items()])
-    return map_leaves(lambda _: next(values), tree)
+    return flatten(tree)[1].unflatten([new.get(path, x) for path, x in leaves(tree).items()])
 
 
 def match(pattern: str, paths: Collection[str], where: str) -> set[str]:
@@ -128,9 +120,17 @@ def is_table(dims: tuple[Dim, ...]) -> bool:
     return any(dim.name in ("vocab", "tokens") for dim in dims)
 
 
-def _is_leaf(x: Any) -> bool:
+def _is_sharded(x: Any) -> bool:
     return isinstance(x, Sharded)
 
 
-def _name(key: Any) -> str:
-    return str(getattr(key, "name", getattr(key, "key", getattr(key, "idx", key))))
+def _path(steps: optree.PyTreeAccessor) -> str:
+    names: list[str] = []
+    for step in steps:
+        if step.type is Biased and names:
+            names[-1] += "_bias" * (step.entry == "bias")
+        else:
+            names.append(
+                str(step.field if isinstance(step, optree.NamedTupleEntry) else step.entry)
+            )
+    return ".".join(names)

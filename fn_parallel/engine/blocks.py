@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from fn_parallel.core import fast, numbers, tape, transfers
+from fn_parallel.core import fast, nodes, numbers, tape, transfers
 from fn_parallel.core.errors import InputError
-from fn_parallel.core.layout import Layout, Pipeline, Sharded
+from fn_parallel.core.layout import Layout, Pipeline, Sharded, mesh_of
 from fn_parallel.core.reverse import check_weight
-from fn_parallel.core.trees import Tree, map_leaves
+from fn_parallel.core.sums import WithSink
+from fn_parallel.core.trees import Tree, map_leaves, sharded_leaves
 from fn_parallel.engine.transforms import NO_PIPELINE
-from fn_parallel.engine.workspace import Pass, Slot, Unit, without_views
+from fn_parallel.engine.workspace import LazyWeight, Pass, WeightGroup, without_views
 
 Block = Callable[..., tuple[Tensor, Any]]
 
@@ -46,10 +46,10 @@ def scan(
     def start() -> Tensor:
         return x() if callable(x) else x
 
-    first = _sharded(layers[0]) if layers else []
+    first = sharded_leaves(layers[0]) if layers else []
     if not first or (pipeline := first[0].layout.pipeline) is None:
         return _run(block, layers, start(), args)
-    leaves = [_sharded(layer) for layer in layers]
+    leaves = [sharded_leaves(layer) for layer in layers]
     stats: list[Any] = [None] * len(layers)
 
     def run(chunk: int, x: Tensor | None) -> Tensor:
@@ -59,17 +59,17 @@ def scan(
             stats[i] = value
         return x
 
-    if not isinstance(slot := leaves[0][0].value, Slot):
+    if not isinstance(source := leaves[0][0].value, LazyWeight):
         if fast.transformed() or (torch.is_grad_enabled() and leaves[0][0].local.requires_grad):
             raise InputError(NO_PIPELINE)
         return _relay(run, pipeline), stats
-    own = slot.workspace.current
-    if own.scans:
+    current = source.workspace.current
+    if current.scans:
         raise InputError("under a pipeline, a loss can call `scan` only once.")
-    own.scans, y = 1, run(own.chunk, own.input)
-    if own.chunk + 1 == pipeline.chunks:
+    current.scans, y = 1, run(current.chunk, current.input)
+    if current.chunk + 1 == pipeline.chunks:
         return y, stats
-    own.output = y
+    current.output = y
     return None, stats
 
 
@@ -88,7 +88,8 @@ def _relay(run: Callable[[int, Tensor | None], Tensor], pipeline: Pipeline) -> T
 
 def _run(block: Block, layers: Sequence[Tree], x: Tensor, args: Any) -> tuple[Tensor, list[Any]]:
     if fast.applies(x):
-        block, args = fast.compiled(block, dynamic=False), pytree.tree_map(numbers.plain, args)
+        mesh = mesh_of(dict(enumerate(sharded_leaves(layers[:1]))))
+        block, args = mesh._compiled(block, dynamic=False), nodes.map_trees(numbers.plain, args)
     all_stats = []
     for layer, after in zip(layers, [*layers[1:], None], strict=False):
         x, stats = run_block(partial(_apply, block, x, args), layer, after)
@@ -107,33 +108,33 @@ def run_block(
 
     With `recompute`, it is recomputed in full if the spec has no `remat`.
     """
-    leaves, weights = _sharded(layer), _gather(layer, pin=fast.transformed())
-    for unit in _units(_sharded(after)):
-        unit.fetch()
+    leaves, weights = sharded_leaves(layer), _gather(layer, pin=fast.transformed())
+    for group in _groups(sharded_leaves(after)):
+        group.fetch()
     result = _call(partial(block, weights), leaves[0].layout if leaves else None, recompute)
-    if leaves and isinstance(slot := leaves[0].value, Slot) and not fast.transformed():
-        result = without_views(result, _units(leaves))
-        outputs = [y for y in pytree.tree_leaves(result) if isinstance(y, Tensor)]
-        slot.workspace.ran_block(_units(leaves), outputs, keep=after is None)
+    if leaves and isinstance(source := leaves[0].value, LazyWeight) and not fast.transformed():
+        result = without_views(result, _groups(leaves))
+        outputs = nodes.tensors(result)
+        source.workspace.ran_block(_groups(leaves), outputs, keep=after is None)
     return result
 
 
 @contextmanager
 def aside(tree: Tree) -> Iterator[None]:
     """For a use of some weights that has no backward pass, and must not keep them gathered."""
-    slot = next((x.value for x in _sharded(tree) if isinstance(x.value, Slot)), None)
-    if slot is None:
+    source = next((x.value for x in sharded_leaves(tree) if isinstance(x.value, LazyWeight)), None)
+    if source is None:
         yield
         return
-    workspace, real = slot.workspace, slot.workspace.current
-    workspace.current = own = Pass(real.chunk, [])
+    workspace, real = source.workspace, source.workspace.current
+    workspace.current = current = Pass(real.chunk, [])
     try:
         yield
     finally:
         workspace.current = real
-        for unit in own.first_read:
-            unit.pins.discard(own)
-            unit.release()
+        for group in current.first_read:
+            group.pins.discard(current)
+            group.release()
 
 
 def _call(block: Callable[[], Any], layout: Layout | None, recompute: bool) -> Any:
@@ -150,21 +151,16 @@ def _call(block: Callable[[], Any], layout: Layout | None, recompute: bool) -> A
         return checkpoint(lambda _: block(), device, use_reentrant=False, context_fn=contexts)
 
 
-def _units(leaves: list[Sharded]) -> list[Unit]:
-    slots = [leaf.value for leaf in leaves if isinstance(leaf.value, Slot)]
-    return list(dict.fromkeys(slot.unit for slot in slots if slot.unit))
-
-
-def _sharded(tree: Tree) -> list[Sharded]:
-    found = pytree.tree_leaves(tree, is_leaf=lambda leaf: isinstance(leaf, Sharded))
-    return [leaf for leaf in found if isinstance(leaf, Sharded)]
+def _groups(leaves: list[Sharded]) -> list[WeightGroup]:
+    sources = [leaf.value for leaf in leaves if isinstance(leaf.value, LazyWeight)]
+    return list(dict.fromkeys(source.group for source in sources if source.group))
 
 
 def _gather(tree: Tree, pin: bool) -> Tree:
     def weight(leaf: Any) -> Any:
-        if not isinstance(leaf, Sharded) or leaf.sink is not None:
+        if not isinstance(leaf, Sharded) or isinstance(leaf.value, WithSink):
             return leaf
-        if isinstance(leaf.value, Slot):
+        if isinstance(leaf.value, LazyWeight):
             return leaf.value.weight(pin)
         if not leaf.layout.held:
             return leaf

@@ -10,7 +10,7 @@ from torch import Tensor
 from fn_parallel.core import fast, host, transfers
 from fn_parallel.core.collectives import pad
 from fn_parallel.core.layout import Layout, Sharded
-from fn_parallel.core.sums import GradientSum
+from fn_parallel.core.sums import GradientSum, WithSink
 from fn_parallel.engine.fusion import working_copy
 
 ALONE = 2**24  # elements from which a slice fills the link by itself, and is not copied to share
@@ -41,13 +41,14 @@ class Bucket:
         self.masters = masters
         self.layouts = [leaf.layout for leaf in masters.values()]
         self.kind = self.layouts[0]  # what they all have in common
+        self.mesh = self.kind.mesh
         self.streamed = self.kind.offload == "all"
         self.transient = self.streamed or (self.kind.zero == 3 and self.kind.stored.size > 1)
         self.weights: dict[str, Sharded] = {}
         terms = micro_batches * self.kind.replicas.size * len(self.kind.chunks)
-        first = self.kind.dtype if terms == 1 else fast.wide(self.kind.dtype)
+        first = self.kind.dtype if terms == 1 else fast.accumulation_dtype(self.kind.dtype)
         self.sums = {
-            path: GradientSum(leaf.layout.gathered.local_shape, first, leaf.layout.mesh.device)
+            path: GradientSum(leaf.layout.gathered.local_shape, first, self.mesh)
             for path, leaf in masters.items()
             if self.kind.trainable
         }
@@ -62,7 +63,7 @@ class Bucket:
         if not self.streamed:
             self.arriving = self._start_gather()
             return
-        with host.beside(self.kind.mesh.device, "weights") as wait:
+        with host.beside(self.mesh.device, "weights") as wait:
             slices = self._start_gather()()
 
         def arrive() -> list[Tensor]:
@@ -72,26 +73,31 @@ class Bucket:
         self.arriving = arrive
 
     def _start_gather(self) -> Callable[[], list[Tensor]]:
-        parts = [working_copy(leaf) for leaf in self.masters.values()]
+        with self.mesh._memory_for("weights"):
+            parts = [working_copy(leaf) for leaf in self.masters.values()]
         if self.kind.stored.size == 1:
             return lambda: parts
         pairs = zip(parts, self.layouts, strict=True)
-        flat = _join([pad(x, at.stored_dim, _share(at)).reshape(1, -1) for x, at in pairs])
-        transfer = transfers.all_gather(flat, self.kind.stored, "state")
+        with self.mesh._memory_for("buffers"):
+            flat = _join([pad(x, at.stored_dim, _share(at)).reshape(1, -1) for x, at in pairs])
+            transfer = transfers.all_gather(flat, self.kind.stored, "state")
         return lambda: list(map(_from_parts, self._unpack(transfer.wait()), self.layouts))
 
     def wait(self) -> None:
         """Have the weights here."""
-        if self.present:
-            return
-        self.fetch()
+        if not self.present:
+            self.fetch()
+            with self.mesh._memory_for("weights"):
+                self._receive()
+
+    def _receive(self) -> None:
         slices = (self.arriving or self._start_gather())()
         self.present, self.arriving = True, None
         for path, x in zip(self.masters, slices, strict=True):
             if path in self.weights:
                 # The backward pass has saved views of this storage: refill it, unseen by autograd.
                 weight = self.weights[path].local
-                weight.untyped_storage().resize_(weight.nbytes)
+                self.mesh._resize(weight, weight.nbytes)
                 weight.data.copy_(x)
             else:
                 self.weights[path] = self._weight(path, x)
@@ -102,13 +108,13 @@ class Bucket:
         if path not in self.sums:
             return Sharded(weight, layout)
         weight.requires_grad_().register_post_accumulate_grad_hook(partial(_move, self.sums[path]))
-        return Sharded(weight, layout, self.sums[path].sink)
+        return Sharded(WithSink(weight, self.sums[path].sink), layout)
 
     def release(self) -> None:
         """Under ZeRO-3 or a full offload, free the weights until the next `wait`."""
         if self.transient and self.present:
             for weight in self.weights.values():
-                weight.local.untyped_storage().resize_(0)
+                self.mesh._resize(weight.local, 0)
             self.present = False
 
     def reduce(self, last: bool) -> Iterator[None]:

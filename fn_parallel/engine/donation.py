@@ -6,10 +6,11 @@ from functools import wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from fn_parallel.core import fast, recording
-from fn_parallel.core.layout import Borrowed, Sharded, gone, storage_id
+from fn_parallel import _torch
+from fn_parallel.core import donated, fast, recording
+from fn_parallel.core.layout import Sharded
+from fn_parallel.core.trees import flatten, map_leaves, sharded_leaves
 from fn_parallel.engine.fusion import Pending, compute, peek, pending, trace
 
 Step = TypeVar("Step", bound=Callable[..., Any])
@@ -39,22 +40,29 @@ class Donation(NamedTuple):
     leaves: set[Sharded]
 
     def finish(self) -> Any:
-        _finish(_leaves(self.result), self.leaves)
-        return self.result
+        """The step's result, with the leaves that it overwrote given up."""
+        put_off = set(filter(pending, sharded_leaves(self.result)))
+        for leaf in self.overwrite():
+            donated.overwritten(peek(leaf))
+
+        def renewed(x: Any) -> Any:
+            """A leaf that is younger than the overwriting, and so can be read."""
+            return Sharded(x.value, x.layout) if isinstance(x, Sharded) and x in put_off else x
+
+        return map_leaves(renewed, self.result) if put_off else self.result
+
+    def overwrite(self) -> set[Sharded]:
+        """Compute the results that were put off, and return the leaves whose memory they took."""
+        return _compute_over(_leaves(self.result), self.leaves)
 
 
 def begin(step: Callable[..., Any], argnum: int | None, args: Any, kwargs: Any) -> Donation:
     """Run the step. A leaf is donated if no other argument shares its memory."""
     owners = Counter(map(_memory, _leaves((args, kwargs))))
-    given = [] if argnum is None else _leaves(args[argnum])
-    donated = {x for x in given if isinstance(x, Sharded) and owners[_memory(x)] == 1}
-    for leaf in donated:
-        leaf.donated = True
-    try:
-        return Donation(step(*args, **kwargs), donated)
-    finally:
-        for leaf in donated:
-            leaf.donated = False
+    given = [] if argnum is None else sharded_leaves(args[argnum])
+    leaves = {x for x in given if owners[_memory(x)] == 1}
+    with donated.offering([peek(leaf) for leaf in leaves]):
+        return Donation(step(*args, **kwargs), leaves)
 
 
 def check_position(argnum: int | None, args: Sequence[Any]) -> None:
@@ -62,18 +70,7 @@ def check_position(argnum: int | None, args: Sequence[Any]) -> None:
         raise TypeError(f"the donated argument must be passed by position, as number {argnum}.")
 
 
-def give_up(leaf: Sharded) -> None:
-    """Make reading a leaf an error, since its memory has other values now."""
-    if isinstance(leaf.value, Borrowed):
-        leaf.value.owner.value = gone
-    leaf.value = gone
-
-
-def is_gone(leaf: Sharded) -> bool:
-    return leaf.value is gone
-
-
-def _finish(outputs: list[Any], donated: set[Sharded]) -> None:
+def _compute_over(outputs: list[Any], offered: set[Sharded]) -> set[Sharded]:
     returned = {_memory(leaf) for leaf in outputs if not pending(leaf)}
     # Results that read the same leaf are computed together, before it is overwritten.
     groups: dict[frozenset[Sharded], list[Pending]] = {}
@@ -86,18 +83,18 @@ def _finish(outputs: list[Any], donated: set[Sharded]) -> None:
         readers |= dict.fromkeys(reads, reads)
     # A view of a donated leaf is another leaf, and must see the old values too.
     uses = Counter(map(_memory, readers))
+    overwritten: set[Sharded] = set()
     # Largest first: the compiler tunes its kernel for the first size that it meets.
     for reads in sorted(groups, key=lambda reads: -next(iter(reads)).local.numel()):
-        spare = {x for x in reads & donated if _memory(x) not in returned and uses[_memory(x)] == 1}
+        spare = {x for x in reads & offered if _memory(x) not in returned and uses[_memory(x)] == 1}
         compute(groups[reads], spare)
-        for leaf in spare:
-            give_up(leaf)
+        overwritten |= spare
+    return overwritten
 
 
 def _leaves(tree: Any) -> list[Any]:
-    found = pytree.tree_leaves(tree, is_leaf=lambda leaf: isinstance(leaf, Sharded))
-    return [leaf for leaf in found if isinstance(leaf, Sharded | Tensor)]
+    return [leaf for leaf in flatten(tree)[0] if isinstance(leaf, Sharded | Tensor)]
 
 
 def _memory(leaf: Sharded | Tensor) -> int:
-    return storage_id(peek(leaf) if isinstance(leaf, Sharded) else leaf)
+    return _torch.storage_id(peek(leaf) if isinstance(leaf, Sharded) else leaf)

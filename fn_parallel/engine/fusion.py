@@ -15,12 +15,13 @@ from weakref import ref
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from fn_parallel.core import fast, numbers, recording
+from fn_parallel import _torch
+from fn_parallel.core import donated, fast, numbers, recording
 from fn_parallel.core.layout import Sharded
+from fn_parallel.core.mesh import Mesh
 from fn_parallel.core.numbers import Number
-from fn_parallel.core.trees import Tree
+from fn_parallel.core.trees import Tree, map_leaves
 from fn_parallel.engine.offload import in_pieces
 
 Rule = Callable[..., tuple[Tensor, ...]]
@@ -82,7 +83,9 @@ def elementwise(rule: Rule, leaves: Sequence[Any], *scalars: Scalar, results: in
             values = [x.cpu() if isinstance(x, Tensor) else x for x in values]
         return [Sharded(x, layout) for x in rule(*values)]
     ready = [x for x in leaves if not pending(x)]
-    call = Call(rule, operands, [(x, x.local._version) for x in ready], [None, *leaves[1:results]])
+    call = Call(
+        rule, operands, [(x, _torch.version(x.local)) for x in ready], [None, *leaves[1:results]]
+    )
     sources = [Pending(call, index) for index in range(results)]
     call.results = [ref(source) for source in sources]
     return [Sharded(source, layout) for source in sources]
@@ -94,8 +97,15 @@ def scaled(leaf: Any, factor: Scalar) -> Any:
 
 
 def added(weight: Any, update: Any) -> Any:
-    """`weight + update`, in the pass that makes the update."""
-    return _replacing(weight, elementwise(_add, [weight, update])[0])
+    """`weight + update`, in the pass that makes the update: now, or as a donating step returns."""
+    new = _replacing(weight, elementwise(_add, [weight, update])[0])
+    if not pending(new):
+        return new
+    if pending(weight) or not donated.is_offered(peek(weight)):
+        return Sharded(new.local, new.layout)
+    if weight.layout.offload == "optimizer":
+        new.value.working_dtype = weight.layout.dtype
+    return new
 
 
 def chosen(condition: Any, new: Tree, old: Tree) -> Tree:
@@ -113,7 +123,7 @@ def chosen(condition: Any, new: Tree, old: Tree) -> Tree:
     if not isinstance(condition, Tensor):
         return new if condition else old
     with recording.unwatched():
-        return pytree.tree_map(choose, new, old, is_leaf=lambda x: isinstance(x, Sharded))
+        return map_leaves(choose, new, old)
 
 
 def zeros_unless(condition: Any, tree: Tree) -> Tree:
@@ -127,11 +137,11 @@ def zeros_unless(condition: Any, tree: Tree) -> Tree:
         if condition:
             return leaf
         layout = leaf.layout
-        zero = torch.zeros((), dtype=fast.wide(layout.dtype), device=layout.device)
+        zero = torch.zeros((), dtype=fast.accumulation_dtype(layout.dtype), device=layout.device)
         return Sharded(zero.expand(layout.local_shape), layout)
 
     with recording.unwatched():
-        return pytree.tree_map(choose, tree, is_leaf=lambda x: isinstance(x, Sharded))
+        return map_leaves(choose, tree)
 
 
 def _replacing(old: Any, new: Any) -> Any:
@@ -165,6 +175,7 @@ def peek(leaf: Sharded) -> Tensor:
     """`leaf.local`, for code that neither writes to it nor hands it out: a working copy stays."""
     source = leaf.value
     if isinstance(source, Pending) and isinstance(source.state, Tensor):
+        donated.check(source.state, leaf.born)
         return source.state
     return leaf.local
 
@@ -172,7 +183,8 @@ def peek(leaf: Sharded) -> Tensor:
 def working_copy(master: Sharded) -> Tensor:
     """A master in the type to compute in: the optimizer's copy, if it left one that is current."""
     copy = master.value.working if isinstance(master.value, Pending) else None
-    x = (master.local if copy is None else copy).detach()
+    x = peek(master)  # which also refuses a master that was donated
+    x = (x if copy is None else copy).detach()
     if master.layout.offload != "none":
         x = x.to(master.layout.mesh.device, non_blocking=True)
     return x.to(master.layout.dtype)
@@ -198,7 +210,7 @@ def _visit(call: Call | Tensor | None, ordered: dict[Call, None]) -> None:
 def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None:
     """Compute results of one shape in one pass, over the `spare` inputs that they replace."""
     calls, leaves = trace(sources)
-    if any(x.local._version != version for call in calls for x, version in call.versions):
+    if any(_torch.version(x.local) != version for call in calls for x, version in call.versions):
         raise RuntimeError("a leaf was changed in place before an update made from it was read.")
     scalars = [x for call in calls for x in call.operands if not isinstance(x, Sharded)]
     tensors = list({id(x): x for x in scalars if not numbers.is_number(x)}.values())
@@ -210,7 +222,7 @@ def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None
     if layout.offload == "none" and _on_host(calls, wanted, spare):
         return
     first = values[0]
-    dtype = fast.wide(first.dtype)
+    dtype = fast.accumulation_dtype(first.dtype)
     free = {x: i for i, x in enumerate(leaves) if x in spare and values[i].dtype == dtype}
     homes: dict[Pending, int] = {}
     for source in wanted if _alike(values) else ():
@@ -223,7 +235,7 @@ def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None
     copied = [x for x in wanted if x.working_dtype not in (None, dtype)]
     outputs = [(registers[x], None) for x in wanted]
     casts = [(registers[x], x.working_dtype) for x in copied]
-    run = partial(_pass, program, (*outputs, *casts), tensors, given)
+    run = partial(_pass, layout.mesh, program, (*outputs, *casts), tensors, given)
     with torch.no_grad():
         if layout.offload != "none":
             device, new = layout.mesh.device, [None] * (len(wanted) - len(reused))
@@ -242,6 +254,7 @@ def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None
 
 
 def _pass(
+    mesh: Mesh,
     program: Program,
     outputs: Outputs,
     scalars: list[Tensor],
@@ -251,20 +264,20 @@ def _pass(
 ) -> list[Tensor]:
     """`_run`, as one kernel where the tensors suit it."""
     first, size = values[0], values[0].numel()
-    vector = partial(_vector, given, fast.wide(first.dtype), first.device)
+    vector = partial(_vector, given, fast.accumulation_dtype(first.dtype), first.device)
     if not (fast.on_gpu(first) and _alike(values) and size % LANES == 0 and size > LANES):
         each = [vector()[i] if isinstance(x, Number) else x for i, x in enumerate(given)]
         return _run(program, outputs, [*values, *scalars], each, reused)
     rows = [x.view(-1, LANES).detach() for x in values]
     for x in rows:
-        torch._dynamo.maybe_mark_dynamic(x, 0)
-    fresh = fast.compiled(_run, None)(program, outputs, [*rows, *scalars], vector(), reused)
+        _torch.prefer_dynamic(x, 0)
+    fresh = mesh._compiled(_run, None)(program, outputs, [*rows, *scalars], vector(), reused)
     return [x.view(first.shape) for x in fresh]
 
 
 def _alike(values: Sequence[Tensor]) -> bool:
-    dtype = fast.wide(values[0].dtype)
-    return all(x.is_contiguous() and fast.wide(x.dtype) == dtype for x in values)
+    dtype = fast.accumulation_dtype(values[0].dtype)
+    return all(x.is_contiguous() and fast.accumulation_dtype(x.dtype) == dtype for x in values)
 
 
 def _on_host(calls: list[Call], wanted: list[Pending], spare: Collection[Sharded]) -> bool:
@@ -281,7 +294,7 @@ def _on_host(calls: list[Call], wanted: list[Pending], spare: Collection[Sharded
     results = [weak() for weak in (*call.results[1:], *last.results)]
     if results != wanted or last.operands[0] is not own[-1]:
         return False
-    dtype = fast.wide(own[-1].local.dtype)
+    dtype = fast.accumulation_dtype(own[-1].local.dtype)
     if any(fast.on_gpu(x.local) or x.local.dtype != dtype for x in own):
         return False
     tensors = [(x.local if x in spare else x.local.clone()).contiguous() for x in own]

@@ -6,17 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils import _pytree as pytree
 
-from fn_parallel.core import fast, numbers, recording
+from fn_parallel import _torch
+from fn_parallel.core import fast, nodes, numbers, recording
 from fn_parallel.core.batch import Batch
 from fn_parallel.core.collectives import psum
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Pipeline, Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Axes, Mesh
 from fn_parallel.core.reverse import check_derivatives, following_the_rule, in_order, pulling
-from fn_parallel.core.trees import Tree, leaves, tree_map
+from fn_parallel.core.trees import Tree, flatten, leaves, tree_map
 from fn_parallel.engine.blocks import gather
 from fn_parallel.engine.fusion import peek, scaled, widened
 from fn_parallel.engine.micro_batches import MicroBatches
@@ -61,7 +60,7 @@ def value_and_grad(
         if any(leaf.layout.mesh is not rows.mesh for leaf in masters.values()):
             raise InputError("the parameters and the batch must all be on the same mesh.")
 
-        _, structure = pytree.tree_flatten(params, lambda leaf: isinstance(leaf, Sharded))
+        _, structure = flatten(params)
 
         def like_params(named: Masters) -> Tree:
             return structure.unflatten(
@@ -77,7 +76,7 @@ def value_and_grad(
         seed = scalar(1 if loss_scale is None else loss_scale)
         seed = seed if loss_scale is None or targets is None else seed / scalar(targets)
         parts = MicroBatches(batch, micro_batches)
-        with in_order(), pulling(False):
+        with in_order(), pulling(False), rows.mesh._memory_for("activations"):
             if differentiate is _in_place and _by_row(loss, params, parts.at(0), *args):
                 parts = MicroBatches(batch, -(-len(batch) // rows.size))
             results, sums = differentiate(forward, masters, parts, seed)
@@ -126,7 +125,7 @@ def _by_row(loss: Callable[..., Result], *args: Any) -> bool:
 
 
 def _differentiated() -> bool:
-    return fast.transformed() or forward_ad._current_level >= 0
+    return fast.transformed() or _torch.in_dual_level()
 
 
 def _by_vjp(
@@ -164,7 +163,7 @@ def _in_place(
 
         def objective(index: int, last: bool) -> Tensor:
             result = forward(workspace.leaves(), parts[index])
-            kept = without_views(tree_map(Tensor.detach, result), workspace.units)
+            kept = without_views(tree_map(Tensor.detach, result), workspace.groups)
             found.append(_of_chunk(kept, last))
             return result[0]
 
@@ -221,14 +220,16 @@ def _totals(results: list[Result], apart: Axes) -> tuple[Tensor, Tensor, Tree]:
 
     def add(*values: Tensor) -> Tensor:
         terms = [recording.to_device(x, mesh.device) for x in values]
-        dtype = fast.wide(terms[0].dtype) if terms[0].is_floating_point() else torch.int64
+        dtype = (
+            fast.accumulation_dtype(terms[0].dtype) if terms[0].is_floating_point() else torch.int64
+        )
         return torch.stack(terms).sum(0, dtype=dtype)
 
     total, count, aux = tree_map(add, *results)
     check_derivatives(total, mesh)
     if mesh.size == 1:
         return total, count.double(), aux
-    stats = pytree.tree_leaves(aux)
+    stats = nodes.tensors(aux)
     if (mesh.all - apart).index:  # another rank has the same statistics, and reports them
         stats = [x * 0 for x in stats]  # not zeros_like: every rank must join the transpose
     local = [total, count.double(), *stats]

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from fn_parallel.core import recording
+from fn_parallel.core import nodes, recording
 from fn_parallel.core.batch import Batch
 from fn_parallel.core.numbers import Number, plain
 from fn_parallel.core.trees import tree_map
@@ -18,7 +17,7 @@ class MicroBatches:
 
     def __init__(self, batch: Any, parts: int) -> None:
         self.batch, self.count, self.size = batch, 1, None
-        self.arrays = pytree.tree_leaves(dict(batch.arrays) if isinstance(batch, Batch) else batch)
+        self.arrays = nodes.flatten(dict(batch.arrays) if isinstance(batch, Batch) else batch)[0]
         if parts > 1:
             rows = len(self.arrays[0])
             self.size = max(1, -(-rows // parts))

@@ -56,8 +56,8 @@ def global_norm(tree: Tree, order: float = 2.0) -> Tensor:
 def _norm(x: Tensor, order: float) -> Tensor:
     x = x if x.numel() else x.sum()  # a zero stands in for an empty part, which has no maximum
     if not x.is_cpu:
-        return torch.linalg.vector_norm(x, order, dtype=fast.wide(x.dtype))
+        return torch.linalg.vector_norm(x, order, dtype=fast.accumulation_dtype(x.dtype))
     # A CPU adds in one long chain, which in float32 loses 2% over 150 million elements.
     if x.ndim > 1:
-        x = torch.linalg.vector_norm(x, order, dim=-1, dtype=fast.wide(x.dtype))
+        x = torch.linalg.vector_norm(x, order, dim=-1, dtype=fast.accumulation_dtype(x.dtype))
     return torch.linalg.vector_norm(x.double(), order)

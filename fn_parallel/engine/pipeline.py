@@ -40,25 +40,27 @@ def execute(
         elif kind == "weights":
             workspace.finish(passes.pop((i, chunk))[0])
         elif kind == "forward":
-            own = workspace.begin(chunk)
-            own.input = inbox.pop(action).wait().requires_grad_() if chunk else None
+            current = workspace.begin(chunk)
+            current.input = inbox.pop(action).wait().requires_grad_() if chunk else None
             with torch.enable_grad():
-                passes[i, chunk] = own, forward(i, target is None)
+                passes[i, chunk] = current, forward(i, target is None)
             if target:
-                if own.output is None:
+                if current.output is None:
                     raise RuntimeError("under a pipeline, a loss must run its blocks in `scan`.")
-                outbox[action] = own.output.detach()
+                outbox[action] = current.output.detach()
         else:
-            own, total = passes[i, chunk] if split else passes.pop((i, chunk))
+            current, total = passes[i, chunk] if split else passes.pop((i, chunk))
             roots = [(total, seed.to(total.dtype).expand_as(total))]
-            if own.output is not None:
-                roots.append((own.output, inbox.pop(action).wait()))
-            workspace.backward(own, roots, split)
-            if own.input is not None:
+            if current.output is not None:
+                roots.append((current.output, inbox.pop(action).wait()))
+            workspace.backward(current, roots, split)
+            if current.input is not None:
                 outbox[action] = (
-                    torch.zeros_like(own.input) if own.input.grad is None else own.input.grad
+                    torch.zeros_like(current.input)
+                    if current.input.grad is None
+                    else current.input.grad
                 )
-            own.input = own.output = None
+            current.input = current.output = None
             del roots, total
     for wait in sending.values():
         wait()

@@ -5,9 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from fn_parallel.core import recording
+from fn_parallel.core import nodes, recording
 from fn_parallel.core.numbers import Number
 from fn_parallel.core.trees import Tree
 
@@ -23,7 +22,7 @@ def repeat(body: Callable[[Any], Tree], count: int, device: torch.device) -> lis
         return [body(i) for i in range(count)]
     run.looped, start = True, len(run.checks)
     first, end = body(0), len(run.checks)
-    results, structure = pytree.tree_flatten(first)
+    results, structure = nodes.flatten(first)
     like = results + [x for _, some in run.checks[start:] for x in some]
     # Made ahead of the loop, or each turn's temporaries could lie where these do.
     kept = [torch.empty(count - 1, *x.shape, dtype=x.dtype, device=device) for x in like]
@@ -34,7 +33,7 @@ def repeat(body: Callable[[Any], Tree], count: int, device: torch.device) -> lis
         run.asked, run.shared, run.inputs = asked, dict(shared), set(inputs)
         # As with a step's calls, the second turn is compared with the first, and no later one.
         with run.watch.again(logged) if run.watch and i == 1 else _watched(i == 0):
-            found = pytree.tree_leaves(body(Number.of(turn[0] + 1)))
+            found = nodes.flatten(body(Number.of(turn[0] + 1)))[0]
             found += [x for _, some in run.checks[end:] for x in some]
             del run.checks[end:]
             for buffer, x in zip(kept, found, strict=True):

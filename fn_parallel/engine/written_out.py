@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fn_parallel import _torch
 from fn_parallel.core import fast
 
 
@@ -27,7 +28,7 @@ def _standard(
     x: Tensor, dims: Sequence[int], weight: Any, bias: Any, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The result, the mean, and the inverse of the deviation."""
-    y = x.to(fast.wide(x.dtype))
+    y = x.to(fast.accumulation_dtype(x.dtype))
     y = y - (mean := y.mean(tuple(dims), keepdim=True))
     y = y * (scale := (y.square().mean(tuple(dims), keepdim=True) + eps).rsqrt())
     y = y if weight is None else y * weight
@@ -83,5 +84,5 @@ TWINS: dict[Any, Any] = {
     torch.native_layer_norm: _native_layer,
     **{f: partial(_by_channel, f, ()) for f in (F.instance_norm, torch.instance_norm)},
     **{f: partial(_by_channel, f, (0,)) for f in (F.batch_norm, torch.batch_norm)},
-    torch._weight_norm: _weight,
+    _torch.weight_norm: _weight,
 }

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fn_parallel.core import fast, tape
 from fn_parallel.core.layout import Sharded
-from fn_parallel.ops.weights import add_weight_gradient, input_gradient, linear
+from fn_parallel.ops.products import add_weight_gradient, sum_of_products
+from fn_parallel.ops.weights import Dense, dense_with_sinks, linear
 
 # Up to this many tokens, as where memory is short, the backward pass makes the activation again.
 FEW_TOKENS = 8192
@@ -18,13 +19,19 @@ def swiglu(
     x_TD: Tensor, gate_FD: Sharded, up_FD: Sharded, down_DF: Sharded, ends_block: bool = False
 ) -> Tensor:
     """With `ends_block` the result is only added to a block's output: a recomputation skips it."""
-    trained = gate_FD.sink is not None and up_FD.sink is not None and down_DF.sink is not None
-    if trained and fast.applies(x_TD) and fast.beats_cublas(x_TD.device):
-        gate, up, down = gate_FD.local, up_FD.local, down_DF.local
-        if gate.shape[0] % 8 == 0 and gate.shape[1] % 8 == 0 and gate.numel() > 0:
-            sinks, last = (gate_FD.sink, up_FD.sink, down_DF.sink), down_DF.layout.remat != "none"
-            return _Fused.apply(x_TD, gate, up, down, *sinks, ends_block and last)
+    if found := _fusable(x_TD, gate_FD, up_FD, down_DF):
+        (gate, up, down), last = found, ends_block and down_DF.layout.remat != "none"
+        sinks = gate.sink, up.sink, down.sink
+        return _Fused.apply(x_TD, gate.matrix, up.matrix, down.matrix, *sinks, last)
     return plain(x_TD, gate_FD, up_FD, down_DF)
+
+
+def _fusable(x_TD: Tensor, *leaves: Sharded) -> list[Dense] | None:
+    if not (fast.applies(x_TD) and fast.beats_cublas(x_TD.device)):
+        return None
+    found = dense_with_sinks(*leaves)
+    aligned = found and all(size % 8 == 0 and size > 0 for size in found[0].matrix.shape)
+    return found if aligned else None
 
 
 def plain(x_TD: Tensor, gate_FD: Sharded, up_FD: Sharded, down_DF: Sharded) -> Tensor:
@@ -82,4 +89,4 @@ class _Fused(torch.autograd.Function):
         dgate, dup, *again = _backward(dy, down, gate_up, hidden is None).unbind()
         down_done = add_weight_gradient(down_sink, dy, again[0] if again else hidden)
         done = add_weight_gradient(gate_sink, dgate, x), add_weight_gradient(up_sink, dup, x)
-        return input_gradient([dgate, dup], [gate, up]), None, None, None, *done, down_done, None
+        return sum_of_products([dgate, dup], [gate, up]), None, None, None, *done, down_done, None

@@ -11,7 +11,7 @@ from fn_parallel.core import fast
 WIDEST = 8192  # row that the kernel holds
 
 
-def branch(x_TD: Tensor, weight_D: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def norm_with_residual(x_TD: Tensor, weight_D: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """`x` to go on in the residual stream, and its norm. One kernel adds their gradients."""
     if fast.applies(x_TD) and x_TD.shape[1] <= WIDEST and torch.is_grad_enabled():
         return _Fused.apply(x_TD, weight_D, eps)

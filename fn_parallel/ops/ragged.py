@@ -10,26 +10,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from fn_parallel import _torch
 from fn_parallel.core import fast
-from fn_parallel.core.layout import Sharded
-from fn_parallel.core.sums import token, writer
-from fn_parallel.ops.weights import Adapted, write_product
+from fn_parallel.ops.products import write_product
 
 
-def ragged_linear(x_PI: Tensor, weight_EOI: Sharded, bounds: Tensor) -> Tensor:
-    """`linear` of each run of rows with its matrix."""
-    if isinstance(p := weight_EOI, Adapted):
-        thin = ragged_linear(x_PI, p.a, bounds) * p.scale
-        return ragged_linear(x_PI, p.base, bounds) + ragged_linear(thin, p.b, bounds)
-    if weight_EOI.sink is None or fast.transformed():
-        return _Ragged.apply(x_PI, weight_EOI.local, bounds, False)
-    return _IntoSum.apply(x_PI, weight_EOI.local, weight_EOI.sink, bounds)
+def matmul(x_PI: Tensor, w_EOI: Tensor, bounds: Tensor) -> Tensor:
+    """`products`, with every derivative."""
+    return _Ragged.apply(x_PI, w_EOI, bounds, False)
 
 
 @torch.library.custom_op("fn_parallel::ragged", mutates_args=())
-def _products(x_PI: Tensor, w_EOI: Tensor, bounds: Tensor) -> Tensor:
+def products(x_PI: Tensor, w_EOI: Tensor, bounds: Tensor) -> Tensor:
     if fast.on_gpu(x_PI):
         from fn_parallel.ops.kernels import ragged
 
@@ -47,7 +40,7 @@ def _products(x_PI: Tensor, w_EOI: Tensor, bounds: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("fn_parallel::ragged_outer_", mutates_args=("out_EOI",))
-def _outer_products(out_EOI: Tensor, a_PO: Tensor, b_PI: Tensor, bounds: Tensor, add: bool) -> None:
+def outer_products(out_EOI: Tensor, a_PO: Tensor, b_PI: Tensor, bounds: Tensor, add: bool) -> None:
     if not (a_PO.numel() and out_EOI.numel()):
         if not add:
             out_EOI.zero_()
@@ -61,30 +54,15 @@ def _outer_products(out_EOI: Tensor, a_PO: Tensor, b_PI: Tensor, bounds: Tensor,
             write_product(out, a, b, add)
 
 
-class _IntoSum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, sink: Tensor, bounds: Tensor) -> Tensor:
-        ctx.save_for_backward(x, w, sink, bounds)
-        return _products(x, w, bounds)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        fast.refuse_second_order()
-        x, w, sink, bounds = ctx.saved_tensors
-        writer(sink)(_outer_products, dy, x, bounds)
-        dx = _products(dy, w.mT, bounds) if ctx.needs_input_grad[0] else None
-        return dx, None, token(), None
-
-
 class _Ragged(torch.autograd.Function):
     """Rows times matrices; or, if `outer`, each run's sum of the outer products of two rows."""
 
     @staticmethod
     def forward(a: Tensor, b: Tensor, bounds: Tensor, outer: bool) -> Tensor:
         if not outer:
-            return _products(a, b, bounds)
+            return products(a, b, bounds)
         sums = torch.empty(len(bounds) - 1, a.shape[1], b.shape[1], dtype=a.dtype, device=a.device)
-        _outer_products(sums, a, b, bounds, False)
+        outer_products(sums, a, b, bounds, False)
         return sums
 
     @staticmethod
@@ -106,7 +84,7 @@ class _Ragged(torch.autograd.Function):
     def jvp(ctx: Any, da: Tensor, db: Tensor, *_: Any) -> Tensor:
         a, b, bounds = ctx.saved_tensors
         terms = _Ragged.apply(da, b, bounds, ctx.outer), _Ragged.apply(a, db, bounds, ctx.outer)
-        with forward_ad._set_fwd_grad_enabled(True):  # or an outer jvp's tangents would be dropped
+        with _torch.set_forward_mode(True):  # or an outer jvp's tangents would be dropped
             return terms[0] + terms[1]
 
     @staticmethod

@@ -41,7 +41,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     def tables(self, positions: Tensor, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The cosine and sine of each pair's angle at each position."""
         # At least float32: bf16 cannot tell position 257 from 256.
-        frequencies_R = self._frequencies(head_dim).to(fast.wide(dtype))
+        frequencies_R = self._frequencies(head_dim).to(fast.accumulation_dtype(dtype))
         angles = positions[..., None] * recording.to_device(frequencies_R, positions.device)
         if (gain := self._gain()) == 1:
             return angles.cos(), angles.sin()

@@ -56,7 +56,7 @@ def statistics(logits: Sequence[Tensor], top_k: int, batch: Batch) -> dict[str, 
     """Sums over the real tokens of this rank's rows, from each layer's router logits."""
     real_BS1 = batch["real"][..., None]
     logits_LBSE = torch.stack(list(logits)).view(len(logits), *real_BS1.shape[:2], -1)
-    logits_LBSE = logits_LBSE.to(fast.wide(logits_LBSE.dtype))
+    logits_LBSE = logits_LBSE.to(fast.accumulation_dtype(logits_LBSE.dtype))
     scores_LBSE = logits_LBSE.softmax(-1)
     chosen_LBSK1 = scores_LBSE.topk(top_k).indices[..., None]
     experts_E = torch.arange(logits_LBSE.shape[-1], device=logits_LBSE.device)

@@ -9,17 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils import _pytree as pytree
 
 import fn_parallel as fp
-from fn_parallel import InputError, Sharded
-from fn_parallel.core import fast, recording
+from fn_parallel import InputError, Sharded, _torch
+from fn_parallel.core import fast, nodes, recording
 from fn_parallel.core.trees import Tree, block_of
 from fn_parallel.engine.blocks import run_block
 from fn_parallel.models.modules.copies import Copies
 from fn_parallel.models.modules.random_draws import from_here
 
-NOT_THE_USERS = frozenset([*vars(nn.Module()), "_call_impl"])  # of a module's attributes
+NOT_THE_USERS = frozenset([*vars(nn.Module()), _torch.MODULE_CALL])  # of a module's attributes
 
 
 def call(
@@ -87,7 +86,9 @@ def _diverted(
         draws = from_here()
 
         def run(weights: Tree) -> Any:
-            diversion = vars(block).pop("_call_impl", None)  # gone already, in a recomputation
+            diversion = vars(block).pop(
+                _torch.MODULE_CALL, None
+            )  # gone already, in a recomputation
             again = next(runs) > 0
             now = _swap(found) if again else {}  # which must find what the first run found
             try:
@@ -97,20 +98,20 @@ def _diverted(
             finally:
                 _swap(now)
                 if diversion:
-                    vars(block)["_call_impl"] = diversion
+                    vars(block)[_torch.MODULE_CALL] = diversion
 
         return run_block(run, weights, after, recompute)[0]
 
-    vars(block)["_call_impl"] = divert
+    vars(block)[_torch.MODULE_CALL] = divert
     try:
         yield
     finally:
-        del vars(block)["_call_impl"]
+        del vars(block)[_torch.MODULE_CALL]
 
 
 def _side_results(block: nn.Module, result: Any) -> list[Any]:
     """Attributes that may hold what it computed. The backward pass can enter it by those too."""
-    holders = [*block.modules(), *pytree.tree_leaves(result)]
+    holders = [*block.modules(), *nodes.flatten(result)[0]]
     return [x for each in holders if hasattr(each, "__dict__") for x in _attributes(each).values()]
 
 
@@ -131,14 +132,16 @@ def _swap(wanted: dict[nn.Module, dict[str, Any]]) -> dict[nn.Module, dict[str, 
 def _apply(module: nn.Module, leaves: Tree, others: Tree, args: Any, kwargs: Any) -> Any:
     tensors = {n: x if isinstance(x, Tensor) else _weight(x) for n, x in leaves.items()} | others
     own = [n for n, x in leaves.items() if isinstance(x, Sharded) and x.layout.buffer]
-    before = {n: (tensors[n], tensors[n]._version, tensors[n].clone()) for n in (*own, *others)}
+    before = {
+        n: (tensors[n], _torch.version(tensors[n]), tensors[n].clone()) for n in (*own, *others)
+    }
     result = functional_call(module, tensors, args, kwargs, tie_weights=False)
     for name, (x, version, values) in before.items():
         # A write through `.data` leaves the version alone.
         blind = x.is_meta or x.layout != torch.strided or fast.transformed()
         with recording.unwatched():
             same = blind or recording.capturing() or x.allclose(values, 0, 0, equal_nan=True)
-        if tensors[name] is not x or x._version != version or not same:
+        if tensors[name] is not x or _torch.version(x) != version or not same:
             raise InputError(
                 f"the module changes its buffer {name} as it runs, so its ranks would drift apart. "
                 "Return such statistics in the loss's aux."
@@ -151,7 +154,7 @@ def _weight(leaf: Sharded) -> Tensor:
     if leaf.layout.buffer:
         return x.clone()  # the state's own must not change
     # Autocast on a CPU leaves norms alone, and they refuse a float32 input to a narrower weight.
-    return x.to(fast.wide(x.dtype)) if x.is_cpu and x.ndim == 1 else x
+    return x.to(fast.accumulation_dtype(x.dtype)) if x.is_cpu and x.ndim == 1 else x
 
 
 class _Unread(Tensor):
@@ -168,11 +171,11 @@ class _Unread(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = pytree.tree_map_only(cls, cls.read, (args, kwargs))
+        args, kwargs = nodes.map_only(cls, cls.read, (args, kwargs))
         return func(*args, **kwargs or {})
 
     def read(self) -> Tensor:
-        in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+        in_function = not (_torch.forward_mode_enabled() or torch.is_inference_mode_enabled())
         if in_function and (not isinstance(self.leaf, Sharded) or self.leaf.layout.trainable):
             raise InputError(
                 f"an autograd.Function got {self.path} outside a call of its block, and its "

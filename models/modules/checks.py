@@ -5,7 +5,7 @@ from collections import Counter
 import torch
 from torch import Tensor, nn
 
-from fn_parallel import InputError
+from fn_parallel import InputError, _torch
 
 HOOKED = (
     "{} has a hook, which would not run: no rank has a weight's whole gradient in the backward "
@@ -15,14 +15,14 @@ HOOKED = (
 
 def check_module(module: nn.Module, tensors: dict[str, Tensor]) -> None:
     for name, child in module.named_modules():
-        if isinstance(child, nn.modules.batchnorm._BatchNorm) and child.training:
+        if isinstance(child, _torch.BatchNorm) and child.training:
             raise InputError(
                 f"{name} mixes a batch's rows, which ranks split. Put it in eval mode."
             )
     for name, x in module.named_parameters():
         if x.is_complex() and x.requires_grad:
             raise InputError(f"{name} is complex. Keep it as torch.view_as_real gives it.")
-        if _on_weight(x) or _on_accumulator(x):
+        if _torch.weight_hooks(x) or _on_accumulator(x):
             raise InputError(HOOKED.format(name))
     if not tensors or any(x.is_meta for x in tensors.values()):
         raise InputError("the module has no weights to start from. Build it on the CPU.")
@@ -31,10 +31,6 @@ def check_module(module: nn.Module, tensors: dict[str, Tensor]) -> None:
         raise InputError(
             f"{shared[0]} and {shared[1]} share memory. To tie them, make them one Parameter."
         )
-
-
-def _on_weight(x: Tensor) -> bool:
-    return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
 
 
 def _on_accumulator(x: Tensor) -> bool:
@@ -54,11 +50,11 @@ class Hooks:
         self.parts = [
             (name or "the module", hooks, set(hooks))
             for name, part in module.named_modules()
-            for hooks in (part._backward_hooks, part._backward_pre_hooks)
+            for hooks in _torch.backward_hooks(part)
         ]
 
     def check(self) -> None:
-        for name in (name for name, x in self.weights.items() if _on_weight(x)):
+        for name in (name for name, x in self.weights.items() if _torch.weight_hooks(x)):
             raise InputError(HOOKED.format(name))
         for name in (name for name, now, then in self.parts if now.keys() != then):
             raise InputError(

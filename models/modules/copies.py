@@ -10,13 +10,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
-from fn_parallel import InputError
-from fn_parallel.core import fast
-
-# Where `functional_call` puts other weights, or where an RNN then looks again by itself.
-SWAPPED = ("_parameters", "_buffers", "_modules", "_flat_weights")
+from fn_parallel import InputError, _torch
+from fn_parallel.core import fast, nodes
 
 
 class Copies:
@@ -44,7 +40,7 @@ class Copies:
 
     def fresh(self, training: bool) -> nn.Module:
         shared = {id(x): x for x in (*self.pattern.parameters(), *self.pattern.buffers())}
-        with torch._C._DisableFuncTorch():
+        with _torch.without_transforms():
             module = copy.deepcopy(self.pattern, shared)
         return module if training else module.eval()
 
@@ -67,7 +63,7 @@ class _Refusing(TorchFunctionMode):
         self.paths = {id(x): path for path, x in stale}
 
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = map(id, pytree.tree_leaves((args, kwargs)))
+        given = map(id, nodes.flatten((args, kwargs))[0])
         if not (used := [self.paths[x] for x in given if x in self.paths]):
             return func(*args, **kwargs or {})
         describes = getattr(func, "__name__", "") in ("__get__", "size", "dim", "numel", "__len__")
@@ -82,7 +78,12 @@ class _Refusing(TorchFunctionMode):
 def _has_another_way(pattern: nn.Module, originals: list[Any]) -> bool:
     """Whether a copy can reach the original, or its own weights other than as attributes."""
     ids = {id(x) for x in (*originals, *pattern.parameters(), *pattern.buffers())}
-    held = [x for part in pattern.modules() for key, x in vars(part).items() if key not in SWAPPED]
+    held = [
+        x
+        for part in pattern.modules()
+        for key, x in vars(part).items()
+        if key not in _torch.MODULE_WEIGHTS
+    ]
     return any(id(x) in ids for x in _reached(held))
 
 

@@ -16,12 +16,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 import fn_parallel as fp
-from fn_parallel import Batch, InputError
-from fn_parallel.core import recording
+from fn_parallel import Batch, InputError, _torch
+from fn_parallel.core import nodes, recording
 
 Site = tuple[Any, str, int]  # an operator, and the file and line that called it
 Run = Callable[[bool, Batch], tuple[Tensor, Any, Any]]  # a loss, in training mode or not
@@ -62,7 +60,7 @@ def shared_draws(run: Run, training: bool, batch: Batch, dtype: torch.dtype) -> 
     return [site for site, shapes in one.shapes.items() if shapes == two.shapes[site]]
 
 
-class Trial(TorchDispatchMode):
+class Trial(_torch.DispatchMode):
     """Notes what is drawn where. With `constant` draws, equal rows take the same path."""
 
     def __init__(self, constant: bool = False) -> None:
@@ -81,13 +79,13 @@ class Trial(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
         if site := _site(func, args, kwargs):
-            drawn = pytree.tree_leaves(result)[0]
+            drawn = nodes.flatten(result)[0][0]
             self.shapes[site].add(drawn.shape)
             if self.constant:
                 drawn.fill_(0.5)
             if any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values())):
                 self.refusal = "the module draws from a generator that no key seeds. Pass none."
-            if func is torch.ops.aten._cudnn_rnn.default:
+            if func is _torch.CUDNN_RNN.default:
                 self.refusal = (
                     "cuDNN keeps its own random state for an RNN's dropout, which a recomputation "
                     "would not restore. Set torch.backends.cudnn.enabled = False."
@@ -112,7 +110,7 @@ def for_row(
 
 def from_here() -> AbstractContextManager[Any]:
     """For a recomputation to repeat the shared draws that come next. torch sees to the others."""
-    for mode in _get_current_dispatch_mode_stack():
+    for mode in _torch.dispatch_modes():
         if isinstance(mode, _Sharing):
             return _Sharing(mode.seed, mode.sites, mode.device, mode.counts.copy())
     return nullcontext()
@@ -127,10 +125,10 @@ def drawing_nothing(batch: Batch) -> Iterator[None]:
         gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
         return [torch.get_rng_state(), *gpu]
 
-    with torch._C._DisableFuncTorch():
+    with _torch.without_transforms():
         before = states()
     yield
-    with torch._C._DisableFuncTorch():
+    with _torch.without_transforms():
         if device.type != "meta" and not all(map(torch.equal, before, states())):
             raise InputError(
                 "the module draws random numbers for some rows only, so its rows must come one at "
@@ -138,7 +136,7 @@ def drawing_nothing(batch: Batch) -> Iterator[None]:
             )
 
 
-class _Sharing(TorchDispatchMode):
+class _Sharing(_torch.DispatchMode):
     def __init__(
         self, seed: int, sites: list[Site], device: torch.device, counts: Counter[Site]
     ) -> None:
@@ -157,7 +155,7 @@ def _site(func: Any, args: Any, kwargs: dict[str, Any]) -> Site | None:
     """Where this call of an operator comes from, if it draws."""
     if torch.Tag.nondeterministic_seeded not in getattr(func, "tags", ()):
         return None
-    for i, each in enumerate(func._schema.arguments):
+    for i, each in enumerate(_torch.schema(func).arguments):
         given = args[i] if i < len(args) else kwargs.get(each.name, each.default_value)
         if each.name in OFF and given == 0:
             return None

@@ -12,12 +12,10 @@ from weakref import WeakKeyDictionary
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 import fn_parallel as fp
-from fn_parallel import Batch, InputError, Mesh, Sharded
-from fn_parallel.core import fast, recording
+from fn_parallel import Batch, InputError, Mesh, Sharded, _torch
+from fn_parallel.core import fast, nodes, recording
 from fn_parallel.core.trees import Tree
 from fn_parallel.engine.blocks import aside
 from fn_parallel.engine.written_out import written_out
@@ -130,7 +128,7 @@ def _next_token(by_name: bool, top_k: int | None, call: Callable[..., Any], batc
         aux = balancing.statistics(output.router_logits, top_k, batch) if top_k else None
     logits = (output.logits if by_name else call(tokens)).flatten(0, 1)
     total = nn.functional.cross_entropy(
-        logits.to(fast.wide(logits.dtype)), targets, reduction="sum"
+        logits.to(fast.accumulation_dtype(logits.dtype)), targets, reduction="sum"
     )
     return total, (targets >= 0).sum(), aux
 
@@ -177,10 +175,10 @@ class Module(Model):
                 several = shared is None and turns > 1 and not recording.current()
                 with random_draws.drawing_nothing(batch) if several else nullcontext():
                     result = run(mine)
-            return result if i < len(rows) else pytree.tree_map_only(NUMBERS, _zero, result)
+            return result if i < len(rows) else nodes.map_only(NUMBERS, _zero, result)
 
         once = shared is None or turns <= 1
-        result = turn(0) if once else pytree.tree_map(_sum, *map(turn, range(turns)))
+        result = turn(0) if once else nodes.map_trees(_sum, *map(turn, range(turns)))
         if self._balances():
             return balancing.balanced(result, self._balancing, shared is not None, batch)
         return result
@@ -235,10 +233,10 @@ class Module(Model):
             return bool(trial.shapes or trial.refusal)
 
         spare = self._spare()
-        with _disable_current_modes(), torch._C._DisableFuncTorch():
+        with _torch.without_dispatch_modes(), _torch.without_transforms():
             found = probe.attempt(spare, draws)
         parts = [x for x in self._copies.pattern.modules() if x.training]
-        rates = [x.p for x in parts if isinstance(x, nn.modules.dropout._DropoutNd)]
+        rates = [x.p for x in parts if isinstance(x, _torch.Dropout)]
         return any(rates) if found is None else found
 
     def _is_read(self) -> bool:
@@ -282,7 +280,9 @@ def _sum(*terms: Any) -> Any:
     if not isinstance(terms[0], Tensor):
         return sum(terms) if isinstance(terms[0], NUMBERS) else terms[0]
     stacked = torch.stack(terms)
-    return stacked.sum(0, dtype=fast.wide(stacked.dtype) if stacked.is_floating_point() else None)
+    return stacked.sum(
+        0, dtype=fast.accumulation_dtype(stacked.dtype) if stacked.is_floating_point() else None
+    )
 
 
 def _zero(x: Any) -> Any:

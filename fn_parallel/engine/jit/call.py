@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fn_parallel import _torch
 from fn_parallel.core import recording
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Sharded
@@ -19,7 +20,7 @@ from fn_parallel.core.reverse import in_order
 from fn_parallel.engine import donation
 from fn_parallel.engine.fusion import peek
 from fn_parallel.engine.jit.surroundings import Surroundings
-from fn_parallel.engine.jit.trees import batch_meshes, flatten, unflatten
+from fn_parallel.engine.jit.trees import Structure, flatten
 
 CONSTANTS = (type(None), int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
 
@@ -32,11 +33,13 @@ class Arguments:
     ) -> None:
         self.step, self.donate = step, donate
         self.leaves: list[Any] = []
-        self.names, self.skeletons = list(kwargs), []
+        self.names = list(kwargs)
+        self.structures: list[tuple[Structure, int, int]] = []  # each with its run of the leaves
         self.donated = range(0)
         for position, argument in enumerate([*args, *kwargs.values()]):
-            start = len(self.leaves)
-            self.skeletons.append(flatten(argument, self.leaves))
+            start, (found, structure) = len(self.leaves), flatten(argument)
+            self.leaves += found
+            self.structures.append((structure, start, len(self.leaves)))
             if position == donate:
                 self.donated = range(start, len(self.leaves))
         # The GPU waits for all this, so a state's many leaves are gone through as little as may be.
@@ -47,10 +50,19 @@ class Arguments:
         self.inputs = [*self.parts, *(i for i in rest if shapes[i] is not None)]  # their places
         self.others = [x for i, x in rest.items() if shapes[i] is None]
         kinds = [(x.shape, x.dtype, x.stride()) for x in self.parts.values()]
-        self.key = self.names, self.skeletons, layouts, [x.settings for x in layouts], kinds, shapes
+        self.key = (
+            self.names,
+            self.structures,
+            layouts,
+            [x.settings for x in layouts],
+            kinds,
+            shapes,
+        )
         self.surroundings = self.look_around()
         self.offloads = any(layout.offload != "none" for layout in layouts)
-        meshes = [x.stored.mesh for x in layouts] + batch_meshes((None, None, self.skeletons))
+        meshes = [x.stored.mesh for x in layouts] + [
+            m for x, *_ in self.structures for m in x.meshes
+        ]
         self.meshes = list(dict.fromkeys(meshes + self.surroundings.meshes))
         tensors = [x for x in rest.values() if isinstance(x, Tensor)]
         devices = [x.device for x in (*self.meshes, *tensors, *self.surroundings.tensors)]
@@ -84,20 +96,20 @@ class Trace:
 
     def __init__(self, given: Arguments, inputs: dict[int, Any], run: recording.Run) -> None:
         tensors = [tensor_of(x) for x in inputs.values()]
-        versions = [x._version for x in tensors if not x.is_inference()]
+        versions = [_torch.version(x) for x in tensors if not x.is_inference()]
         run.inputs = {x.untyped_storage().data_ptr() for x in inputs.values() if type(x) is Tensor}
-        leaves = iter([inputs.get(i, leaf) for i, leaf in enumerate(given.leaves)])
-        values = [unflatten(skeleton, leaves) for skeleton in given.skeletons]
+        leaves = [inputs.get(i, leaf) for i, leaf in enumerate(given.leaves)]
+        values = [x.unflatten(leaves[start:stop]) for x, start, stop in given.structures]
         args = values[: len(values) - len(given.names)]
         kwargs = dict(zip(given.names, values[len(args) :], strict=True))
         # On a thread of autograd's own, a backward pass would not know that it is being recorded.
         with recording.running(run), in_order(), run.watch or nullcontext():
             self.donation = donation.begin(given.step, given.donate, args, kwargs)
-        self.run, self.outputs = run, list[Any]()
-        self.skeleton = flatten(self.donation.result, self.outputs)
+        self.run = run
+        self.outputs, self.structure = flatten(self.donation.result)
         if run.watch:
-            run.watch.note("its result", repr(self.skeleton), self.outputs)
-            if versions != [x._version for x in tensors if not x.is_inference()]:
+            run.watch.note("its result", repr(self.structure), self.outputs)
+            if versions != [_torch.version(x) for x in tensors if not x.is_inference()]:
                 run.watch.found("changes an argument in place. Return a new tensor instead.")
             for x in self.outputs:
                 is_given = any(x is other for other in given.others)
@@ -105,11 +117,17 @@ class Trace:
                     run.watch.found(f"returns a {type(x).__name__}. Make it a tree, with fp.node.")
         self.readings = Readings(run, [plain(x) for x in self.outputs if isinstance(x, Number)])
 
-    def finish(self) -> None:
-        """Update the donated leaves, and compute any other result that was put off."""
+    def finish(self) -> list[Any]:
+        """Update the donated leaves, and give the outputs."""
         self.run.watch = None
         with recording.running(self.run):
-            self.donation.finish()
+            return self.donation._replace(result=self.outputs).finish()
+
+    def capture_update(self) -> set[Sharded]:
+        """The same while no kernel runs, so no leaf is given up. Returns those that it will be."""
+        self.run.watch = None
+        with recording.running(self.run):
+            return self.donation.overwrite()
 
 
 class Readings:
@@ -140,10 +158,10 @@ class Readings:
         return needs, refusal, [x.item() for x in arrays]
 
 
-def result_of(skeleton: Any, outputs: Sequence[Any], numbers: list[Any]) -> Any:
+def result_of(structure: Structure, outputs: Sequence[Any], numbers: list[Any]) -> Any:
     """The step's result, with Python's numbers in place of those on the device."""
     read = iter(numbers)
-    return unflatten(skeleton, (next(read) if isinstance(x, Number) else x for x in outputs))
+    return structure.unflatten([next(read) if isinstance(x, Number) else x for x in outputs])
 
 
 def tensor_of(leaf: Sharded | Tensor) -> Tensor:

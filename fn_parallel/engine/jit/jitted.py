@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fn_parallel.core import fast, recording
 from fn_parallel.core.errors import InputError
-from fn_parallel.core.layout import Sharded, borrow
+from fn_parallel.core.layout import Sharded
 from fn_parallel.core.mesh import Mesh
 from fn_parallel.core.room import Room
 from fn_parallel.engine import donation
@@ -181,8 +181,6 @@ class Jitted(Generic[P, R]):
         """The step in Python, with its kernels run as they come."""
         graphs.before_running(given.device)
         inputs = {i: given.on_device(i) for i in given.inputs}
-        for i in given.parts:  # a result may be an input's memory, and be donated later
-            inputs[i] = borrow(given.leaves[i], inputs[i].local, inputs[i].layout)
         run = self._new_run(program, given, inputs, watched=call < LATER)
         with graphs.aside(given.device):
             trace = Trace(given, inputs, run)
@@ -190,10 +188,10 @@ class Jitted(Generic[P, R]):
 
         def finish(numbers: list[Any]) -> tuple[Any, list[Any]]:
             with graphs.aside(given.device):
-                trace.finish()
+                outputs = trace.finish()
             unchanged = {id(x): given.leaves[i] for i, x in inputs.items() if type(x) is Tensor}
-            outputs = [unchanged.get(id(x), x) for x in trace.outputs]
-            return result_of(trace.skeleton, outputs, numbers), outputs
+            outputs = [unchanged.get(id(x), x) for x in outputs]
+            return result_of(trace.structure, outputs, numbers), outputs
 
         return trace.readings, faults, finish
 

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fn_parallel.core import recording
-from fn_parallel.core.layout import Sharded, borrow
+from fn_parallel.core import donated, recording
+from fn_parallel.core.layout import Sharded
 from fn_parallel.core.numbers import Number
-from fn_parallel.engine import donation
 from fn_parallel.engine.jit import graphs
 from fn_parallel.engine.jit.call import Arguments, Trace, result_of, tensor_of
 
@@ -37,12 +36,13 @@ class Recording:
         self.step, self.replays = graphs.Graph(given.device), 0
         run.cut = self.step.cut
         trace = self.step.capture(lambda: Trace(given, inputs, run))
-        self.skeleton, self.readings = trace.skeleton, trace.readings
+        self.structure, self.readings = trace.structure, trace.readings
         spare = {i for i in self.addresses if inputs[i] in trace.donation.leaves}
         homes = {j: i for j, i in fed_back.items() if i in spare}
         self.update = graphs.Graph(given.device)
-        outputs = self.update.capture(lambda: _finished(trace, inputs, sharded, homes))
-        self.overwritten = [i for i in sharded if donation.is_gone(inputs[i])]
+        outputs, self.overwritten = self.update.capture(
+            lambda: _finished(trace, inputs, sharded, homes)
+        )
         # An output is an input's tensor, by its place; or else lies in the pool, to be copied out.
         places = {id(x): i for i, x in inputs.items() if type(x) is Tensor}
         places |= {id(x): i for i, x in sharded.items() if i in self.addresses}
@@ -79,31 +79,27 @@ class Recording:
     def finish(self, given: Arguments, numbers: list[Any]) -> tuple[Any, list[Any]]:
         """Replay the update. Returns the step's result, and its leaves."""
         self.update.replay()
-        outputs: list[Any] = []
-        # Of each input's memory: the caller's leaf, or if that is overwritten, the first result.
-        owners = {i: given.leaves[i] for i in given.parts.keys() - self.overwritten}
-        for layout, x, place in self.outputs:
-            if place is not None:
-                x = tensor_of(given.leaves[place])
-            elif isinstance(x, Tensor) and not isinstance(x, Number):
-                x = _copy(x)
-            if layout is not None:
-                x = borrow(owners[place], x, layout) if place in owners else Sharded(x, layout)
-                if place is not None:
-                    owners.setdefault(place, x)
-            outputs.append(x)
         torch.autograd.graph.increment_version([given.parts[i] for i in self.overwritten])
         for i in self.overwritten:
-            donation.give_up(given.leaves[i])
-        return result_of(self.skeleton, outputs, numbers), outputs
+            donated.overwritten(given.parts[i])
+        outputs: list[Any] = []
+        for layout, x, place in self.outputs:
+            if place is not None:
+                x = given.parts.get(place, given.leaves[place])
+            elif isinstance(x, Tensor) and not isinstance(x, Number):
+                x = _copy(x)
+            outputs.append(x if layout is None else Sharded(x, layout))
+        return result_of(self.structure, outputs, numbers), outputs
 
 
 def _finished(
     trace: Trace, inputs: dict[int, Any], sharded: dict[int, Tensor], homes: Mapping[int, int]
-) -> list[Any]:
-    """The outputs after the update, with each that has a home among the inputs moved there."""
-    trace.finish()
-    outputs = list(trace.outputs)
+) -> tuple[list[Any], set[int]]:
+    """The outputs after the update, and the inputs that it overwrites.
+
+    An output that has a home among the inputs is moved there.
+    """
+    replaced, outputs = trace.capture_update(), list(trace.outputs)
     moving = {
         j: i
         for j, i in homes.items()
@@ -118,8 +114,7 @@ def _finished(
             outputs[j] = Sharded(x.local.clone(), x.layout) if isinstance(x, Sharded) else x.clone()
     for j, i in moving.items():
         outputs[j] = Sharded(sharded[i].copy_(outputs[j].local), outputs[j].layout)
-        donation.give_up(inputs[i])
-    return outputs
+    return outputs, {i for i in sharded if inputs[i] in replaced} | set(moving.values())
 
 
 def _copy(x: Tensor) -> Tensor:

@@ -19,10 +19,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fn_parallel.core.batch import Batch
+from fn_parallel import _torch
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.mesh import Mesh
-from fn_parallel.engine.jit.trees import flatten, node_type
+from fn_parallel.engine.jit.trees import flatten
 
 VALUES = (type(None), int, str, bytes, range, enum.Enum, PurePath, torch.dtype, torch.device)
 MOST_ITEMS = 2**16  # of a container or an array, past which it counts as one object
@@ -84,12 +84,12 @@ class Surroundings:
             if len(x) > MOST_ITEMS:
                 return self.values.append((name, (Same(x), len(x))))
             self._all(name, (type(x), len(x)), [*x, *x.values()] if isinstance(x, dict) else x)
-        elif isinstance(x, Batch) or node_type(x):
-            self.meshes += [x.axes.mesh] if isinstance(x, Batch) else []
-            leaves: list[Any] = []
-            self._all(name, flatten(x, leaves), leaves)
         else:
-            self._object(name, x)
+            leaves, structure = flatten(x)
+            self.meshes += structure.meshes
+            if structure.tree.is_leaf() and not structure.batches:
+                return self._object(name, x)
+            self._all(name, structure, leaves)
 
     def _all(self, name: str, kind: Any, parts: Any) -> None:
         self.values.append((name, kind))
@@ -143,7 +143,7 @@ def _is_ours(module: str | None) -> bool:
 
 def _contents(x: Tensor) -> Any:
     if x.numel() > MOST_ITEMS or x.is_meta or x.layout != torch.strided:
-        return None if x.is_inference() else x._version
+        return None if x.is_inference() else _torch.version(x)
     return x.shape, x.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
 
 

@@ -1,55 +1,40 @@
-"""A step's arguments and results as a skeleton and a list of leaves.
+"""A step's arguments and results as a structure and a list of leaves.
 
-Unlike torch's pytrees, this looks into a `Batch` and stops at a `Sharded`. It runs before every
-replay while the GPU waits, so skeletons are plain tuples, which are quick to make and compare.
+Unlike other trees, these are opened at a `Batch`, whose arrays and counts are inputs of a replay.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
-from torch.utils import _pytree as pytree
+from optree import PyTreeSpec
 
+from fn_parallel.core import trees
 from fn_parallel.core.batch import Batch
-from fn_parallel.core.layout import Sharded
-
-Skeleton = tuple[Any, Any, list[Any]] | None  # a node's type, context and children; or a leaf
+from fn_parallel.core.mesh import Mesh
 
 
-def flatten(tree: Any, leaves: list[Any]) -> Skeleton:
-    """The skeleton of a tree, whose leaves are appended to `leaves`."""
-    if isinstance(tree, Batch):
-        parts = dict(tree.arrays), tree.targets, tree.real_tokens
-        context = tree.axes, tree.first_row, tree.sequence
-        return Batch, context, [flatten(part, leaves) for part in parts]
-    if isinstance(tree, (Sharded, Tensor)) or (kind := node_type(tree)) is None:
-        leaves.append(tree)
-        return None
-    children, context = pytree.SUPPORTED_NODES[kind].flatten_fn(tree)
-    return kind, context, [flatten(child, leaves) for child in children]
+class Structure(NamedTuple):
+    tree: PyTreeSpec
+    # By their places among the tree's leaves: each batch's names of arrays, and its other fields.
+    batches: dict[int, tuple[Any, ...]]
+
+    @property
+    def meshes(self) -> list[Mesh]:
+        return [axes.mesh for _, axes, *_ in self.batches.values()]
+
+    def unflatten(self, leaves: list[Any]) -> Any:
+        own, rest = leaves[: self.tree.num_leaves], iter(leaves[self.tree.num_leaves :])
+        for i, (names, axes, first_row, sequence) in self.batches.items():
+            arrays = {name: next(rest) for name in names}
+            own[i] = Batch(arrays, axes, next(rest), first_row, next(rest), sequence)
+        return self.tree.unflatten(own)
 
 
-def unflatten(skeleton: Skeleton, leaves: Iterator[Any]) -> Any:
-    if skeleton is None:
-        return next(leaves)
-    kind, context, below = skeleton
-    children = [unflatten(child, leaves) for child in below]
-    if kind is not Batch:
-        return pytree.SUPPORTED_NODES[kind].unflatten_fn(children, context)
-    (arrays, targets, real_tokens), (axes, first_row, sequence) = children, context
-    return Batch(arrays, axes, targets, first_row, real_tokens, sequence)
-
-
-def node_type(tree: Any) -> Any:
-    """The type that torch's pytrees know a container by, or None for a leaf."""
-    kind = pytree._get_node_type(tree)
-    return kind if kind in pytree.SUPPORTED_NODES else None
-
-
-def batch_meshes(skeleton: Skeleton) -> list[Any]:
-    if skeleton is None:
-        return []
-    kind, context, below = skeleton
-    if kind is Batch:
-        return [context[0].mesh]
-    return [mesh for child in below if child for mesh in batch_meshes(child)]
+def flatten(tree: Any) -> tuple[list[Any], Structure]:
+    """A batch leaves None in its place, and its parts come after all the other leaves."""
+    leaves, structure = trees.flatten(tree)
+    batches = {i: x for i, x in enumerate(leaves) if isinstance(x, Batch)}
+    for i, x in batches.items():
+        leaves[i] = None
+        leaves += [*x.arrays.values(), x.targets, x.real_tokens]
+    fields = {i: (list(x.arrays), x.axes, x.first_row, x.sequence) for i, x in batches.items()}
+    return leaves, Structure(structure, fields)

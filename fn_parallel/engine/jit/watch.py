@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
-from fn_parallel.core import recording
+from fn_parallel.core import nodes, recording
 from fn_parallel.core.numbers import Number
 
 READS = {
@@ -64,7 +63,7 @@ class Watch(TorchFunctionMode):
             result = self._on_gpu(name, func, args, kwargs)
         else:
             result = func(*args, **kwargs)
-        if result is None or any(isinstance(x, Tensor) for x in pytree.tree_leaves(result)):
+        if result is None or nodes.tensors(result):
             self.note(name, args, tuple(kwargs.items()))
         return result
 
@@ -180,7 +179,7 @@ def _caller() -> str:
     lines: list[tuple[bool, int, str]] = []
     while frame and frame.f_code.co_name != "begin":  # `donation.begin` calls the step
         module = frame.f_globals.get("__name__", "")
-        if not module.startswith(("torch.", __package__, "fn_parallel.core.")):
+        if not module.startswith(("torch.", "optree.", __package__, "fn_parallel.core.")):
             is_ours = module.startswith("fn_parallel.")
             lines.append((is_ours, len(lines), f"{frame.f_code.co_filename}:{frame.f_lineno}"))
         frame = frame.f_back

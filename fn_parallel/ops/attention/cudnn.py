@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fn_parallel import _torch
 from fn_parallel.core import fast, recording
 
 aten = torch.ops.aten
@@ -37,7 +38,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, positions: Tensor, window: int | No
         return None
     if documents is None:
         heads_first = (x.transpose(1, 2) for x in (q, k, v))
-        out, lse, *_ = aten._scaled_dot_product_cudnn_attention(*heads_first, None, True, 0.0, True)
+        out, lse, *_ = _torch.cudnn_attention(*heads_first, None, True, 0.0, True)
         return out.transpose(1, 2).contiguous(), lse.view(out.shape[:3])
     out = q.new_empty(*q.shape[:3], v.shape[3])
     lse_BSH1 = q.new_empty(*q.shape[:3], 1, dtype=torch.float32)
@@ -59,7 +60,7 @@ def backward(
         return None
     if documents is None:
         seed = q.new_empty((), dtype=torch.int64)  # read only with dropout
-        grads = aten._scaled_dot_product_cudnn_attention_backward(
+        grads = _torch.cudnn_attention_backward(
             *(x.transpose(1, 2) for x in (dout, q, k, v, out)),
             *(lse[..., None], seed, seed),
             *(None, None, None, q.shape[1], q.shape[1], 0.0, True),

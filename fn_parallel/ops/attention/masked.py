@@ -72,7 +72,7 @@ def attend(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, sight: Sight | None) 
 
 def partial(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, sight: Sight) -> tuple[Tensor, Tensor]:
     """The output and the scores' logsumexp, in float32 or wider, to be merged with other keys'."""
-    wide, groups = fast.wide(q_BSHK.dtype), q_BSHK.shape[2] // k_BSGK.shape[2]
+    wide, groups = fast.accumulation_dtype(q_BSHK.dtype), q_BSHK.shape[2] // k_BSGK.shape[2]
     k, v = (x.repeat_interleave(groups, 2) for x in (k_BSGK, v_BSGK))
     q, k, v = (x.transpose(1, 2).to(wide) for x in (q_BSHK, k, v))
     seen, pairs = sight.on(q.device)

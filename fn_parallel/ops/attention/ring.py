@@ -80,7 +80,9 @@ def _gradients(
 
 
 def _forward(q: Tensor, kv: Tensor, mask: Mask, axes: Axes) -> tuple[Tensor, Tensor]:
-    out = q.new_zeros(*q.shape[:3], kv.shape[3] - q.shape[3], dtype=fast.wide(q.dtype))
+    out = q.new_zeros(
+        *q.shape[:3], kv.shape[3] - q.shape[3], dtype=fast.accumulation_dtype(q.dtype)
+    )
     lse = out.new_full((*q.shape[:3], 1), -torch.inf)
     for k, v, seen in _visits(kv, q.shape[3], mask, axes):
         for i, part, part_lse in _outputs(q, k, v, seen):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fn_parallel.core import fast, keys
 from fn_parallel.ops.attention.masked import Sight
+from fn_parallel.ops.kernels.tiles import launch
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LENGTHS = ["queries", "keys", "threshold"]  # that must not compile a kernel anew
@@ -293,7 +294,7 @@ def _launch(which: int, q: Tensor, k: Tensor, v: Tensor, sight: Sight, *tensors:
     grid = (triton.cdiv(length, rows), G, B) if which == 2 else (triton.cdiv(queries, rows), H, B)
     rate, seeds = sight.dropout or (0.0, None)
     dropout = None if seeds is None else (seeds.contiguous(), sight.queries_BS[0], sight.keys_S)
-    (_output, _query_gradient, _key_gradient)[which][grid](
+    launch((_output, _query_gradient, _key_gradient)[which], *grid)(
         *(q, k, v, *tensors, queries, length),
         *(dropout, keys.threshold(rate), 1 / (1 - rate)),
         *(H, G, K, V, rows, step),

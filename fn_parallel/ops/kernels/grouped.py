@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fn_parallel.core import fast
 from fn_parallel.ops.kernels import rows
-from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, place, processors, stacked
+from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, launch, place, processors, stacked
 
 TILE, BAND = tl.constexpr(rows.TILE), tl.constexpr(8)
 HOPPER = Tiling(width=256, depth=64, stages=4, warps=8)  # up to 225 KiB of shared memory
@@ -87,7 +87,7 @@ def gate_and_up(
     half = width // 2
     w, swapped = stacked(gate_EFD, up_EFD, [2, 1, half, depth])
     hidden_RF = x_TD.new_empty(gate_up_2RF.shape[1:])
-    _gate_and_up[(len(layout.owners) * triton.cdiv(F, half),)](
+    launch(_gate_and_up, len(layout.owners) * triton.cdiv(F, half))(
         x_TD,
         w,
         weights_TK,
@@ -167,7 +167,7 @@ def matmul(
     block = [1, 1, width, depth] if transpose else [1, 1, depth, width]
     w, swapped = stacked(*ws, block) if len(ws) == 2 else (blocks(ws[0][None], *block), 0)
     out_RN = a.new_empty(len(layout.tokens_R), N)
-    _matmul[(processors(a.device),)](
+    launch(_matmul, processors(a.device))(
         a if gather else blocks(a, rows.TILE, depth),
         w,
         blocks(out_RN, rows.TILE, width // 2),
@@ -233,7 +233,7 @@ def weight_gradient(
     D, F = x_TD.shape[1], h_RF.shape[1]
     width, depth, stages, warps = _tiling(x_TD.device)
     block = (width // 2, rows.TILE) if transpose else (rows.TILE, width // 2)
-    _weight_gradient[triton.cdiv(D, rows.TILE) * triton.cdiv(F, width), len(out)](
+    launch(_weight_gradient, triton.cdiv(D, rows.TILE) * triton.cdiv(F, width), len(out))(
         x_TD,
         blocks(h_RF, depth, width),
         blocks(out, *block),

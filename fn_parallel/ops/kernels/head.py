@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, place, processors
+from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, launch, place, processors
 
 TILE, BAND = tl.constexpr(128), 16
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -71,22 +71,22 @@ def forward(x_TD: Tensor, head_VD: Tensor, columns_T: Tensor) -> list[Tensor]:
     """`exp(logits - reference)`; then each row's reference, logsumexp and logit in its column."""
     (T, D), V, (width, depth, stages, warps) = x_TD.shape, len(head_VD), TILING
     picked_T = x_TD.new_empty(T, dtype=torch.float32)
-    _picked[(T,)](x_TD, head_VD, columns_T, picked_T, D)
+    launch(_picked, T)(x_TD, head_VD, columns_T, picked_T, D)
     out_TV = x_TD.new_empty(T, triton.cdiv(V, 8) * 8)[:, :V]
     tops, sums = picked_T.new_empty(2, triton.cdiv(V, width), T)
     matrices = blocks(x_TD, TILE.value, depth), blocks(head_VD, width, depth)
 
-    def launch(references_T: Tensor, wanted: Tensor) -> None:
-        _exponentials[(processors(x_TD.device),)](
+    def exponentiate(references_T: Tensor, wanted: Tensor) -> None:
+        launch(_exponentials, processors(x_TD.device))(
             *(*matrices, blocks(out_TV, TILE.value, width // 2)),
             *(references_T, tops, sums, wanted, T, D, V, BAND),
             num_stages=stages,
             num_warps=warps,
         )
 
-    launch(picked_T, picked_T.new_ones((), dtype=torch.bool))
+    exponentiate(picked_T, picked_T.new_ones((), dtype=torch.bool))
     top_T = tops.amax(0)
     again = (top_T - picked_T > LIMIT).any()
     reference_T = torch.where(again, top_T, picked_T)
-    launch(reference_T, again)
+    exponentiate(reference_T, again)
     return [out_TV, reference_T, reference_T + sums.sum(0).log(), picked_T]

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fn_parallel.ops.kernels.tiles import launch
+
 BLOCK = 8192
 
 
@@ -73,4 +75,4 @@ def _launch(
     block = min(BLOCK, max(256, triton.next_power_of_2(width)))
     warps = block // 256  # long rows fill the multiprocessors, so that few rows share the L2
     arguments = logits, columns, counted, stats, width, block, measure, overwrite
-    _softmax_rows[(rows,)](*arguments, num_warps=warps)
+    launch(_softmax_rows, rows)(*arguments, num_warps=warps)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, place, processors, stacked
+from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, launch, place, processors, stacked
 
 TILE, FORWARD_BAND, BACKWARD_BAND = tl.constexpr(128), 8, 16
 TILING = Tiling(width=256, depth=64, stages=4, warps=8)
@@ -60,7 +60,7 @@ def forward(x_TD: Tensor, gate_FD: Tensor, up_FD: Tensor) -> tuple[Tensor, Tenso
     hidden_TF, gate_up_2TF = x_TD.new_empty(T, F), x_TD.new_empty(2, T, F)
     # With blocks of one shape, the three stores share their shared memory.
     outputs = [blocks(y, TILE.value, width // 2) for y in (gate_up_2TF, hidden_TF[None])]
-    _hidden[(processors(x_TD.device),)](
+    launch(_hidden, processors(x_TD.device))(
         *(blocks(x_TD, TILE.value, depth), w, *outputs, T, swapped, D, F, FORWARD_BAND),
         num_stages=stages,
         num_warps=warps,
@@ -129,7 +129,7 @@ def backward(dy_TD: Tensor, down_DF: Tensor, gate_up_2TF: Tensor, again: bool) -
     """The gradients of the two projections; and after them, with `again`, `silu(gate) * up`."""
     (D, F), (width, depth, stages, warps) = down_DF.shape, TILING
     out = gate_up_2TF.new_empty(2 + again, len(dy_TD), F)
-    _projection_gradients[(processors(dy_TD.device),)](
+    launch(_projection_gradients, processors(dy_TD.device))(
         *(blocks(dy_TD, TILE.value, depth), blocks(down_DF, depth, width)),
         *(*gate_up_2TF, out[0], out[1], out[2] if again else None, len(dy_TD), D, F),
         BACKWARD_BAND,

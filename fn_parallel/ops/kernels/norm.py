@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fn_parallel.ops.kernels.tiles import processors
+from fn_parallel.ops.kernels.tiles import launch, processors
 
 PROGRAMS, PER_WARP, STAGES = 2, 256, 4  # on each processor; elements of a row; rows in flight
 
@@ -44,5 +44,5 @@ def backward(
     dweights = x_TD.new_empty(min(T, PROGRAMS * processors(x_TD.device)), D, dtype=torch.float32)
     warps = min(16, max(1, triton.next_power_of_2(D) // PER_WARP))
     tensors = dskip_TD, dy_TD, x_TD, w_D, dx_TD, dweights
-    _norm_gradients[(len(dweights),)](*tensors, T, eps, D, STAGES, num_warps=warps)
+    launch(_norm_gradients, len(dweights))(*tensors, T, eps, D, STAGES, num_warps=warps)
     return [dx_TD, dweights.sum(0).to(w_D.dtype)]

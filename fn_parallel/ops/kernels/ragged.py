@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fn_parallel.ops.kernels.tiles import launch
+
 
 @triton.jit
 def _add_product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
@@ -85,7 +87,7 @@ def _outer_products(
 def products(out_PO: Tensor, x_PI: Tensor, w_EOI: Tensor, bounds: Tensor) -> None:
     """Write each run of `x` times its matrix to `out`. Both are contiguous."""
     (count, outputs, inputs), (tile, depth, warps) = w_EOI.shape, _tiling(x_PI.dtype)
-    _products[len(x_PI) // tile + count, triton.cdiv(outputs, tile)](
+    launch(_products, len(x_PI) // tile + count, triton.cdiv(outputs, tile))(
         *(x_PI, w_EOI, out_PO, bounds, count, inputs, outputs, *w_EOI.stride()),
         *(triton.next_power_of_2(count), tile, depth),
         num_warps=warps,
@@ -95,7 +97,7 @@ def products(out_PO: Tensor, x_PI: Tensor, w_EOI: Tensor, bounds: Tensor) -> Non
 def outer_products(out_EOI: Tensor, a_PO: Tensor, b_PI: Tensor, bounds: Tensor, add: bool) -> None:
     """Write or add each run's `a.mT @ b` to `out`. All are contiguous."""
     (count, outputs, inputs), (tile, depth, warps) = out_EOI.shape, _tiling(a_PO.dtype)
-    _outer_products[triton.cdiv(outputs, tile), triton.cdiv(inputs, tile), count](
+    launch(_outer_products, triton.cdiv(outputs, tile), triton.cdiv(inputs, tile), count)(
         a_PO, b_PI, out_EOI, bounds, outputs, inputs, int(add), tile, depth, num_warps=warps
     )
 

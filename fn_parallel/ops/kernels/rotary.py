@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fn_parallel.ops.kernels.tiles import launch
+
 TILE = 2048  # elements of each half that a program holds at once
 ROUNDS = 8  # tiles for each program in a norm's backward, which keeps its partial sums few
 
@@ -94,5 +96,7 @@ def _launch(
     out = torch.empty_like(source)
     partial = source.new_empty(programs, size, dtype=torch.float32) if summing else None
     arguments = source, x, cos, sin, norm, out, partial, rows, heads, eps
-    _rotate[(programs,)](*arguments, size // 2, width, tile_rows, rounds, backward, num_warps=8)
+    launch(_rotate, programs)(
+        *arguments, size // 2, width, tile_rows, rounds, backward, num_warps=8
+    )
     return [out] if partial is None else [out, partial.sum(0).to(source.dtype)]

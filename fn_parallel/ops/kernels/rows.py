@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fn_parallel.ops.kernels.tiles import launch
+
 # Each expert's rows are padded to whole tiles, so that no tile of a matmul spans two experts.
 TILE = 128
 
@@ -76,7 +78,7 @@ def lay_out(experts_TK: Tensor, layout: Layout) -> None:
     bounds = torch.searchsorted(keys, ids, out_int32=True)
     layout.slots_TK.fill_(len(layout.tokens_R))
     lanes = triton.next_power_of_2(experts + 1)
-    _lay_out[(len(layout.owners),)](
+    launch(_lay_out, len(layout.owners))(
         order, bounds, *layout, experts, experts_TK.shape[1], lanes, TILE
     )
 
@@ -106,7 +108,7 @@ def sum_rows(x_PD: Tensor, slots_TK: Tensor) -> Tensor:
     (T, K), D = slots_TK.shape, x_PD.shape[1]
     out_TD = x_PD.new_empty(T, D)
     block = min(triton.next_power_of_2(D), 2048)
-    _sum_rows[(T * triton.cdiv(D, block),)](
+    launch(_sum_rows, T * triton.cdiv(D, block))(
         x_PD.contiguous(), slots_TK.contiguous(), out_TD, len(x_PD), K, D, block
     )
     return out_TD

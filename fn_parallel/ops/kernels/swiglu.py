@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fn_parallel.ops.kernels import rows
+from fn_parallel.ops.kernels.tiles import launch
 
 ROWS, COLUMNS = tl.constexpr(4), tl.constexpr(256)
 
@@ -51,7 +52,7 @@ def backward(
     """The forward result again, written over `dhidden_RF`, and the two inputs' gradients."""
     R, F = dhidden_RF.shape
     dgate_up_2RF, dweights_TK = torch.empty_like(gate_up_2RF), torch.zeros_like(weights_TK)
-    _backward[(R // ROWS.value,)](
+    launch(_backward, R // ROWS.value)(
         dhidden_RF,
         *gate_up_2RF,
         weights_TK,

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fn_parallel.core import fast
-from fn_parallel.ops.kernels.tiles import Tiling, blocks
+from fn_parallel.ops.kernels.tiles import Tiling, blocks, launch
 
 TILING = Tiling(width=128, depth=64, stages=3, warps=4)  # two programs fit on a processor
 
@@ -71,7 +71,7 @@ def _launch(x_NOI: Tensor, tall: bool, polynomial: tuple[float, float, float] | 
     x_NOI, (tile, depth, stages, warps) = x_NOI.contiguous(), TILING
     count, side, inner = (x_NOI.mT if tall else x_NOI).shape
     out_NOO, tiles = x_NOI.new_empty(count, side, side), triton.cdiv(side, tile)
-    _product[triton.cdiv(tiles, 2) * (tiles + 1), count](
+    launch(_product, triton.cdiv(tiles, 2) * (tiles + 1), count)(
         blocks(x_NOI, *((depth, tile) if tall else (tile, depth))),
         *(blocks(x_NOI, tile, tile), blocks(out_NOO, tile, tile), inner, tiles),
         *(*(polynomial or (0.0, 0.0, 0.0)), tall, polynomial is not None),

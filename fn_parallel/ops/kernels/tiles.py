@@ -1,6 +1,7 @@
-"""What the matmul kernels share."""
+"""What the kernels share."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -16,6 +17,17 @@ class Tiling(NamedTuple):
     depth: int
     stages: int
     warps: int
+
+
+def launch(kernel: Any, *grid: int) -> Callable[..., None]:
+    """`kernel[grid]`. On a plan's meta tensors it does nothing."""
+
+    def run(*args: Any, **options: Any) -> None:
+        tensors = (x.base if isinstance(x, TensorDescriptor) else x for x in args)
+        if not next(x for x in tensors if isinstance(x, Tensor)).is_meta:
+            kernel[grid](*args, **options)
+
+    return run
 
 
 def processors(device: torch.device) -> int:

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fn_parallel.ops.kernels.tiles import launch
+
 
 @triton.jit(do_not_specialize=["tokens"])
 def _top_k(
@@ -33,5 +35,5 @@ def top_k(scores_TE: Tensor, k: int) -> Tensor:
     chosen_TK = scores_TE.new_empty(tokens, k, dtype=torch.int64)
     width = triton.next_power_of_2(experts)
     rows = max(1, 2048 // width)
-    _top_k[(triton.cdiv(tokens, rows),)](scores_TE, chosen_TK, tokens, experts, k, width, rows)
+    launch(_top_k, triton.cdiv(tokens, rows))(scores_TE, chosen_TK, tokens, experts, k, width, rows)
     return chosen_TK

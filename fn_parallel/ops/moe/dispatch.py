@@ -52,7 +52,7 @@ def plans(chosen_TK: Tensor, owners: list[int], axes: Axes, x_TD: Tensor) -> lis
         bounds = recording.to_device(torch.tensor([0, *sizes.send]).cumsum(0), device)
         even = torch.tensor([x or 1 for x in sizes.even_send], dtype=torch.float64)
         even_N = recording.to_device(even, device) if run else None
-        tokens_P, used_P, rows_TM, need = fused(_rows, x_TD)(
+        tokens_P, used_P, rows_TM, need = fused(_rows, x_TD, axes)(
             chunk_TK, owners_E, bounds, sum(sizes.send), even_N
         )
         if need is not None:
@@ -61,10 +61,10 @@ def plans(chosen_TK: Tensor, owners: list[int], axes: Axes, x_TD: Tensor) -> lis
     return found
 
 
-def fused(fn: Callable[..., Any], x_TD: Tensor) -> Callable[..., Any]:
+def fused(fn: Callable[..., Any], x_TD: Tensor, axes: Axes) -> Callable[..., Any]:
     """`fn`, compiled if its sizes are fixed. Its many small kernels would take 5% of a layer."""
     wanted = recording.current() and fast.applies(x_TD) and len(x_TD) >= MANY_TOKENS
-    return fast.compiled(fn, dynamic=False) if wanted else fn
+    return axes.mesh._compiled(fn, dynamic=False) if wanted else fn
 
 
 def choices(chosen_TK: Tensor, weights_TK: Tensor, tokens_P: Tensor, used_P: Tensor) -> Tensor:
@@ -90,7 +90,7 @@ def combine(y_PD: Tensor, plan: DispatchPlan) -> Tensor:
     """The sum of each token's rows. Those left over are zeros. Its transpose is `dispatch`."""
     if fast.applies(y_PD):
         return _Rows.apply(y_PD, plan, True)
-    wide_PD = y_PD.to(fast.wide(y_PD.dtype))
+    wide_PD = y_PD.to(fast.accumulation_dtype(y_PD.dtype))
     zeros_TD = wide_PD.new_zeros(len(plan.rows_TM), y_PD.shape[1])
     return zeros_TD.index_add(0, plan.tokens_P, wide_PD).to(y_PD.dtype)
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fn_parallel.core import fast, tape
 from fn_parallel.core.layout import Sharded
-from fn_parallel.core.sums import Write, overwriting, token, writer
-from fn_parallel.ops.ragged import ragged_linear
+from fn_parallel.core.sums import Write, overwriting, sink_of, token, writer
+from fn_parallel.ops.weights import linear
 
 
 def local_experts(
@@ -25,15 +25,17 @@ def local_experts(
 
     A choice of E, one past the last expert here, adds nothing. At most `pairs` choices are here.
     """
-    # The kernels lean on Hopper's copy engine. Without it, the plain twin's are sounder.
-    if fast.applies(x_TD) and pairs > 0 and not fast.before_hopper(x_TD.device):
-        gate, up, down = [matrix.local for matrix in matrices]
-        if gate.shape[1] % 8 == 0 and gate.shape[2] % 8 == 0 and gate.numel() > 0:
-            sinks = [matrix.sink for matrix in matrices]
-            return _Fused.apply(
-                x_TD, chosen_TK, weights_TK, pairs, gate, up, down, *sinks, ends_block
-            )
-    return plain(x_TD, chosen_TK, weights_TK, matrices, pairs)
+    if not (pairs and _fuses(x_TD, matrices[0])):
+        return plain(x_TD, chosen_TK, weights_TK, matrices, pairs)
+    tensors, sinks = [w.local for w in matrices], [sink_of(w) for w in matrices]
+    return _Fused.apply(x_TD, chosen_TK, weights_TK, pairs, *tensors, *sinks, ends_block)
+
+
+def _fuses(x_TD: Tensor, gate_EFD: Sharded) -> bool:
+    """The kernels lean on Hopper's copy engine. Without it, the plain twin's are sounder."""
+    experts, width, size = getattr(gate_EFD, "base", gate_EFD).local.shape
+    aligned = width % 8 == 0 and size % 8 == 0 and experts * width > 0
+    return aligned and fast.applies(x_TD) and not fast.before_hopper(x_TD.device)
 
 
 @torch.compiler.disable
@@ -46,8 +48,8 @@ def plain(
     experts = torch.arange(gate.layout.local_shape[0] + 1, device=picks_P.device)
     bounds, tokens_P = torch.searchsorted(picks_P, experts), order_P // chosen_TK.shape[1]
     x_PD, weights_P1 = x_TD.index_select(0, tokens_P), weights_TK.flatten()[order_P, None]
-    hidden_PF = F.silu(ragged_linear(x_PD, gate, bounds)) * ragged_linear(x_PD, up, bounds)
-    y_PD = ragged_linear((hidden_PF * weights_P1).to(x_TD.dtype), down, bounds)
+    hidden_PF = F.silu(linear(x_PD, gate, bounds=bounds)) * linear(x_PD, up, bounds=bounds)
+    y_PD = linear((hidden_PF * weights_P1).to(x_TD.dtype), down, bounds=bounds)
     y_TD = weights_TK.new_zeros(x_TD.shape).index_add(0, tokens_P, y_PD.to(weights_TK.dtype))
     return y_TD.to(x_TD.dtype)
 

@@ -8,10 +8,10 @@ from torch import Tensor
 from fn_parallel.core import fast, recording, sums, tape
 from fn_parallel.core.collectives import (
     all_gather,
-    collect,
+    gather_tokens,
     pad,
     reduce_scatter,
-    spread,
+    scatter_tokens,
     start_all_to_all,
 )
 from fn_parallel.core.layout import Sharded
@@ -42,14 +42,14 @@ def routed_experts(
     matrices, holders = (gate_EFD, up_EFD, down_EDF), down_EDF.axes("experts")
     travel, width = holders & token_axes, down_EDF.axes("expert_mlp")
     x_TD, chosen_TK, weights_TK = [
-        spread(x, width, token_axes) for x in (x_TD, chosen_TK, weights_TK)
+        gather_tokens(x, width, token_axes) for x in (x_TD, chosen_TK, weights_TK)
     ]
     if travel.size > 1:
         y_TD = _round_trip(x_TD, chosen_TK, weights_TK, matrices, travel, ends_block)
     else:
         here_TK = chosen_TK if holders.size == 1 else _here(chosen_TK, down_EDF.span("experts"))
         y_TD = local_experts(x_TD, here_TK, weights_TK, matrices, chosen_TK.numel(), ends_block)
-    return collect(y_TD, (holders - travel) | width, token_axes)
+    return scatter_tokens(y_TD, (holders - travel) | width, token_axes)
 
 
 @torch.compiler.disable
@@ -75,7 +75,7 @@ def _round_trip(
     chunks = [x.split(counts) for x in (x_TD, chosen_TK, weights_TK)]
     sent: list[list[Callable[[], Tensor]]] = []
     for plan, x, chosen, weights in zip(plans, *chunks, strict=True):
-        choices = dispatch.fused(dispatch.choices, x_TD)(
+        choices = dispatch.fused(dispatch.choices, x_TD, axes)(
             chosen, weights, plan.tokens_P, plan.used_P
         )
         payload = choices, dispatch.dispatch(x, plan)
@@ -83,9 +83,9 @@ def _round_trip(
     returning: list[Callable[[], Tensor]] = []
     for plan in plans:
         # A backward pass ends with the first chunk, whose way back its weights' gradients hide.
-        own = matrices if returning else list(map(_late, matrices))
+        own = matrices if returning else list(map(sums.late, matrices))
         choices, x = [arrive() for arrive in sent.pop(0)]
-        here, weights, pairs = dispatch.fused(_arrived, x_TD)(choices, mine)
+        here, weights, pairs = dispatch.fused(_arrived, x_TD, axes)(choices, mine)
         dispatch.report_arrivals(pairs, plan)
         y = local_experts(x, here, weights, own, plan.sizes.pairs, ends_block)
         with tape.only_for_the_output(ends_block):
@@ -100,12 +100,6 @@ def _arrived(choices_P2K: Tensor, mine: range) -> tuple[Tensor, Tensor, Tensor]:
     weights_PK, chosen_PK = choices_P2K.chunk(2, 1)
     here_PK = _here(chosen_PK.long(), mine)
     return here_PK, weights_PK.contiguous(), (here_PK < len(mine)).sum(dtype=torch.float64)
-
-
-def _late(matrix: Sharded) -> Sharded:
-    if matrix.sink is None:
-        return matrix
-    return Sharded(matrix.local, matrix.layout, sums.late(matrix.sink))
 
 
 def _owners(experts: int, holders: Axes, travel: Axes) -> list[int]:

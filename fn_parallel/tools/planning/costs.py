@@ -22,7 +22,7 @@ from fn_parallel.core.spec import Rule
 from fn_parallel.core.trees import select
 from fn_parallel.engine import donation
 from fn_parallel.engine.fusion import Pending, peek
-from fn_parallel.tools.planning.dry import DryMesh, Traffic, as_on_a_gpu
+from fn_parallel.tools.planning.dry import DryMesh, Traffic
 from fn_parallel.tools.planning.meter import Meter
 from fn_parallel.tools.verifying.trial import Step
 from fn_parallel.train.job import Job
@@ -141,13 +141,13 @@ def _leaf(layout: fp.Layout, trainable: bool) -> Leaf:
 
 def _cost(job: Job, step: Step, spec: fp.Spec, mesh: DryMesh, batch: Rows, room: Room) -> Cost:
     """Micro-batches past those that fill a pipeline add no memory, and each costs as the second."""
-    meter, rows = Meter(), batch[0] if isinstance(batch, tuple) else len(next(iter(batch.values())))
+    rows = batch[0] if isinstance(batch, tuple) else len(next(iter(batch.values())))
     if rows < 1:
         raise InputError("a step needs at least one row.")
     size = -(-rows // job.micro_batches)
     count = -(-rows // size)
     runs: list[tuple[Traffic, int]] = []
-    with as_on_a_gpu(meter):
+    with mesh.metering() as meter:
         state = job._blank(spec, mesh)
         layout = next(iter(fp.leaves(state.params).values())).layout
         enough = min(count, _filling(layout.pipeline))

@@ -1,17 +1,15 @@
 """One rank of a mesh with no peers and no data, running the step that a GPU would."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 import fn_parallel as fp
-from fn_parallel.core import fast
+from fn_parallel import _torch
+from fn_parallel.core import nodes
 from fn_parallel.core.layout import Pipeline
 from fn_parallel.engine import fusion
 from fn_parallel.engine.schedules import program
@@ -21,10 +19,11 @@ Traffic = dict[tuple[str, str, str], list[float]]  # by axes, collective and lan
 
 
 class DryMesh(fp.Mesh):
-    """Its groups count what this rank would send, by the ring algorithms' measure."""
+    """Its `meter` counts memory, and its groups what a ring algorithm would have it send."""
 
     def __init__(self, shape: dict[str, int], rank: int, headers: dict[int, Tensor]) -> None:
         super().__init__(shape, rank, torch.device("meta"))
+        self.meter = Meter()
         self.traffic: Traffic = {}
         self.headers = headers  # the shape between stages by rows, which the first stage shows
         self.order: dict[str, Iterator[int]] = {}
@@ -41,6 +40,32 @@ class DryMesh(fp.Mesh):
 
     def exchange(self, value: Any) -> list[Any]:
         return [value] * self.size
+
+    def _compiled(self, fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            with self.meter.within(compiled=True):
+                result = fn(*args)
+            for x in nodes.tensors(result):
+                self.meter.take(x)
+            self.meter.note_peak()
+            return result
+
+        return run
+
+    def _resize(self, x: Tensor, size: int) -> None:
+        self.meter.resized(x, size)
+        super()._resize(x, size)
+
+    def _memory_for(self, purpose: str) -> AbstractContextManager[None]:
+        return self.meter.within(purpose=purpose)
+
+    @contextmanager
+    def metering(self) -> Iterator[Meter]:
+        """The fast paths' own code runs. Only the compiler and the kernels are left out."""
+        with _torch.scoped_library("aten", "IMPL") as library, self.meter:
+            library.impl("scaled_dot_product_attention", _attention, "AutogradMeta")
+            yield self.meter
+        fusion._on_device.cache_clear()
 
 
 class _Done:
@@ -91,42 +116,6 @@ class _Group(_Done):
         return self
 
 
-@contextmanager
-def as_on_a_gpu(meter: Meter) -> Iterator[None]:
-    """The fast paths' own code runs. Only the compiler and the kernels' launches are left out."""
-    from triton.runtime.jit import KernelInterface
-
-    def compiled(fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
-        def run(*args: Any) -> Any:
-            with mock.patch.object(meter, "compiled", True):
-                result = fn(*args)
-            for x in pytree.tree_leaves(result):
-                if isinstance(x, Tensor):
-                    meter.take(x)
-            meter.note_peak()
-            return result
-
-        return run
-
-    def resize(storage: Any, size: int, real: Any = torch.UntypedStorage.resize_) -> Any:
-        meter.resized(storage, size)
-        return real(storage, size)
-
-    stand_ins = [
-        (fast, "on_gpu", lambda x: x.is_meta),
-        (fast, "compiled", compiled),
-        (KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None),
-        (torch.UntypedStorage, "resize_", resize),
-        (F, "scaled_dot_product_attention", _attention),
-    ]
-    with ExitStack() as stack:
-        for owner, name, stand_in in stand_ins:
-            stack.enter_context(mock.patch.object(owner, name, stand_in))
-        stack.enter_context(meter)
-        yield
-    fusion._on_device.cache_clear()
-
-
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, *_: Any, **__: Any
 ) -> Tensor:
@@ -138,4 +127,4 @@ def _attention(
         for x in (k, v)
     )
     bias = None if attn_mask is None else attn_mask.to(q.dtype).expand(*q.shape[:3], k.shape[2])
-    return torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, bias, True)[0]
+    return _torch.efficient_attention(q, k, v, bias, True)[0]

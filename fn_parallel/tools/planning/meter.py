@@ -4,35 +4,20 @@ The meta device stands for the GPU. Large tensors on the host are made but never
 take no memory either. Small ones, such as token ids and sinks, are computed as usual.
 """
 
-import sys
 import weakref
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.custom_ops import OPDEFS
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from fn_parallel import InputError
+from fn_parallel import InputError, _torch
 from fn_parallel.core import tape
-from fn_parallel.core.layout import storage_id
 
 aten = torch.ops.aten
 SMALL = 2**10  # floats on the host
-# What memory is for, by the function that asks for it. The rest is activations.
-PURPOSES = {
-    "working_copy": "weights",
-    "Bucket.wait": "weights",
-    "Bucket.fetch": "buffers",
-    "Bucket.reduce": "gradients",
-    "GradientSum.target": "gradients",
-    "GradientSum.so_far": "gradients",
-    "GradientSum.add": "gradients",
-    "global_norm": "buffers",
-    "compute": "buffers",
-    "Job.apply": "buffers",
-}
 MATMULS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.addmm_: 1, aten.baddbmm: 1}
 
 
@@ -43,21 +28,34 @@ class Block:
         self.size, self.purpose, self.made_of = size, purpose, made_of
 
 
-class Meter(TorchDispatchMode):
+class Meter(_torch.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.blocks: dict[int, Block] = {}
         self.now: Counter[str] = Counter()
         self.shapes: dict[Any, Any] = {}
-        self.compiled = False
+        self.compiled, self.purpose = (
+            False,
+            "buffers",
+        )  # what is running, and what its memory is for
         self.reset()
+
+    @contextmanager
+    def within(self, **state: Any) -> Iterator[None]:
+        """Set `compiled` or `purpose` for a while."""
+        before = {name: getattr(self, name) for name in state}
+        vars(self).update(state)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
 
     def reset(self) -> None:
         self.peak, self.most, self.host, self.flops = Counter[str](), 0, 0, 0
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.is_view or func is aten._unsafe_view.default:
+        if func.is_view or func is _torch.UNSAFE_VIEW.default:
             return func(*args, **kwargs)
         if func.namespace == "fn_parallel":
             return self._inside(func, args, kwargs)
@@ -66,15 +64,15 @@ class Meter(TorchDispatchMode):
         real = torch.device(device).type == "cpu" and not any(map(_unknown, tensors))
         if real:
             return self._counted(func(*args, **kwargs), tensors, None)
-        if func is aten._local_scalar_dense.default:
+        if func is _torch.ITEM.default:
             return 1
-        fuses = torch.Tag.pointwise in func.tags or func is aten._to_copy.default
+        fuses = torch.Tag.pointwise in func.tags or func is _torch.CAST.default
         if not (fuses or torch.Tag.reduction in func.tags):
             for x in tensors:
                 self.take(x)
         self.flops += _flops(func, args)
-        if func._schema.is_mutable:
-            return kwargs.get("out", args[0] if func._schema.returns else None)
+        if _torch.schema(func).is_mutable:
+            return kwargs.get("out", args[0] if _torch.schema(func).returns else None)
         out = self._result(func, args, kwargs, device)
         # The compiler makes an elementwise function of one tensor again wherever it is read.
         lazy = self.compiled and fuses and sum(x.numel() == out.numel() for x in tensors) == 1
@@ -89,11 +87,8 @@ class Meter(TorchDispatchMode):
             if isinstance(x, Tensor):
                 self.take(x)
         self.flops += _flops(func, args)
-        compiled, self.compiled = self.compiled, False
-        with self:
-            out = OPDEFS[func._schema.name]._init_fn(*args, **kwargs)
-        self.compiled = compiled
-        return out
+        with self.within(compiled=False), self:
+            return _torch.python_body(func)(*args, **kwargs)
 
     def _result(self, func: Any, args: Any, kwargs: Any, device: Any) -> Any:
         """Most of torch's rules for shapes are slow Python, and every layer asks the same."""
@@ -108,16 +103,16 @@ class Meter(TorchDispatchMode):
 
     def _counted(self, out: Any, inputs: list[Tensor], made_of: list[Tensor] | None) -> Any:
         for x in _flat([out]):
-            if isinstance(x, Tensor) and _unknown(x) and storage_id(x) not in self.blocks:
+            if isinstance(x, Tensor) and _unknown(x) and _torch.storage_id(x) not in self.blocks:
                 storage = x.untyped_storage()
-                block = Block(storage.nbytes(), _purpose() if x.is_meta else "host", made_of)
-                self.blocks[storage_id(x)] = block
+                block = Block(storage.nbytes(), self.purpose if x.is_meta else "host", made_of)
+                self.blocks[_torch.storage_id(x)] = block
                 self.now[block.purpose] += 0 if made_of else block.size
-                weakref.finalize(storage, self._free, storage_id(x))
+                weakref.finalize(storage, self._free, _torch.storage_id(x))
         return out
 
     def take(self, x: Tensor) -> None:
-        if (block := self.blocks.get(storage_id(x))) and block.made_of:
+        if (block := self.blocks.get(_torch.storage_id(x))) and block.made_of:
             self.now[block.purpose] += block.size
             block.made_of = None
 
@@ -125,14 +120,14 @@ class Meter(TorchDispatchMode):
         block = self.blocks.pop(key)
         self.now[block.purpose] -= 0 if block.made_of else block.size
 
-    def resized(self, storage: Any, size: int) -> None:
-        if block := self.blocks.get(storage._cdata):
+    def resized(self, x: Tensor, size: int) -> None:
+        if block := self.blocks.get(_torch.storage_id(x)):
             self.now[block.purpose] += size - block.size
             block.size = size
 
     def label(self, x: Tensor, purpose: str) -> None:
         self.take(x)
-        if x.is_meta and (block := self.blocks.get(storage_id(x))):
+        if x.is_meta and (block := self.blocks.get(_torch.storage_id(x))):
             self.now[block.purpose] -= block.size
             self.now[purpose] += block.size
             block.purpose = purpose
@@ -177,27 +172,19 @@ def _made(outline: Any, device: Any) -> Any:
     return tuple(_made(each, device) for each in outline) if many else outline
 
 
-def _purpose() -> str:
-    frame: Any = sys._getframe(2)
-    while frame := frame.f_back:
-        if purpose := PURPOSES.get(frame.f_code.co_qualname):
-            return purpose
-    return "activations"
-
-
 def _flops(func: Any, args: Any) -> int:
     """Of matmuls, of attention's causal half, and of the experts that tokens chose."""
     if (first := MATMULS.get(func.overloadpacket)) is not None:
         return 2 * args[first].numel() * args[first + 1].shape[-1]
-    match func._schema.name:
+    if func.overloadpacket is _torch.efficient_attention:  # under a mask, it skips nothing
+        return 4 * args[0].numel() * args[1].shape[2]
+    if func.overloadpacket is _torch.efficient_attention_backward:
+        return 10 * args[1].numel() * args[2].shape[2]
+    match _torch.schema(func).name:
         case "fn_parallel::attention":
             return 2 * args[0].numel() * args[1].shape[1]
         case "fn_parallel::attention_backward":
             return 5 * args[1].numel() * args[2].shape[1]
-        case "aten::_scaled_dot_product_efficient_attention":  # under a mask, it skips nothing
-            return 4 * args[0].numel() * args[1].shape[2]
-        case "aten::_scaled_dot_product_efficient_attention_backward":
-            return 10 * args[1].numel() * args[2].shape[2]
         case "fn_parallel::swiglu":
             return 4 * len(args[0]) * args[1].numel()
         case "fn_parallel::swiglu_backward" | "fn_parallel::head":

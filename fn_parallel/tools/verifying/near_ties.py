@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from fn_parallel import _torch
 
 NEAR = 32  # epsilons of the type computed in, as a share of the spread of a token's scores
 ROWS = 256  # tokens matched at a time
 
 
-class _Watch(TorchDispatchMode):
+class _Watch(_torch.DispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # blocks stay compiled

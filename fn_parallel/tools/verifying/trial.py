@@ -109,7 +109,7 @@ class _Judge:
         dtype = PRECISIONS[job.precision or ""]
         self.narrow, self.wide = (
             torch.finfo(dtype).eps,
-            max(EXACT, 2 * torch.finfo(fast.wide(dtype)).eps),
+            max(EXACT, 2 * torch.finfo(fast.accumulation_dtype(dtype)).eps),
         )
         self.errors: dict[str, list[list[float]]] = {}
         self.learning: set[str] = set()  # the leaves that got a gradient

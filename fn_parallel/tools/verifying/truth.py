@@ -10,12 +10,10 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fn_parallel as fp
-from fn_parallel import optim
-from fn_parallel.core import fast, transfers
+from fn_parallel import _torch, optim
+from fn_parallel.core import fast, nodes, transfers
 from fn_parallel.models.model import PRECISIONS
 from fn_parallel.tools.verifying.hard_batches import Arrays, batch_of
 from fn_parallel.tools.verifying.near_ties import Recording
@@ -25,7 +23,7 @@ ALONE = fp.Spec(mesh={"one": 1})
 Check = Callable[[Job, fp.State, fp.Batch, Outcome], Outcome]
 
 
-class _Widening(TorchDispatchMode):
+class _Widening(_torch.DispatchMode):
     """Whatever is made in one of these types is float64 instead, in backward passes too."""
 
     def __init__(self, dtypes: set[torch.dtype]) -> None:
@@ -38,13 +36,13 @@ class _Widening(TorchDispatchMode):
                 return x.double() if x.dtype in self.dtypes else x
             return torch.float64 if isinstance(x, torch.dtype) and x in self.dtypes else x
 
-        if func.namespace != "aten" or func.is_view or func._schema.is_mutable:
+        if func.namespace != "aten" or func.is_view or _torch.schema(func).is_mutable:
             return func(*args, **kwargs or {})  # a copy would lose the write
         if func is torch.ops.aten.new_empty.default and args[0].dtype in self.dtypes:
             return func(*args, **kwargs or {})  # `deepcopy` gives it the constant's own storage
         if torch.Tag.nondeterministic_seeded not in func.tags:  # draws depend on their type
-            args, kwargs = pytree.tree_map(widen, (args, kwargs))
-        return pytree.tree_map(widen, func(*args, **kwargs or {}))
+            args, kwargs = nodes.map_trees(widen, (args, kwargs))
+        return nodes.map_trees(widen, func(*args, **kwargs or {}))
 
 
 def widening(precision: str | None) -> AbstractContextManager[Any]:
@@ -78,7 +76,7 @@ def record(
     Weights are rounded to the job's masters, so that every run can start each step from the same.
     `other` replaces a step's outcome with that of another implementation.
     """
-    precision, master = job.precision, fast.wide(PRECISIONS[job.precision or ""])
+    precision, master = job.precision, fast.accumulation_dtype(PRECISIONS[job.precision or ""])
     job, mesh = in_float64(job), fp.Mesh(ALONE.mesh, device=device)  # type: ignore[arg-type]
 
     def rounded(state: fp.State, first: bool) -> dict[str, Tensor]:

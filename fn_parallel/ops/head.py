@@ -1,0 +1,232 @@
+"""Each target's log-probability from hidden states, over a vocabulary that may be split.
+
+Only one chunk of logits is held at a time, so a chunk's gradient is taken while it is there: in
+the forward pass if the result is their sum, and else in the backward pass, which makes them again.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fn_parallel.core import fast
+from fn_parallel.core.batch import IGNORE
+from fn_parallel.core.collectives import all_gather, psum
+from fn_parallel.core.layout import Sharded
+from fn_parallel.core.mesh import Axes
+from fn_parallel.core.sums import GradientSum, sink_of, token
+from fn_parallel.ops.weights import Dense, Weight, linear, weight_of
+
+CHUNK = 2**29  # logits held at a time, 1 GiB in 16 bits; or half of all, up to 4 times this
+CPU_ROWS = 256  # enough for a matmul to run at speed
+
+
+def log_probs(
+    x_TD: Tensor, head_VD: Sharded, targets_T: Tensor, token_axes: Axes | None = None
+) -> Tensor:
+    """[T]: each target's log-probability under the logits `x @ head.mT`, and 0 where it is -100.
+
+    The result is in float32 or wider. `token_axes` are the axes that split the tokens.
+    """
+    return _log_probs(x_TD, head_VD, targets_T, token_axes, summed=False)
+
+
+def cross_entropy(
+    x_TD: Tensor, head_VD: Sharded, targets_T: Tensor, token_axes: Axes | None = None
+) -> Tensor:
+    """`-log_probs(...).sum()`, with one matmul less in the backward pass.
+
+    Ranks that split both the vocabulary and the tokens pool those, and the first reports the sum.
+    """
+    return -_log_probs(x_TD, head_VD, targets_T, token_axes, summed=True)
+
+
+@torch.compiler.disable
+def _log_probs(
+    x_TD: Tensor, head_VD: Sharded, targets_T: Tensor, token_axes: Axes | None, summed: bool
+) -> Tensor:
+    if token_axes and (pool := head_VD.axes("vocab") & token_axes).size > 1:
+        x_TD, targets_T = all_gather(x_TD, pool), all_gather(targets_T, pool)
+        found = _log_probs(x_TD, head_VD, targets_T, None, summed)
+        return found * (pool.index == 0) if summed else found.tensor_split(pool.size)[pool.index]
+    if fast.transformed():
+        found = plain(x_TD, head_VD, targets_T)
+        return found.sum() if summed else found
+    job = _Job(head_VD, targets_T, summed, torch.is_grad_enabled())
+    return _Chunked.apply(x_TD, head_VD.local, sink_of(head_VD), job)
+
+
+def plain(x_TD: Tensor, head_VD: Sharded, targets_T: Tensor) -> Tensor:
+    logits_TV = linear(x_TD, head_VD)
+    here_T2 = statistics(logits_TV, targets_T - head_VD.span("vocab").start)
+    lse_T, picked_T = _over_ranks(here_T2, head_VD.axes("vocab"))
+    return torch.where(targets_T == IGNORE, 0, picked_T - lse_T)
+
+
+def statistics(logits_TV: Tensor, columns_T: Tensor) -> Tensor:
+    """Each row's logsumexp, and its logit in the given column or 0 if that is out of range."""
+    logits_TV = logits_TV.to(fast.accumulation_dtype(logits_TV.dtype))
+    if not logits_TV.shape[1]:
+        return torch.stack([logits_TV.logsumexp(1), logits_TV.sum(1)], 1)
+    inside_T1 = columns_T.clamp(0, logits_TV.shape[1] - 1)[:, None]
+    picked_T = torch.where(inside_T1[:, 0] == columns_T, logits_TV.gather(1, inside_T1)[:, 0], 0)
+    return torch.stack([logits_TV.logsumexp(1), picked_T], 1)
+
+
+def gradient(logits_TV: Tensor, columns_T: Tensor, counted_T: Tensor, lse_T: Tensor) -> Tensor:
+    """The softmax less the target's one-hot, in the rows that count. It may reuse the logits."""
+    softmax_TV = logits_TV.to(lse_T.dtype)
+    softmax_TV.sub_(torch.where(counted_T, lse_T, torch.inf)[:, None]).exp_()
+    if width := logits_TV.shape[1]:
+        inside_T = columns_T.clamp(0, width - 1)
+        hit_T = (counted_T & (inside_T == columns_T)).to(softmax_TV.dtype)
+        softmax_TV.scatter_add_(1, inside_T[:, None], -hit_T[:, None])
+    return softmax_TV.to(logits_TV.dtype)
+
+
+def _over_ranks(here_T2: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+    if axes.size == 1:
+        return here_T2[:, 0], here_T2[:, 1]
+    all_NT2 = all_gather(here_T2[None], axes)
+    return all_NT2[..., 0].logsumexp(0), all_NT2[..., 1].sum(0)
+
+
+def _chunk(logits: Tensor, targets: Tensor, head: Sharded, wanted: bool) -> tuple[Tensor, Tensor]:
+    """Each row's cross-entropy and, if wanted, its gradient, which may overwrite the logits."""
+    axes, columns, counted = (
+        head.axes("vocab"),
+        targets - head.span("vocab").start,
+        targets != IGNORE,
+    )
+    if not fast.applies(logits):
+        lse, picked = _over_ranks(statistics(logits, columns), axes)
+        dlogits = gradient(logits, columns, counted, lse) if wanted else logits
+        return torch.where(counted, lse - picked, 0), dlogits
+    from fn_parallel.ops.kernels import loss
+
+    at_once = wanted and axes.size == 1
+    lse, picked = _over_ranks(loss.statistics(logits, columns, counted, overwrite=at_once), axes)
+    if wanted and not at_once:
+        loss.overwrite_with_gradient(logits, columns, counted, lse)
+    return torch.where(counted, lse - picked, 0), logits
+
+
+def _fuses(x_TD: Tensor, weight: Weight) -> bool:
+    """Whether the matmul itself gives the exponentials, which need bf16's range."""
+    suits = isinstance(weight, Dense) and len(weight.matrix) > 0
+    suits = suits and x_TD.dtype != torch.float16 and x_TD.shape[1] % 8 == 0
+    return suits and fast.applies(x_TD) and fast.beats_cublas(x_TD.device)
+
+
+def _fused_chunk(x: Tensor, w: Tensor, targets: Tensor, head: Sharded) -> tuple[Tensor, ...]:
+    """`_chunk` from the hidden states, with the gradient as a matrix and a factor for each row."""
+    columns, counted = targets - head.span("vocab").start, targets != IGNORE
+    inside = columns.clamp(0, len(w) - 1)
+    terms, reference, lse, logit = _exponentials(x, w, inside)
+    here = inside == columns
+    lse, picked = _over_ranks(torch.stack([lse, logit * here], 1), head.axes("vocab"))
+    # The cap binds only if another rank has a logit far above all of the row's here.
+    total = (lse - reference).clamp(max=75).exp()
+    terms.scatter_(
+        1, inside[:, None], ((logit - reference).exp() - total * here)[:, None].to(x.dtype)
+    )
+    return torch.where(counted, lse - picked, 0), terms, torch.where(counted, 1 / total, 0)[:, None]
+
+
+@torch.library.custom_op("fn_parallel::head", mutates_args=())
+def _exponentials(x: Tensor, w: Tensor, columns: Tensor) -> list[Tensor]:
+    from fn_parallel.ops.kernels import head
+
+    return head.forward(x.contiguous(), w.contiguous(), columns)
+
+
+@_exponentials.register_fake
+def _(x: Tensor, w: Tensor, columns: Tensor) -> list[Tensor]:
+    terms = x.new_empty(len(x), -(-len(w) // 8) * 8)[:, : len(w)]
+    return [terms, *(x.new_empty(len(x), dtype=torch.float32) for _ in range(3))]
+
+
+def _gpu_rows(tokens: int, width: int) -> int:
+    """Each chunk adds to the head's whole gradient, so fewer are faster."""
+    logits = min(max(CHUNK, tokens * width // 2), 4 * CHUNK)
+    return 1 << max(1, logits // width).bit_length() - 1
+
+
+class _Job(NamedTuple):
+    head: Sharded
+    targets_T: Tensor
+    summed: bool
+    differentiated: bool
+
+
+class _Gradients(NamedTuple):
+    """Of the summed cross-entropy. Either may be unwanted, and so empty or None."""
+
+    dx: list[tuple[Tensor, Any]]  # for each chunk: a matrix, and a factor for each of its rows
+    dw: GradientSum | None
+
+
+def _sweep(
+    x_TD: Tensor, job: _Job, wants_dx: bool, wants_dw: bool, row_weights_T: Tensor | None = None
+) -> tuple[Tensor, _Gradients]:
+    """Each row's cross-entropy, and the gradients of their sum, which may be a weighted one."""
+    head, weight, wanted = job.head, weight_of(job.head), wants_dx or wants_dw
+    # The head's gradient has a sum of its own, until it is known what to multiply it by.
+    dtype = fast.accumulation_dtype(x_TD.dtype)
+    dw = GradientSum(head.local.shape, dtype, head.layout.mesh) if wants_dw else None
+    # From the widest slice, so that all ranks take as many chunks.
+    widest = -(-head.layout.shape[0] // head.axes("vocab").size)
+    rows = _gpu_rows(len(x_TD), widest) if fast.on_gpu(x_TD) else CPU_ROWS
+    losses, dx, fused = [], [], wanted and _fuses(x_TD, weight)
+    for start in range(0, max(1, len(x_TD)), rows):
+        x, targets, factor = x_TD[start : start + rows], job.targets_T[start : start + rows], None
+        if fused:
+            loss, dlogits, factor = _fused_chunk(x, head.local, targets, head)
+        else:
+            loss, dlogits = _chunk(weight.forward(x), targets, head, wanted)
+        if row_weights_T is not None:
+            factor = row_weights_T[start : start + rows, None] * (1 if factor is None else factor)
+        losses.append(loss)
+        if wants_dx:
+            dx.append((weight.input_gradient(dlogits), 1 if factor is None else factor))
+        if dw is not None:
+            x = x if factor is None else torch.mul(x, factor, out=torch.empty_like(x))
+            weight._replace(sink=dw.sink).own_gradient(dlogits, x)
+        del dlogits
+    return torch.cat(losses), _Gradients(dx, dw)
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w: Tensor, sink: Tensor | None, job: _Job) -> Tensor:
+        ctx.job, ctx.sink, ctx.shape = job, sink, x.shape
+        if job.summed and job.differentiated:
+            losses, ctx.gradients = _sweep(x, job, ctx.needs_input_grad[0], ctx.needs_input_grad[1])
+        else:
+            losses, _ = _sweep(x, job, False, False)
+            ctx.save_for_backward(x, w)
+        return -losses.sum() if job.summed else 0 - losses  # which leaves no -0.0
+
+    @staticmethod
+    def backward(ctx: Any, cotangent: Tensor) -> Any:
+        fast.refuse_second_order()
+        job, dx, dw, done = ctx.job, None, None, None
+        # Each rank's logits feed the result of every rank that shares its rows.
+        scale = -psum(cotangent, job.head.axes("vocab"))
+        if job.summed:
+            found = ctx.gradients
+        else:
+            wants_dx, wants_dw = ctx.needs_input_grad[:2]
+            found = _sweep(ctx.saved_tensors[0], job, wants_dx, wants_dw, scale)[1]
+            scale = scale.new_ones(())
+        if found.dx:
+            dx = found.dx[0][0].new_empty(ctx.shape)
+            for (part, factor), out in zip(found.dx, dx.split(len(found.dx[0][0])), strict=True):
+                torch.mul(part, scale * factor, out=out)
+        if found.dw and ctx.sink is None:
+            dw = (found.dw.so_far() * scale).to(job.head.local.dtype)
+        elif found.dw:
+            GradientSum.of(ctx.sink).add(found.dw.take(), scale)
+            done = token()
+            found.dx.clear()
+        return dx, dw, done, None

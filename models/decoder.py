@@ -1,101 +1,121 @@
-"""The decoder as pure functions. With no axes to split it, it is the single-device model.
-
-Shape letters are listed in `fn_parallel.ops`. Activations between layers are [T, D], T = B * S.
-"""
+"""A decoder: an embedding, blocks, a norm and a head. With no axes, it is the one-device model."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fn_parallel import Batch, Sharded, gather, ops, psum, scan
-from fn_parallel.core import fast
-from fn_parallel.core.batch import IGNORE
-from fn_parallel.data.rows import counts
-from fn_parallel.models.attention import attention
-from fn_parallel.models.config import Config
-from fn_parallel.models.context import (
-    Context,
-    Place,
-    context_of,
-    dropout,
-    own,
-    row_keys,
-    sequence_of,
-)
-from fn_parallel.models.layers import fork, mlp, norm
-from fn_parallel.models.moe import Balancing, Routing, moe, penalties
-from fn_parallel.models.tree import Decoder, Layer
+from fn_parallel import Batch, Dim, Sharded, gather, ops, scan
+from fn_parallel.core import recording
+from fn_parallel.data.rows import local_tokens, sequence_of
+from fn_parallel.models.layers import Block, Context, Layer, Rotary
+from fn_parallel.models.layers.layer import walk
+from fn_parallel.models.layers.leaves import matrix
 from fn_parallel.ops.attention.cache import Cache
 
-
-def hidden_states(
-    c: Config,
-    p: Decoder,
-    batch: Batch,
-    key: Tensor | None = None,
-    balancing: bool = False,
-    caches: Sequence[Cache | None] = (),
-) -> tuple[Tensor | None, list[Routing | None]]:
-    """The last layer's normed output and each layer's routing, where they are on this stage."""
-    at, keys = context_of(c, batch, p.embed.layout.dtype, balancing), row_keys(c, batch, key)
-
-    def embed() -> Tensor:
-        x_TD = ops.embedding(own(batch, "tokens", 0), gather(p.embed), c.padding_token, at.axes)
-        if p.positions is not None:
-            x_TD = x_TD + ops.embedding(own(batch, "positions", 0), gather(p.positions))
-        return dropout(x_TD, c.dropout.embedding, keys[-1], 0, at)
-
-    windows, gains = c.windows or [None] * c.layers, c.score_gains or [1.0] * c.layers
-    places = map(Place, windows, gains, keys, caches or [None] * c.layers)
-    x_TD, routings = scan(block, list(zip(p.layers, places, strict=True)), embed, c, at)
-    if x_TD is None:
-        return None, routings
-    return norm(x_TD, gather(p.norm), gather(p.norm_bias), c.norm_eps), routings
+Params = dict[str, Any]
 
 
-def block(
-    layer: tuple[Layer, Place], x_TD: Tensor, c: Config, at: Context
-) -> tuple[Tensor, Routing | None]:
-    (p, place), routing = layer, None
-    x_TD, y_TD = fork(x_TD, p.attn_norm, p.attn_norm_bias, c.norm_eps)
-    y_TD = attention(p.attn, y_TD, c, at, place)
-    x_TD = x_TD + dropout(y_TD, c.dropout.residual, place.keys_B, 0, at)
-    x_TD, y_TD = fork(x_TD, p.mlp_norm, p.mlp_norm_bias, c.norm_eps)
-    if p.mlp is not None:
-        y_TD = mlp(p.mlp, y_TD, c, at.axes)
-    elif p.moe is not None:
-        y_TD, routing = moe(p.moe, y_TD, c, at)
-    return x_TD + dropout(y_TD, c.dropout.residual, place.keys_B, 1, at), routing
+@dataclass(frozen=True, kw_only=True)
+class Decoder:
+    vocab: int
+    width: int
+    layers: tuple[Layer, ...]
+    norm: Layer
+    tied: bool  # the head is the embedding
+    std: float
+    padding_token: int | None = None  # whose row of the embedding gets no gradient from lookups
+    learned_positions: int | None = None  # the size of their table, in a model with no RoPE
+    dropout: float = 0.0  # on the embeddings
+
+    @property
+    def params(self) -> Params:
+        """In the order of their use, from which a pipeline knows each leaf's stage."""
+        vocab, table = Dim("vocab", self.vocab), self.learned_positions
+        return {
+            "embed": matrix(self.std, vocab, self.width, tied=self.tied),
+            **({"positions": matrix(self.std, table, self.width)} if table else {}),
+            "layers": tuple(layer.params for layer in self.layers),
+            "norm": self.norm.params,
+            **({} if self.tied else {"head": matrix(self.std, vocab, self.width)}),
+        }
+
+    @cached_property
+    def rotaries(self) -> set[Rotary]:
+        found = (getattr(layer, "rotary", None) for _, layer in walk(self))
+        return {rotary for rotary in found if isinstance(rotary, Rotary)}
+
+    def context(self, batch: Batch, dtype: torch.dtype, balancing: bool = False) -> Context:
+        device, sequence = batch.axes.mesh.device, sequence_of(batch)
+        row_positions_BS = sequence.pad(batch.host("positions"), 1)
+        whole_BS = recording.to_device(row_positions_BS, device)
+        columns_S = recording.to_device(sequence.columns(whole_BS.shape[1]), device)
+        rotaries = sorted(self.rotaries, key=lambda rotary: rotary.name)
+        return Context(
+            positions=whole_BS if sequence.axes.size == 1 else whole_BS[:, columns_S],
+            real=local_tokens(batch, "real", False),
+            axes=batch.axes | sequence.axes,
+            sequence=sequence,
+            columns_S=columns_S,
+            row_positions_BS=row_positions_BS,
+            angles={rotary.name: rotary.angles(whole_BS, dtype) for rotary in rotaries},
+            balancing=balancing,
+        )
+
+    def hidden_states(
+        self,
+        p: Params,
+        batch: Batch,
+        at: Context,
+        key: Tensor | None = None,
+        caches: Sequence[Cache] = (),
+    ) -> tuple[Tensor | None, dict[str, Any]]:
+        """The normed output, and the stats by path. Each is None where it is on another stage."""
+        *seeds, first_seeds, last_seeds = seeds_of(batch, key, len(self.layers) + 2)
+
+        def embed() -> Tensor:
+            tokens_T = local_tokens(batch, "tokens", 0)
+            x_TD = ops.embedding(tokens_T, gather(p["embed"]), self.padding_token, at.axes)
+            if self.learned_positions:
+                x_TD = x_TD + ops.embedding(at.positions.flatten(), gather(p["positions"]))
+            return replace(at, seeds=first_seeds).dropout(x_TD, self.dropout)
+
+        layers = []
+        for i, layer in enumerate(self.layers):
+            cache, ends_block = caches[i] if caches else None, type(layer) is Block
+            here = replace(at, seeds=seeds[i], cache=cache, ends_block=ends_block)
+            layers.append((p["layers"][i], _Call(layer, here)))
+        x_TD, found = scan(run_layer, layers, embed)
+        stats = {f"layers.{i}": each for i, each in enumerate(found)} | {"norm": None}
+        if x_TD is not None:
+            x_TD, stats["norm"] = self.norm(gather(p["norm"]), x_TD, replace(at, seeds=last_seeds))
+        return x_TD, stats
+
+    def head(self, p: Params) -> Sharded:
+        return gather(p["embed" if self.tied else "head"])
 
 
-def head(p: Decoder) -> Sharded:
-    return gather(p.embed if p.head is None else p.head)
+@dataclass(frozen=True)
+class _Call:
+    """No pytree, so that `scan` looks for weights in neither field."""
+
+    layer: Layer
+    at: Context
 
 
-def loss(
-    c: Config, b: Balancing, p: Decoder, batch: Batch, key: Tensor | None
-) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    balancing = bool(c.experts and (b.balance or b.z_loss))
-    x_TD, routings = hidden_states(c, p, batch, key, balancing)
-    positions, targets_T = sequence_of(batch).axes, own(batch, "targets", IGNORE)
-    if x_TD is None:
-        total = targets_T.new_zeros((), dtype=fast.accumulation_dtype(p.embed.layout.dtype))
-    else:
-        total = ops.cross_entropy(x_TD, head(p), targets_T, batch.axes | positions)
-    count, aux = (targets_T != IGNORE).sum(), {}
-    if c.experts:
-        none_E = targets_T.new_zeros(c.experts.count)
-        sparse = [routings[i] for i in sorted(c.experts.layers)]
-        loads = [none_E if routing is None else routing.load_BE.sum(0) for routing in sparse]
-        aux["expert_load"] = psum(torch.stack(loads), positions)
-    if balancing:
-        targets, real_tokens = counts(batch, total)
-        here = [routing for routing in routings if routing is not None]
-        terms = penalties(here, b.balance_over, batch) if here else total.new_zeros(2)
-        terms = terms / real_tokens
-        # The objective is the total over the step's targets, and the terms are means already.
-        parts = psum(torch.cat([total[None] / targets, terms]), positions)
-        aux |= dict(zip(["cross_entropy", "balance_loss", "z_loss"], parts, strict=True))
-        total = total + (b.balance * terms[0] + b.z_loss * terms[1]) * targets
-    return total, count, aux
+def run_layer(both: tuple[Any, _Call], x_TD: Tensor) -> tuple[Tensor, Any]:
+    p, call = both
+    return call.layer(p, x_TD, call.at)
+
+
+def seeds_of(batch: Batch, key: Tensor | None, count: int) -> list[Any]:
+    """`Context.seeds` for some blocks. Their numbers are tensors, so one graph serves them all."""
+    if key is None:
+        return [None] * count
+    rows, device = batch.axes.span(len(batch)), batch.axes.mesh.device
+    key = recording.to_device(torch.as_tensor(key), device)
+    rows_B = batch.first_row + torch.arange(rows.start, rows.stop, device=device)
+    return [(key, rows_B, number) for number in torch.arange(count, device=device).unbind()]

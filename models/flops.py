@@ -7,26 +7,40 @@ from collections.abc import Callable
 from torch import Tensor
 
 from fn_parallel.core.trees import Tree, is_table, leaves
-from fn_parallel.models.config import Config
+from fn_parallel.models.decoder import Decoder
+from fn_parallel.models.layers import Attention, LatentAttention, MoE
+from fn_parallel.models.layers.layer import walk
 
 Flops = Callable[[Tensor], float]  # of a step's forward and backward passes, from its positions
 
 
-def counter(c: Config, params: Tree) -> Flops:
-    """Matmuls, with no gradient for a frozen weight; and attention over the keys that are seen."""
-    a_token = 0.0
+def counter(decoder: Decoder, params: Tree) -> Flops | None:
+    """Matmuls, with no gradient for a frozen weight; and attention over the keys that are seen.
+
+    None if there are experts whose router does not tell its `top_k`.
+    """
+    a_pair, shares = Counter[int | None](), set()  # by window; and of the experts that a token uses
+    for _, layer in walk(decoder):
+        if isinstance(layer, Attention):
+            a_pair[layer.window] += 12 * layer.heads * layer.head_size
+        elif isinstance(layer, LatentAttention):
+            sizes = layer.plain_size + layer.rotary_size + layer.value_size
+            a_pair[layer.window] += 6 * layer.heads * sizes
+        elif isinstance(layer, MoE):
+            inner = [x for _, x in walk(layer) if hasattr(x, "top_k")]
+            shares.add(inner[0].top_k / layer.experts if inner else None)
+    a_token, head = 0.0, "embed" if decoder.tied else "head"
+    share = shares.pop() if len(shares) == 1 else None
     for path, leaf in leaves(params).items():
-        shape = leaf.layout.shape
-        is_lookup = is_table(leaf.layout.dims) and path != ("embed" if c.tied else "head")
-        if len(shape) > 1 and not (is_lookup or path == "positions"):
-            used = c.experts.top_k / c.experts.count if c.experts and len(shape) == 3 else 1
-            a_token += (6 if leaf.layout.trainable else 4) * used * math.prod(shape)
-    a_pair = 6 * c.heads * (c.head_dim + (c.latent.v_dim if c.latent else c.head_dim))
-    windows = Counter(c.windows or [None] * c.layers)
+        dims = leaf.layout.dims
+        if len(dims) > 1 and (path == head or not is_table(dims)) and path != "positions":
+            if (used := share if dims[0].name == "experts" else 1) is None:
+                return None
+            a_token += (6 if leaf.layout.trainable else 4) * used * math.prod(leaf.layout.shape)
 
     def flops(positions_BS: Tensor) -> float:
         seen_BS = positions_BS.numpy() + 1
-        pairs = sum(n * int(seen_BS.clip(1, window).sum()) for window, n in windows.items())
-        return a_token * seen_BS.size + a_pair * pairs
+        pairs = sum(n * int(seen_BS.clip(1, window).sum()) for window, n in a_pair.items())
+        return a_token * seen_BS.size + pairs
 
     return flops

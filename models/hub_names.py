@@ -9,7 +9,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+import fn_parallel as fp
 from fn_parallel import InputError, Sharded
+from fn_parallel.core.layout import Box
 from fn_parallel.models.families.family import Family
 from fn_parallel.storage import hub
 
@@ -17,7 +19,7 @@ FILE_BYTES = 2**32
 EXPERT_MATRICES = ("gate", "up", "down")
 
 
-class Stored(NamedTuple):
+class Place(NamedTuple):
     """Where a leaf is in the files: as one of `parts` equal runs of a tensor's outputs."""
 
     name: str
@@ -26,43 +28,69 @@ class Stored(NamedTuple):
     transposed: bool = False
 
     @classmethod
-    def of(cls, family: Family, path: str) -> "Stored":
+    def of(cls, family: Family, path: str) -> "Place":
         name, _, share = family.hub_name(path).partition(":")
         part, parts = map(int, (share or "0/1").split("/"))
         return cls(name.removesuffix(".T"), part, parts, name.endswith(".T"))
 
-    def read(self, tensors: hub.Tensors, leaf: Sharded) -> None:
-        shape, box, out = list(leaf.layout.shape), list(leaf.layout.box), leaf.local
-        outputs = max(0, len(shape) - 2)
-        skip = self.part * shape[outputs]
-        box[outputs] = slice(skip + box[outputs].start, skip + box[outputs].stop)
-        shape[outputs] *= self.parts
+    def read(self, tensors: hub.Tensors, part: "Part") -> None:
+        shape, box, out = list(part.shape), list(part.box), part.out
+        if self.parts > 1:
+            outputs = max(0, len(shape) - 2)
+            skip = self.part * shape[outputs]
+            box[outputs] = slice(skip + box[outputs].start, skip + box[outputs].stop)
+            shape[outputs] *= self.parts
         if self.transposed:
             shape, box, out = shape[::-1], box[::-1], out.t()
         tensors.read(self.name, shape, tuple(box), out)
 
 
-def read(folder: Path, family: Family, leaves: Mapping[str, Sharded]) -> None:
-    """Fill this rank's parts. Every tensor in the files must be accounted for."""
+class Part(NamedTuple):
+    """What to read of a leaf, and where to."""
+
+    shape: tuple[int, ...]
+    box: Box
+    out: Tensor
+
+    @classmethod
+    def of(cls, leaf: Sharded | None, shape: tuple[int, ...]) -> "Part":
+        """For no leaf it is empty, and reading it only checks the tensor."""
+        if leaf is None:
+            return cls(shape, (slice(0, 0),) * len(shape), torch.empty(0))
+        box = leaf.layout.box if leaf.layout.held else (slice(0, 0),) * len(shape)
+        return cls(leaf.layout.shape, box, leaf.local)
+
+
+def read(
+    folder: Path,
+    family: Family,
+    shapes: Mapping[str, tuple[int, ...]],
+    leaves: Mapping[str, Sharded],
+) -> None:
+    """Fill this rank's parts of some leaves. The files must have just the leaves of `shapes`."""
     fp8 = family.quantization_config
     tensors = hub.Tensors(folder, fp8.weight_block_size if fp8 else None)
     # A model saved without its head has no prefix, and a state dict of transformers 5 calls every
     # family's MoE block "mlp".
     spellings = {family.prefix: "", ".block_sparse_moe.": ".mlp."}
     absent = [text for text in spellings if not any(text in name for name in tensors.files)]
-    for path, leaf in leaves.items():
-        stored = Stored.of(family, path)
+    for path, shape in shapes.items():
+        leaf = Part.of(leaves.get(path), shape)
+        if path in tensors:  # a replaced layer's own
+            Place(path).read(tensors, leaf)
+            continue
+        place = Place.of(family, path)
         for text in absent:
-            stored = stored._replace(name=stored.name.replace(text, spellings[text]))
-        if stored.name.endswith(".experts"):
-            _read_experts(tensors, stored.name, family, path.rpartition(".")[2], leaf)
+            place = place._replace(name=place.name.replace(text, spellings[text]))
+        if place.name.endswith(".experts"):
+            _read_experts(tensors, place.name, family, path.rpartition(".")[2], leaf)
         else:
-            stored.read(tensors, leaf)
+            place.read(tensors, leaf)
     if "lm_head.weight" in tensors.unread:
-        embed = leaves["embed"]
-        head = Sharded(torch.empty_like(embed.local), embed.layout)
-        Stored("lm_head.weight").read(tensors, head)
-        if not head.local.equal(embed.local):
+        embed = Part.of(leaves.get("embed"), shapes["embed"])
+        head = embed._replace(out=torch.empty_like(embed.out))
+        Place("lm_head.weight").read(tensors, head)
+        if not head.out.equal(embed.out):
             raise InputError(
                 f"{folder}: config.json ties the head to the embedding, but lm_head.weight differs "
                 'from it. Set "tie_word_embeddings" to false.'
@@ -74,21 +102,19 @@ def read(folder: Path, family: Family, leaves: Mapping[str, Sharded]) -> None:
         )
 
 
-def _read_experts(
-    tensors: hub.Tensors, name: str, family: Family, kind: str, leaf: Sharded
-) -> None:
-    (count, *matrix), (experts, rows, columns) = leaf.layout.shape, leaf.layout.box
+def _read_experts(tensors: hub.Tensors, name: str, family: Family, kind: str, leaf: Part) -> None:
+    (count, *matrix), (experts, rows, columns) = leaf.shape, leaf.box
     if f"{name}.gate_up_proj" not in tensors:
         suffix = family.expert_names[EXPERT_MATRICES.index(kind)]
         for expert in range(count):
             single = f"{name}.{expert}.{suffix}.weight"
             tensors.check(single, matrix)
             if experts.start <= expert < experts.stop:
-                tensors.read(single, matrix, (rows, columns), leaf.local[expert - experts.start])
+                tensors.read(single, matrix, (rows, columns), leaf.out[expert - experts.start])
     elif kind == "down":
-        Stored(f"{name}.down_proj").read(tensors, leaf)
+        Place(f"{name}.down_proj").read(tensors, leaf)
     else:
-        Stored(f"{name}.gate_up_proj", EXPERT_MATRICES.index(kind), 2).read(tensors, leaf)
+        Place(f"{name}.gate_up_proj", EXPERT_MATRICES.index(kind), 2).read(tensors, leaf)
 
 
 def write(folder: Path, named: Iterable[tuple[str, Tensor]]) -> None:
@@ -111,19 +137,24 @@ def write(folder: Path, named: Iterable[tuple[str, Tensor]]) -> None:
 
 
 def named(family: Family, leaves: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """Whole leaves as the hub's tensors."""
-    waiting: dict[str, dict[int, Tensor]] = {}
+    """Whole leaves as the hub's tensors. One that the family does not have keeps its path."""
+    usual = {path: param.sizes for path, param in fp.leaves(family.decoder().params).items()}
+    waiting: dict[str, dict[int, tuple[str, Tensor]]] = {}
     for path, x in leaves:
-        name, part, parts, transposed = Stored.of(family, path)
+        if usual.get(path) != x.shape:
+            yield path, x
+            continue
+        name, part, parts, transposed = Place.of(family, path)
         if name.endswith(".experts"):
             suffix = family.expert_names[EXPERT_MATRICES.index(path.rpartition(".")[2])]
             yield from ((f"{name}.{i}.{suffix}.weight", w.clone()) for i, w in enumerate(x))
             continue
-        waiting.setdefault(name, {})[part] = x
+        waiting.setdefault(name, {})[part] = path, x
         if len(waiting[name]) == parts:
             pieces = waiting.pop(name)
-            x = torch.cat([pieces[i] for i in range(parts)]) if parts > 1 else x
+            x = torch.cat([pieces[i][1] for i in range(parts)]) if parts > 1 else x
             yield name, x.t() if transposed else x
+    yield from (piece for pieces in waiting.values() for piece in pieces.values())
 
 
 def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

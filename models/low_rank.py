@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 import fn_parallel as fp
-from fn_parallel import Batch, InputError, Layout, Mesh, Param, Sharded
+from fn_parallel import Batch, InputError, Mesh, Param, Sharded, Spec
 from fn_parallel.core import fast
 from fn_parallel.core.trees import Tree, hidden_matrices, is_table, select, with_leaves
 from fn_parallel.models import peft
-from fn_parallel.models.config import Routers
+from fn_parallel.models.balancing import Routers, Scope
 from fn_parallel.models.flops import Flops
-from fn_parallel.models.model import Model, Scope, Wholes, drawn
+from fn_parallel.models.layers import Layer
+from fn_parallel.models.model import Model, Wholes
 from fn_parallel.models.probe import Reach
 from fn_parallel.models.transformer import Transformer
 from fn_parallel.ops.weights import Adapted
@@ -70,6 +71,7 @@ def lora(
         _folder=model._folder,
         _files=model._files,
         _pipelines=model._pipelines,
+        _read=model._read,
         _base=model,
         _rank=rank,
         _alpha=alpha,
@@ -106,6 +108,18 @@ class Lora(Model):
     def logits(self, params: Tree, batch: Batch) -> Tensor:
         return self._base.logits(self._tree(params), batch)
 
+    def log_probs(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Tensor:
+        return self._base.log_probs(self._tree(params), batch, key)
+
+    def hidden(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Tensor:
+        return self._base.hidden(self._tree(params), batch, key)
+
+    def replace(self, pattern: str, make: Callable[[Any], Layer]) -> Model:
+        new = lora(self._base.replace(pattern, make), self._rank, self._alpha, self._targets)
+        thin = {path: x for path, x in self.params.items() if path.endswith(ENDS)}
+        kept = {path: x for path, x in thin.items() if x.sizes == new.params[path].sizes}
+        return replace(new, params=new.params | kept)
+
     def generate(self, params: Tree, *args: Any, **options: Any) -> list[list[int]]:
         return self._base.generate(self._tree(params), *args, **options)
 
@@ -122,15 +136,9 @@ class Lora(Model):
             )
         return replace(self, _base=self._base.balanced(balance, balance_over, z_loss))
 
-    def _values(self, layouts: dict[str, Layout], mesh: Mesh, seed: int) -> dict[str, Sharded]:
-        if self._fill:
-            return super()._values(layouts, mesh, seed)
-        base = {path: layouts[path] for path in fp.leaves(self._base.params)}
-        thin = {path: param for path, param in self.params.items() if path not in base}
-        return self._base._values(base, mesh, seed) | drawn(thin, layouts, seed)
-
-    def _is_read(self) -> bool:
-        return self._fill is not None or self._base._is_read()
+    def _layouts(self, spec: Spec, mesh: Mesh, precision: str | None) -> Tree:
+        self._base._layouts(spec, mesh, precision)  # which may refuse the spec
+        return super()._layouts(spec, mesh, precision)
 
     def _reach(self, length: int = 0) -> Reach:
         return self._base._reach(length)
@@ -156,6 +164,9 @@ class Lora(Model):
         base = self._base._narrower()
         return base and lora(base, self._rank, self._alpha, self._targets)
 
+    def _drawn_note(self) -> str | None:
+        return self._base._drawn_note()
+
     def _notes(self) -> list[str]:
         return self._base._notes()
 
@@ -168,6 +179,8 @@ class Lora(Model):
         if not (adapter and isinstance(base, Transformer)):
             write = base._writer(dtype, adapter)
             return lambda wholes, folder: write(self._merged(wholes), folder)
+        if base._about():
+            raise InputError("peft's base model would lack the replaced layers. Export it merged.")
         places = peft.places(base._family, self._targets)
 
         def write_adapter(wholes: Wholes, folder: Path) -> None:

@@ -1,11 +1,15 @@
 """A model as users hold it: a description, the functions over its weights, and its files."""
 
 import json
+import re
+import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -15,13 +19,14 @@ import fn_parallel as fp
 from fn_parallel import Batch, InputError, Layout, Mesh, Sharded, Spec
 from fn_parallel.core import fast, recording
 from fn_parallel.core.layout import mesh_of
-from fn_parallel.core.params import empty
+from fn_parallel.core.params import Reader, Stored, empty
 from fn_parallel.core.trees import Tree, map_leaves, with_leaves
 from fn_parallel.data.rows import check_ids, safe_ids
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.models import hub_names, probe
-from fn_parallel.models.config import Routers
+from fn_parallel.models.balancing import Routers, Scope
 from fn_parallel.models.flops import Flops
+from fn_parallel.models.layers import Layer
 from fn_parallel.models.read_only import read_only
 from fn_parallel.storage import checkpoint
 from fn_parallel.storage.hub import CONSTANTS
@@ -33,10 +38,10 @@ PRECISIONS = {
     "fp16": torch.float16,
 }
 ABOUT = "fn_parallel.json"  # among a checkpoint's model files: what config.json does not tell
+ONLY_BUILT_IN = "only the built-in families have `{}`; a model of your own has a loss."
 
 Loss = Callable[..., tuple[Tensor, Any, Tree]]
 Wholes = Iterator[tuple[str, Tensor]]
-Scope = Literal["micro_batch", "sequence"]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -51,10 +56,11 @@ class Model:
     _hf_config: dict[str, Any] = field(default_factory=dict)
     _loss: Loss | None = None
     _pipelines: bool = True  # whether its loss can run on a stage
-    _fill: Callable[[dict[str, Sharded], Mesh], None] | None = None  # reads any stored weights
+    _read: bool = False  # whether its weights come from files, as far as is known
     _folder: Path | None = None  # with its config and tokenizer
     _files: dict[str, bytes] = field(default_factory=dict, repr=False)  # as they were when read
     _probed: list[probe.Reach] = field(default_factory=list)  # once known; its copies share it
+    _said: set[str] = field(default_factory=set, init=False)
 
     @property
     def hf_config(self) -> Mapping[str, Any]:
@@ -69,7 +75,18 @@ class Model:
         layouts = fp.leaves(self._layouts(spec, mesh, precision))
         if mesh.device.type != "meta":
             self._reach()
+            if (note := self._drawn_note()) and mesh.rank == 0 and note not in self._said:
+                print(f"Note: {note}", file=sys.stderr)
+                self._said.add(note)
         return with_leaves(self.params, self._values(layouts, mesh, seed))
+
+    def replace(self, pattern: str, make: Callable[[Any], Layer]) -> "Model":
+        """The model with `make(old)` for each layer whose path matches, such as "layers.*.mlp".
+
+        A leaf that keeps its path and shape is read from the source. `load` draws any other, and
+        names it in a note. See docs/layers.md.
+        """
+        raise InputError("only the built-in families are made of layers that can be replaced.")
 
     def loss(
         self, params: Tree, batch: Batch, key: Tensor | None = None
@@ -92,9 +109,18 @@ class Model:
 
     def logits(self, params: Tree, batch: Batch) -> Tensor:
         """[rows, positions, vocabulary] for this rank's rows."""
-        raise InputError(
-            "only the built-in families have `logits`; a model of your own has a loss."
-        )
+        raise InputError(ONLY_BUILT_IN.format("logits"))
+
+    def log_probs(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Tensor:
+        """[rows, positions] for this rank's rows: the log-probability of each target.
+
+        It is 0 where there is no target. It is differentiable, and never holds all the logits.
+        """
+        raise InputError(ONLY_BUILT_IN.format("log_probs"))
+
+    def hidden(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Tensor:
+        """[rows, positions, hidden size] for this rank's rows: what the head reads."""
+        raise InputError(ONLY_BUILT_IN.format("hidden"))
 
     def generate(
         self,
@@ -167,16 +193,29 @@ class Model:
         return map_leaves(empty, self._layouts(spec, mesh, precision))
 
     def _values(self, layouts: dict[str, Layout], mesh: Mesh, seed: int) -> dict[str, Sharded]:
-        if self._fill is None:
-            return drawn(
-                {p: x for p, x in fp.leaves(self.params).items() if p in layouts}, layouts, seed
-            )
-        blank = {path: empty(layout) for path, layout in layouts.items()}
-        self._fill(blank, mesh)
-        return blank
+        params = {path: x for path, x in fp.leaves(self.params).items() if path in layouts}
+        found = drawn({path: x for path, x in params.items() if not x.stored}, layouts, seed)
+        reads: dict[tuple[Reader, int], dict[str, Sharded]] = {}
+        uses = Counter[Stored]()  # a `Param` that is in the tree twice is read twice
+        for path, stored in ((path, x.stored) for path, x in params.items() if x.stored):
+            uses[stored] += 1
+            found[path] = empty(layouts[path])
+            reads.setdefault((stored.read, uses[stored]), {})[stored.path] = found[path]
+        for (read, _), blanks in reads.items():
+            read(blanks, mesh)
+        return found
 
-    def _is_read(self) -> bool:
-        return self._fill is not None
+    def _reading(self, params: Tree) -> "Model":
+        """The model with these `params`, which are stored."""
+        return replace(self, params=params, _read=True)
+
+    def _drawn_note(self) -> str | None:
+        """If only some of its leaves are stored, the others."""
+        named = fp.leaves(self.params)
+        fresh = [re.sub(r"\.\d+\.", ".*.", path) for path, x in named.items() if not x.stored]
+        if not 0 < len(fresh) < len(named):
+            return None
+        return f"leaves that the source lacks are drawn: {', '.join(dict.fromkeys(fresh))}."
 
     def _reach(self, length: int = 0) -> probe.Reach:
         """Which tokens a prediction reads. If short rows tell nothing, `length` is tried."""
@@ -185,7 +224,10 @@ class Model:
         return self._probed[0]
 
     def _probe(self, length: int) -> probe.Reach:
-        return probe.reach(self, length)
+        return probe.reach(self.loss, self._random_weights, self.vocab, length)
+
+    def _random_weights(self) -> Tree:
+        return probe.weights(self.params, partial(self._values, mesh=probe.MESH, seed=0))
 
     def _checked(self, batch: Batch) -> Batch:
         """Under `jit` a bad id is refused after the step, so no kernel may index with it."""
@@ -237,10 +279,10 @@ class Model:
         self, wholes: Wholes, folder: Path, dtype: torch.dtype, adapter: bool, mesh: Mesh
     ) -> None:
         write = self._writer(dtype, adapter)
-        with checkpoint.creating(folder, mesh) as partial, checkpoint.writing(folder, mesh):
+        with checkpoint.creating(folder, mesh) as draft, checkpoint.writing(folder, mesh):
             try:
                 if mesh.rank == 0:
-                    write(((path, x.cpu()) for path, x in wholes), partial)
+                    write(((path, x.cpu()) for path, x in wholes), draft)
             finally:
                 for _ in wholes:  # every rank takes part in every gather
                     pass
@@ -248,7 +290,7 @@ class Model:
     def _writer(self, dtype: torch.dtype, adapter: bool) -> Callable[[Wholes, Path], None]:
         if adapter:
             raise InputError("only a built-in family with LoRA can be exported as an adapter.")
-        config, files = self._exported_config(), dict(self._files)
+        config, files = self._exported_config(), self._exported_files()
         constants = safetensors.torch.load(files.pop(CONSTANTS)) if CONSTANTS in files else {}
         if config:
             config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
@@ -262,6 +304,9 @@ class Model:
                 (folder / name).write_bytes(content)
 
         return write
+
+    def _exported_files(self) -> dict[str, bytes]:
+        return dict(self._files)
 
     def _exported_config(self) -> dict[str, Any]:
         return dict(self._hf_config)
@@ -277,11 +322,19 @@ def from_function(
     """A model of your own: a tree of `Param`s, and `loss(params, batch, key) -> (sum, count, aux)`.
 
     `key` is None in evaluation. With `vocab`, a batch with any other token id is refused. Say
-    `pipelines` if the loss is written to run on a stage: see `scan`.
+    `pipelines` if the loss is written to run on a stage: see `scan`. A `Param` of a model that
+    was read, as by `from_pretrained`, is still read from there, wherever it is in the tree.
     """
     if not all(isinstance(leaf, fp.Param) for leaf in fp.leaves(params).values() or [None]):
         raise InputError("a model's params must be a tree with a `Param` at every leaf.")
-    return Model(params=params, vocab=vocab, _loss=loss, _pipelines=pipelines)
+    read = any(leaf.stored for leaf in fp.leaves(params).values())
+    return Model(params=params, vocab=vocab, _loss=loss, _pipelines=pipelines, _read=read)
+
+
+def stored_in(params: Tree, read: Reader) -> Tree:
+    """The tree, with each leaf to be read from its own path."""
+    named = fp.leaves(params).items()
+    return with_leaves(params, {p: replace(x, stored=Stored(read, p)) for p, x in named})
 
 
 def drawn(params: dict[str, fp.Param], layouts: dict[str, Layout], seed: int) -> dict[str, Sharded]:

@@ -12,30 +12,30 @@ from torch import Tensor
 from fn_parallel import InputError
 from fn_parallel.core.trees import block_of
 from fn_parallel.models.families.family import Family
-from fn_parallel.models.hub_names import Stored
+from fn_parallel.models.hub_names import Place
 
 FUSED = {"gate": ("gate_up_proj", 0, 2), "up": ("gate_up_proj", 1, 2), "down": ("down_proj", 0, 1)}
 
 
-def places(family: Family, targets: Sequence[str]) -> dict[str, Stored]:
+def places(family: Family, targets: Sequence[str]) -> dict[str, Place]:
     """Where transformers keeps each target: in a module's weight, or in the experts' tensors."""
     found = {}
     for path in targets:
         if not block_of(path) or path.endswith(".router"):
             raise InputError(f"peft cannot adapt {path} as it was trained. Export it merged.")
-        stored = Stored.of(family, path)
-        name = stored.name.replace(".block_sparse_moe.", ".mlp.").removesuffix(".weight")
+        place = Place.of(family, path)
+        name = place.name.replace(".block_sparse_moe.", ".mlp.").removesuffix(".weight")
         if name.endswith(".experts"):
             tensor, part, parts = FUSED[path.rpartition(".")[2]]
-            found[path] = Stored(f"{name}.{tensor}", part, parts)
+            found[path] = Place(f"{name}.{tensor}", part, parts)
         else:
-            found[path] = stored._replace(name=name)
+            found[path] = place._replace(name=name)
     return found
 
 
 def write(
     folder: Path,
-    where: Mapping[str, Stored],
+    where: Mapping[str, Place],
     pairs: Mapping[str, tuple[Tensor, Tensor]],
     rank: int,
     alpha: float,
@@ -73,7 +73,7 @@ def write(
         "target_parameters": experts + [f"{name}.weight" for name in mlps] or None,
         "rank_pattern": {name: count * rank for name, count in counts.items()},
         "alpha_pattern": {name: count * alpha for name, count in counts.items()},
-        "fan_in_fan_out": any(stored.transposed for stored in where.values()),
+        "fan_in_fan_out": any(place.transposed for place in where.values()),
     }
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
     save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})

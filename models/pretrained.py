@@ -3,14 +3,15 @@
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import fn_parallel as fp
 from fn_parallel import InputError, Mesh, Sharded
-from fn_parallel.core.settings import blame
+from fn_parallel.core.settings import UPGRADE, blame
 from fn_parallel.models import hub_names
 from fn_parallel.models.low_rank import ENDS, lora
-from fn_parallel.models.model import ABOUT, Model
-from fn_parallel.models.transformer import Transformer, from_config
+from fn_parallel.models.model import ABOUT, Model, stored_in
+from fn_parallel.models.transformer import ABOUT_FORMAT, MODIFIED, Transformer, from_config
 from fn_parallel.storage import checkpoint, copies, hub
 
 FILES = hub.MODEL_FILES + hub.TOKENIZER_FILES
@@ -22,53 +23,70 @@ def from_pretrained(name: str | Path) -> Model:
     A folder with a config.json and no weights starts fresh. No weight is read until `load`.
     """
     name = os.path.expanduser(name)
-    folder = hub.locate(name, FILES)
+    folder = hub.locate(name, (*FILES, ABOUT))
     if (saved := checkpoint.of_run(folder)) or checkpoint.is_one(folder):
         return _from_checkpoint([folder, *saved.values()][-1])
-    model = _from_files(folder)
+    model = _from_files(folder, _about(folder))
+    shapes = {path: param.sizes for path, param in fp.leaves(model.params).items()}
 
-    def fill(leaves: dict[str, Sharded], mesh: Mesh) -> None:
+    def read(leaves: dict[str, Sharded], mesh: Mesh) -> None:
         with mesh.agree():
             found = folder if Path(name).is_dir() else hub.locate(name, (hub.SHARDS, hub.INDEX))
             if not hub.has_weights(found):
                 raise InputError(f"{name} has no safetensors weights, and pickles are never read.")
-            hub_names.read(found, model._family, leaves)
+            hub_names.read(found, model._family, shapes, leaves)
         copies.check_same([found / file for file in hub.weight_files(found)], mesh)
 
     fresh = Path(name).is_dir() and not hub.has_weights(folder)
-    return model if fresh else replace(model, _fill=fill)
+    return model if fresh else model._reading(stored_in(model.params, read))
 
 
-def _from_files(folder: Path) -> Transformer:
+def _about(folder: Path) -> dict[str, Any]:
+    about = hub.read_json(folder / ABOUT) if (folder / ABOUT).exists() else {}
+    if about.get("format", ABOUT_FORMAT) != ABOUT_FORMAT:
+        raise InputError(f"{folder / ABOUT} has format {about['format']}. {UPGRADE}")
+    return about
+
+
+def _from_files(folder: Path, about: dict[str, Any]) -> Transformer:
     config = hub.read_json(folder / "config.json")
+    if "replaced" in about:
+        config["model_type"] = str(config.get("model_type")).removeprefix(MODIFIED)
     with blame(folder / "config.json"):
         model = from_config(config)
     assert isinstance(model, Transformer)
+    if "replaced" in about:  # until those layers are back, it can only be loaded and exported
+        params = _described(about["shapes"], about["buffers"])
+        model = replace(model, params=params, _awaited=about["replaced"])
     return replace(model, _folder=folder, _files=hub.read_files(folder, FILES))
 
 
 def _from_checkpoint(folder: Path) -> Model:
-    files = folder / "model"
-    about = hub.read_json(files / ABOUT) if (files / ABOUT).exists() else {}
-    model = _weights_alone(folder, about) if about.get("own") else _from_files(files)
-    model = lora(model, **about["lora"]) if "lora" in about else model
-
-    def fill(leaves: dict[str, Sharded], mesh: Mesh) -> None:
+    def read(leaves: dict[str, Sharded], mesh: Mesh) -> None:
         checkpoint.fill(fp.leaves({"params": leaves}), folder, mesh)
 
-    return replace(model, _fill=fill)
+    about = _about(files := folder / "model")
+    model = _weights_alone(folder, about) if about.get("own") else _from_files(files, about)
+    model = model._reading(stored_in(model.params, read))
+    if "lora" not in about:
+        return model
+    model = lora(model, **about["lora"])
+    return model._reading(stored_in(model.params, read))
 
 
-def _weights_alone(folder: Path, about: dict) -> Model:
+def _weights_alone(folder: Path, about: dict[str, Any]) -> Model:
     """A user's own model has no code in its checkpoint, and can only be loaded and exported."""
-    shapes, files = hub.read_json(folder / checkpoint.MANIFEST).get("shapes", {}), folder / "model"
-    params = {
-        path: fp.Param(tuple(shape), 0.0, buffer=path in about["buffers"])
-        for name, shape in shapes.items()
+    saved, files = hub.read_json(folder / checkpoint.MANIFEST).get("shapes", {}), folder / "model"
+    shapes = {
+        path: shape
+        for name, shape in saved.items()
         if (path := name.removeprefix("params.")) != name
         and not ("lora" in about and path.endswith(ENDS))
     }
     config = hub.read_json(files / "config.json") if (files / "config.json").exists() else {}
-    return Model(
-        params=params, _hf_config=config, _folder=files, _files=hub.read_files(files, FILES)
-    )
+    params, contents = _described(shapes, about["buffers"]), hub.read_files(files, FILES)
+    return Model(params=params, _hf_config=config, _folder=files, _files=contents)
+
+
+def _described(shapes: dict[str, list[int]], buffers: list[str]) -> dict[str, fp.Param]:
+    return {path: fp.Param(tuple(x), 0.0, buffer=path in buffers) for path, x in shapes.items()}

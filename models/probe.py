@@ -11,27 +11,26 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from itertools import product
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 import fn_parallel as fp
-from fn_parallel import Batch, Mesh, Sharded, Spec
+from fn_parallel import Batch, Layout, Mesh, Sharded, Spec
 from fn_parallel.core import recording
 from fn_parallel.core.batch import IGNORE
 from fn_parallel.core.trees import Tree, with_leaves
 
-if TYPE_CHECKING:
-    from fn_parallel.models.model import Model
-
 T = TypeVar("T")
+Weights = Callable[[], Tree]
 SPEC, MESH = Spec(mesh={"dp": 1}), Mesh({"dp": 1})
 # Two documents of four tokens. The second one's first two predictions are watched.
 ROW = [3, 4, 5, 6, 7, 4, 6, 5]
 OTHER_END = [3, 4, 5, 6, 7, 4, 3, 1]
 OTHER_START = [6, 7, 1, 5, 7, 4, 6, 5]
 LABELS = [4, 6], [5, 3], [2, 7]
+SHIFT = 16  # from the start of one random matrix to that of the next
 MAX_FROZEN = 2**28  # elements of frozen matrices that keep their values, since they may be masks
 
 SEES_TARGETS = (
@@ -64,18 +63,20 @@ class Reach(NamedTuple):
             recording.refuse(packed, f"{MIXES}. Give it one to a row, with pack=False.")
 
 
-def reach(model: "Model", length: int = 0) -> Reach:
+def reach(loss: Callable[..., Any], make: Weights, vocab: int | None, length: int = 0) -> Reach:
     """On this process's CPU, with no collectives, and with memory for about one matrix."""
 
     def losses(params: Tree, batch: Callable[[list[int], list[int]], Batch]) -> Reach:
-        mean, rows = fp.evaluate(model.loss), (ROW, OTHER_END, OTHER_START)
+        mean, rows = fp.evaluate(loss), (ROW, OTHER_END, OTHER_START)
         found = [[float(mean(params, batch(row, x))[0]) for x in LABELS] for row in rows]
         return _judge(torch.tensor(found, dtype=torch.float64))
 
-    return attempt(model, losses, length) or Reach()
+    return attempt(losses, make, vocab, length) or Reach()
 
 
-def attempt(model: "Model", use: Callable[..., T], length: int = 0) -> T | None:
+def attempt(
+    use: Callable[..., T], make: Weights, known_vocab: int | None, length: int = 0
+) -> T | None:
     """`use(params, batch)` on the first kind of row that the model takes, if any.
 
     `batch(row, labels)` makes that kind. A model may have a tiny vocabulary, or need its `length`.
@@ -89,8 +90,8 @@ def attempt(model: "Model", use: Callable[..., T], length: int = 0) -> T | None:
 
     sizes = [len(ROW), *[length] * (length > len(ROW))]
     with torch.random.fork_rng([]), torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        params = cache(partial(weights, model))
-        for size, vocab in product(sizes, [model.vocab] if model.vocab else [8, 2]):
+        params = cache(make)
+        for size, vocab in product(sizes, [known_vocab] if known_vocab else [8, 2]):
             with suppress(Exception):  # it takes other arrays, or runs only on a GPU
                 return use(params(), partial(batch, vocab, size))
     return None
@@ -105,10 +106,13 @@ def _judge(losses: Tensor) -> Reach:
     return Reach(bool((other_end - base).norm() > limit), bool((other_start - base).norm() > limit))
 
 
-def weights(model: "Model") -> Tree:
-    """Random matrices, all views of one run of numbers. A model's own may hide a path at first."""
-    params = fp.leaves(model.params)
-    layouts = fp.leaves(SPEC.resolve(model.params, MESH, torch.float32))
+def weights(described: Tree, values: Callable[[dict[str, Layout]], dict[str, Sharded]]) -> Tree:
+    """Random matrices, all views of one run of numbers. A model's own may hide a path at first.
+
+    `values` gives the model's own for the other leaves.
+    """
+    params = fp.leaves(described)
+    layouts = fp.leaves(SPEC.resolve(described, MESH, torch.float32))
     sizes = {path: math.prod(layout.shape) for path, layout in layouts.items()}
     few_frozen = sum(sizes[path] for path, x in params.items() if x.frozen) < MAX_FROZEN
     kept = {
@@ -116,16 +120,25 @@ def weights(model: "Model") -> Tree:
         for path, x in params.items()
         if x.buffer or len(x.shape) < 2 or (x.frozen and few_frozen)
     }
-    found = model._values(kept, MESH, seed=0)
+    found = values(kept)
     normal = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     for path, leaf in found.items():
         if not (params[path].buffer or params[path].frozen or leaf.local.any()):
             leaf.local.copy_(0.1 * normal(leaf.local.shape))  # a gate that starts closed
     if matrices := [path for path in params if path not in kept]:
         width = statistics.median(min(layouts[path].shape[-2:]) for path in matrices)
-        numbers = normal([max(sizes[path] for path in matrices) + 16 * len(matrices)])
+        views = {path: _strides(layouts[path]) for path in matrices}
+        numbers = normal([max(span for _, span in views.values()) + SHIFT * len(matrices)])
         numbers *= 0.5 / math.sqrt(max(1, width))
         for i, path in enumerate(matrices):
-            view = numbers[16 * i : 16 * i + sizes[path]].view(layouts[path].shape)
+            view = numbers.as_strided(layouts[path].shape, views[path][0], SHIFT * i)
             found[path] = Sharded(view, layouts[path])
-    return with_leaves(model.params, found)
+    return with_leaves(described, found)
+
+
+def _strides(layout: Layout) -> tuple[list[int], int]:
+    """Those of a random matrix, and how many numbers it spans. Experts overlap, as matrices do."""
+    strides = [math.prod(layout.shape[i + 1 :]) for i in range(len(layout.shape))]
+    if layout.dims[0].name == "experts":
+        return [SHIFT, *strides[1:]], strides[0] + SHIFT * layout.shape[0]
+    return strides, math.prod(layout.shape)

@@ -1,9 +1,12 @@
 """The built-in families as a `Model`."""
 
 import copy
+import dataclasses
+import json
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,44 +14,90 @@ import torch
 from torch import Tensor
 
 import fn_parallel as fp
-from fn_parallel import Batch, InputError, Spec
+from fn_parallel import Batch, InputError, Mesh, Param, Spec
 from fn_parallel.core import recording
-from fn_parallel.core.trees import with_leaves
+from fn_parallel.core.trees import Tree, with_leaves
 from fn_parallel.data.rows import check_ids
-from fn_parallel.models import decoder, families, flops, generation, hub_names
-from fn_parallel.models.config import Config, Routers
+from fn_parallel.engine.written_out import written_out
+from fn_parallel.models import families, flops, generation, hub_names, outputs, replacing
+from fn_parallel.models.balancing import Balancing, Routers, Scope
+from fn_parallel.models.decoder import Decoder, Params
 from fn_parallel.models.families.family import Family
-from fn_parallel.models.model import Model, Scope, Wholes
-from fn_parallel.models.moe import Balancing
+from fn_parallel.models.layers import Layer
+from fn_parallel.models.layers.layer import is_built_in, walk
+from fn_parallel.models.model import ABOUT, Model, Wholes
 from fn_parallel.models.probe import Reach
-from fn_parallel.models.tree import Decoder, describe
 
 MAX_NEW_TOKENS = 2**20  # the cache is made for all of them at once
 WIDTHS = (
     *("hidden_size", "intermediate_size", "moe_intermediate_size"),
     *("q_lora_rank", "kv_lora_rank", "n_embd", "n_inner"),
 )
+# Before the model_type of an export with replaced layers, so that no engine runs it as the usual.
+MODIFIED = "modified_"
+ABOUT_FORMAT = 1
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Transformer(Model):
     _family: Family
-    _config: Config
+    _decoder: Decoder
+    _survey: replacing.Survey
     _balancing: Balancing = field(default_factory=Balancing)
+    _source: dict[str, Param] = field(default_factory=dict, repr=False)  # the stored leaves
+    _replacements: list[tuple[str, Callable[[Any], Layer]]] = field(default_factory=list)
+    _replaced: list[str] = field(default_factory=list)  # the paths of the layers that those changed
+    _awaited: list[str] = field(default_factory=list)  # replaced in the source, and not yet here
+    _own_layers: tuple[Layer, ...] = ()  # one of each, for `jit` to see what their code reads
+
+    def replace(self, pattern: str, make: Callable[[Any], Layer]) -> Model:
+        decoder, changed = replacing.replaced(self._decoder, pattern, make)
+        changed = list(dict.fromkeys([*self._replaced, *changed]))
+        within = tuple(f"{path}." for path in changed)
+        awaited = [path for path in self._awaited if not f"{path}.".startswith(within)]
+        kept = {
+            path: dataclasses.replace(param, stored=old.stored)
+            for path, param in fp.leaves(decoder.params).items()
+            if (old := self._source.get(path)) and old.sizes == param.sizes
+        }
+        return dataclasses.replace(
+            self,
+            params=self.params if awaited else with_leaves(decoder.params, kept),
+            _decoder=decoder,
+            _survey=replacing.survey(decoder, changed),
+            _replacements=[*self._replacements, (pattern, make)],
+            _replaced=changed,
+            _awaited=awaited,
+            _own_layers=tuple(
+                {repr(x): x for _, x in walk(decoder) if not is_built_in(x)}.values()
+            ),
+        )
 
     def loss(
-        self, params: Decoder, batch: Batch, key: Tensor | None = None
+        self, params: Params, batch: Batch, key: Tensor | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         self._check(batch.arrays)
-        return decoder.loss(self._config, self._balancing, params, batch, key)
+        self._reach().check(batch)
+        reports = self._survey.reports
+        with written_out():
+            return outputs.loss(self._decoder, reports, self._balancing, params, batch, key)
 
-    def logits(self, params: Decoder, batch: Batch) -> Tensor:
+    def log_probs(self, params: Params, batch: Batch, key: Tensor | None = None) -> Tensor:
         self._check(batch.arrays)
-        return generation.logits(self._config, params, batch)
+        self._reach().check(batch)
+        return outputs.log_probs(self._decoder, params, batch, key)
+
+    def hidden(self, params: Params, batch: Batch, key: Tensor | None = None) -> Tensor:
+        self._check(batch.arrays)
+        return outputs.hidden(self._decoder, params, batch, key)
+
+    def logits(self, params: Params, batch: Batch) -> Tensor:
+        self._check(batch.arrays)
+        return outputs.logits(self._decoder, params, batch)
 
     def generate(
         self,
-        params: Decoder,
+        params: Params,
         prompts: Sequence[Sequence[int]],
         spec: Spec,
         *,
@@ -68,9 +117,10 @@ class Transformer(Model):
         last = max(map(len, prompts)) + max(1, max_new_tokens) - 2
         tokens = torch.tensor([token for prompt in prompts for token in prompt])
         self._check({"tokens": tokens, "positions": torch.tensor([last])})
-        axes, key = spec.row_axes(params.embed.layout.mesh), fp.key(seed)
+        axes, key = spec.row_axes(params["embed"].layout.mesh), fp.key(seed)
+        cached = not self._survey.habits.uncached
         return generation.generate(
-            self._config, params, prompts, axes, max_new_tokens, temperature, key, stop
+            self._decoder, params, prompts, axes, max_new_tokens, temperature, key, stop, cached
         )
 
     def balanced(
@@ -80,16 +130,17 @@ class Transformer(Model):
         z_loss: float = 0.0,
         bias_rate: float = 0.0,
     ) -> Model:
-        if bias_rate and (experts := self._config.experts) and not experts.selection_bias:
+        if bias_rate and (routers := self._routers()) and not routers.biased:
             raise InputError(
                 f"bias_rate needs a selection bias, which the files of a "
                 f"{self.hf_config['model_type']} model have no place for. Use balance instead."
             )
         balance = self._balancing.balance if balance is None else balance
-        return replace(self, _balancing=Balancing(balance, balance_over, z_loss, bias_rate))
+        balancing = Balancing(balance, balance_over, z_loss, bias_rate)
+        return dataclasses.replace(self, _balancing=balancing)
 
     def update_biases(self, params: Any, aux: Mapping[str, Tensor]) -> Any:
-        if not (self._balancing.bias_rate and self._config.experts):
+        if not (self._balancing.bias_rate and self._routers()):
             return params
         load_LE, moved = aux["expert_load"], {}
         signs_LE = (load_LE.sum(1, keepdim=True) - load_LE * load_LE.shape[1]).sign()
@@ -101,8 +152,13 @@ class Transformer(Model):
         return with_leaves(params, moved)
 
     def _check(self, arrays: Mapping[str, Tensor]) -> None:
-        check_ids(arrays, self._config.vocab)
-        table = self._config.learned_positions
+        if self._awaited:
+            raise InputError(
+                f"these weights were trained with another {self._awaited[0]}, and files hold no "
+                "code. Call `replace` on the model as you did then, or give that Python file."
+            )
+        check_ids(arrays, self._decoder.vocab)
+        table = self._decoder.learned_positions
 
         def judge(last: np.ndarray) -> None:
             if last.max() >= table:
@@ -114,33 +170,77 @@ class Transformer(Model):
         if table and arrays["positions"].numel():
             recording.check(judge, arrays["positions"].amax())
 
+    def _layouts(self, spec: Spec, mesh: Mesh, precision: str | None) -> Tree:
+        habits, splits = self._survey.habits, spec._sequence(mesh).axes.size > 1
+        if habits.untried and (splits or spec.pipeline):
+            raise InputError(
+                f"{spec.source}: split positions and pipelines need to try a new layer in float32 "
+                f"on the CPU. Give it a plain torch path for that. It failed at {habits.untried}"
+            )
+        if habits.unsplit and splits:
+            raise InputError(
+                f"{spec.source}: a new layer mixes positions by itself, and would see only this "
+                'rank\'s. Have it use `at.whole_rows`, or remove "sequence" from the spec.'
+            )
+        return super()._layouts(spec, mesh, precision)
+
+    def _reading(self, params: Tree) -> Model:
+        return dataclasses.replace(self, params=params, _read=True, _source=fp.leaves(params))
+
     def _reach(self, length: int = 0) -> Reach:
-        return Reach(later_tokens=False, other_documents=False)
+        habits = self._survey.habits
+        return Reach() if habits.untried else Reach(habits.later_tokens, habits.other_documents)
 
     def _routers(self) -> Routers | None:
-        return self._family.routers(experts) if (experts := self._config.experts) else None
+        if not (count := sum(len(x.experts) for x in self._survey.reports.values())):
+            return None
+        biases = sum(path.endswith(".selection_bias") for path in self._paths)
+        return dataclasses.replace(self._family.routers(count), biased=biases == count)
 
-    def _flops(self, params: Any) -> flops.Flops:
-        return flops.counter(self._config, params)
+    @cached_property
+    def _paths(self) -> list[str]:
+        return list(fp.leaves(self.params))
+
+    def _flops(self, params: Any) -> flops.Flops | None:
+        return flops.counter(self._decoder, params)
 
     def _narrower(self) -> Model | None:
         widths = {key: getattr(self._family, key, None) or 0 for key in WIDTHS}
         halved = {key: width // 2 for key, width in widths.items() if width >= 32}
         config = {k: v for k, v in self.hf_config.items() if k not in self._family.aliases}
         try:
-            narrower = from_config(config | halved).balanced(**vars(self._balancing))
+            narrower: Any = from_config(config | halved)
+            for pattern, make in self._replacements:
+                narrower = narrower.replace(pattern, make)
+            narrower = narrower.balanced(**vars(self._balancing))
         except InputError:  # the heads no longer fit
             return None
-        return narrower if halved else None
+        return narrower if halved and not narrower._survey.habits.untried else None
 
     def _notes(self) -> list[str]:
         return self._family.notes()
 
     def _about(self) -> dict[str, Any]:
-        return {}
+        if not (replaced := self._awaited + self._replaced):
+            return {}
+        named = fp.leaves(self.params)
+        return {
+            "format": ABOUT_FORMAT,
+            "replaced": replaced,
+            "shapes": {path: param.sizes for path, param in named.items()},
+            "buffers": [path for path, param in named.items() if param.buffer],
+        }
+
+    def _exported_files(self) -> dict[str, bytes]:
+        about = self._about()
+        return self._files | ({ABOUT: json.dumps(about).encode()} if about else {})
 
     def _exported_config(self) -> dict[str, Any]:
-        return self._family.exported(dict(self._hf_config))
+        config = self._family.exported(dict(self._hf_config))
+        if self._about():
+            config.pop("architectures", None)
+            config["model_type"] = MODIFIED + config["model_type"]
+        return config
 
     def _named(self, wholes: Wholes) -> Wholes:
         return hub_names.named(self._family, wholes)
@@ -149,12 +249,13 @@ class Transformer(Model):
 def from_config(config: Mapping[str, Any]) -> Model:
     """A model with fresh weights, from the contents of a Hugging Face config.json."""
     family = families.read(config)
-    c = family.decoder()
-    return Transformer(
-        params=describe(c),
-        vocab=c.vocab,
+    decoder = family.decoder()
+    model = Transformer(
+        params=decoder.params,
+        vocab=decoder.vocab,
         _hf_config=copy.deepcopy(dict(config)),
         _family=family,
-        _config=c,
-        _balancing=Balancing(family.routers(c.experts).asked if c.experts else 0.0),
+        _decoder=decoder,
+        _survey=replacing.survey(decoder, []),
     )
+    return model.balanced(routers.asked) if (routers := model._routers()) else model

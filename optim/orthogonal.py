@@ -9,11 +9,13 @@ from torch import Tensor
 from fn_parallel.core import fast
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Layout, Sharded, as_sharded, mesh_of
-from fn_parallel.core.params import zeros_like
+from fn_parallel.core.mesh import Mesh
 from fn_parallel.core.trees import Tree, hidden_matrices, leaves, select, with_leaves
-from fn_parallel.engine.fusion import elementwise
+from fn_parallel.engine.fusion import elementwise, scaled, widened
+from fn_parallel.optim.adam import adamw
+from fn_parallel.optim.rules import RuleState, Slots, leafwise
 from fn_parallel.optim.schedules import Schedule
-from fn_parallel.optim.transforms import AdamState, Transformation, adamw, trainable
+from fn_parallel.optim.transforms import Transformation, trainable
 from fn_parallel.optim.whole import on_whole, rounds
 
 QUINTIC, ROUNDS = (3.4445, -4.775, 2.0315), 5  # the Newton-Schulz iteration of torch.optim.Muon
@@ -21,7 +23,7 @@ QUINTIC, ROUNDS = (3.4445, -4.775, 2.0315), 5  # the Newton-Schulz iteration of 
 
 class MuonState(NamedTuple):
     velocity: dict[str, Any]  # by path, for the matrices
-    adamw: AdamState  # for the other leaves
+    adamw: RuleState  # for the other leaves
 
 
 def muon(
@@ -37,7 +39,13 @@ def muon(
     `matrices` are patterns over leaf paths, by default the blocks' matrices other than routers.
     A leaf of three dimensions is a stack of matrices. One rank orthogonalises each matrix.
     """
-    rest = adamw(lr, betas, eps, weight_decay)
+
+    def sizes(step: Any, decay: bool) -> tuple[Any, Any]:
+        rate = lr(step) if callable(lr) else lr
+        return -rate, -rate * weight_decay * decay
+
+    look_ahead = leafwise(_nesterov, ["velocity"], scalars=lambda *_: (momentum, 1 - momentum))
+    descend, rest = leafwise(_descend, scalars=sizes), adamw(lr, betas, eps, weight_decay)
 
     def init(params: Tree) -> MuonState:
         named, mesh = trainable(params), mesh_of(leaves(params))
@@ -47,52 +55,61 @@ def muon(
         if not own:
             raise InputError("Muon has no matrix to train. Use AdamW, or name its `matrices`.")
         others = {path: leaf for path, leaf in named.items() if path not in own}
-        return MuonState(zeros_like(own), rest.init(others))
+        return MuonState(look_ahead.init(own).velocity, rest.init(others))
 
     def update(grads: Tree, state: MuonState, params: Tree) -> tuple[Tree, MuonState]:
-        named, weights, mesh = trainable(grads), leaves(params), mesh_of(leaves(params))
-        others = {path: grad for path, grad in named.items() if path not in state.velocity}
-        updates, adam = rest.update(others, state.adamw, params)
-        rate, velocity = lr(adam.step) if callable(lr) else lr, {}
-        alike: dict[tuple[Layout, Any], list[str]] = {}
-        for path in state.velocity:
-            layout = as_sharded(weights[path], mesh).layout
-            alike.setdefault((layout, layout.settings), []).append(path)
-        decay = {flag: -rate * weight_decay * flag for flag in (False, True)}
-        for (layout, _), paths in alike.items():
-            scalars = momentum, -rate * 0.2 * max(layout.shape[-2:]) ** 0.5, decay[layout.decay]
-            rule = _nesterov_in_bf16 if layout.dtype.itemsize == 2 else _nesterov
-            for some in rounds(paths, layout, stacked=len(layout.dims) == 3):
-                moving = {path: (named[path], state.velocity[path]) for path in some}
-                ahead = [elementwise(rule, both, momentum)[0] for both in moving.values()]
-                steps = _orthogonalised([as_sharded(x, mesh).local for x in ahead], layout)
-                del ahead
-                for path, x in zip(some, steps, strict=True):
-                    step = Sharded(x, layout) if isinstance(weights[path], Sharded) else x
-                    operands = *moving[path], weights[path], step
-                    results = elementwise(_descend, operands, *scalars, results=2)
-                    updates[path], velocity[path] = results
-        velocity = {path: velocity[path] for path in state.velocity}
+        others, weights = trainable(grads), leaves(params)
+        own = {path: others.pop(path) for path in state.velocity}
+        before = RuleState(step=state.adamw.step, velocity=state.velocity)
+        # The look-ahead is computed at once, and the velocity by a second call. That one can wait
+        # for the update's pass, and so take the old velocity's memory.
+        directions = _directions(look_ahead.update(own, before, weights)[0], mesh_of(weights))
+        velocity = look_ahead.update(own, before, weights)[1].velocity
+        updates, adam = rest.update(others, state.adamw, weights)
+        updates |= descend.update(directions, before, weights)[0]
         return with_leaves(grads, updates), MuonState(velocity, adam)
 
     return Transformation(init, update)
 
 
-def _nesterov(grad: Tensor, velocity: Tensor, momentum: Any) -> tuple[Tensor]:
-    return (grad.lerp(velocity.lerp(grad, 1 - momentum), momentum),)
-
-
-def _nesterov_in_bf16(grad: Tensor, velocity: Tensor, momentum: Any) -> tuple[Tensor]:
-    """The iteration is bf16's in 16 bits: fp16 could not hold a small gradient."""
-    return (_nesterov(grad, velocity, momentum)[0].bfloat16(),)
+def _nesterov(
+    grad: Tensor, _: Tensor, slots: Slots, scalars: Any, __: bool
+) -> tuple[Tensor, Slots]:
+    momentum, rate = scalars
+    velocity = slots[0].lerp(grad, rate)
+    return grad.lerp(velocity, momentum), (velocity,)
 
 
 def _descend(
-    grad: Tensor, velocity: Tensor, weight: Tensor, step: Tensor, *numbers: Any
-) -> tuple[Tensor, Tensor]:
-    """The velocity is made again here, so that it can take the old one's memory."""
-    momentum, size, decay = numbers
-    return weight * decay + step.to(weight.dtype) * size, velocity.lerp(grad, 1 - momentum)
+    step: Tensor, weight: Tensor, _: Slots, scalars: Any, __: bool
+) -> tuple[Tensor, Slots]:
+    size, decay = scalars
+    return weight * decay + step * size, ()
+
+
+def _directions(ahead: dict[str, Any], mesh: Mesh) -> dict[str, Any]:
+    """Each matrix orthogonalised, at the size of AdamW's update. It empties `ahead` as it goes."""
+    alike: dict[tuple[Layout, Any], list[str]] = {}
+    for path in ahead:
+        layout = as_sharded(ahead[path], mesh).layout
+        alike.setdefault((layout, layout.settings), []).append(path)
+    found = {}
+    for (layout, _), paths in alike.items():
+        narrow, size = layout.dtype.itemsize == 2, 0.2 * max(layout.shape[-2:]) ** 0.5
+        for some in rounds(paths, layout, stacked=len(layout.dims) == 3):
+            parts = [ahead.pop(path) for path in some]
+            parts = [elementwise(_in_bf16, [x])[0] if narrow else x for x in parts]
+            is_plain = isinstance(parts[0], Tensor)
+            parts = _orthogonalised([as_sharded(x, mesh).local for x in parts], layout)
+            for path, x in zip(some, parts, strict=True):
+                leaf: Any = x if is_plain else Sharded(x, layout)
+                found[path] = scaled(widened(leaf) if narrow else leaf, size)
+    return found
+
+
+def _in_bf16(x: Tensor) -> tuple[Tensor]:
+    """The iteration is bf16's in 16 bits: fp16 could not hold a small gradient."""
+    return (x.bfloat16(),)
 
 
 def _orthogonalised(parts: list[Tensor], layout: Layout) -> list[Tensor]:

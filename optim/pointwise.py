@@ -34,11 +34,11 @@ Operation = tuple[Any, tuple[Argument, ...], tuple[tuple[str, Argument], ...]]
 class Tracer(_torch.DispatchMode):
     """Lists the operators on its `inputs`, and refuses any that is not elementwise."""
 
-    def __init__(self, inputs: Sequence[Tensor], step: Tensor | None) -> None:
+    def __init__(self, inputs: Sequence[Tensor], scalars: Sequence[Tensor]) -> None:
         super().__init__()
-        self.given = {_torch.storage_id(x) for x in (*inputs, step) if x is not None}
+        self.given = {_torch.storage_id(x) for x in (*inputs, *scalars)}
         self.tensors, self.count = list(inputs), len(inputs)  # the inputs, then each result
-        self.scalars: list[Tensor] = []
+        self.scalars, self.first_derived = list(scalars), len(scalars)
         self.operations: list[Operation] = []
 
     @contextmanager
@@ -47,9 +47,10 @@ class Tracer(_torch.DispatchMode):
             yield
 
     def as_rule(self, results: Sequence[Tensor]) -> tuple[Callable[..., Any], list[Tensor]]:
-        """A function of the inputs and then some scalars, for `elementwise`; and those scalars."""
+        """A function for `elementwise`, and the scalars that it takes after those given."""
         wanted = tuple(self._argument(x)[1] for x in results)
-        scalars = [numbers.scalar(x, x.dtype, self.tensors[0].device) for x in self.scalars]
+        derived, device = self.scalars[self.first_derived :], self.tensors[0].device
+        scalars = [numbers.scalar(x, x.dtype, device) for x in derived]
         recording.note(repr((self.operations, wanted)))
         return _as_function(tuple(self.operations), self.count, wanted), scalars
 
@@ -75,6 +76,8 @@ class Tracer(_torch.DispatchMode):
     def _argument(self, x: Any) -> Argument:
         if not isinstance(x, Tensor):
             return type(x).__name__, x  # so that 1 and 1.0 differ
+        if given := [i for i in range(self.first_derived) if self.scalars[i] is x]:
+            return "scalar", given[0]
         if not x.ndim:
             self.scalars.append(numbers.plain(x).clone())
             return "scalar", len(self.scalars) - 1
@@ -95,6 +98,9 @@ class _Readings(TorchFunctionMode):
 def _as_function(
     operations: tuple[Operation, ...], count: int, wanted: tuple[int, ...]
 ) -> Callable[..., tuple[Tensor, ...]]:
+    # A result that is an input is copied, since the same pass may overwrite that.
+    results = [(i, i < count or wanted.count(i) > 1) for i in wanted]
+
     def traced_rule(*given: Tensor) -> tuple[Tensor, ...]:
         known = {"tensor": list(given[:count]), "scalar": list(given[count:])}
 
@@ -104,8 +110,9 @@ def _as_function(
         for op, args, kwargs in operations:
             result = op(*[value(*x) for x in args], **{key: value(*x) for key, x in kwargs})
             known["tensor"].append(result)
-        # Copies, since a result may be an input that the same pass overwrites.
-        return tuple(known["tensor"][i].to(given[count - 1].dtype, copy=True) for i in wanted)
+        return tuple(
+            known["tensor"][i].to(given[count - 1].dtype, copy=copy) for i, copy in results
+        )
 
     return traced_rule
 

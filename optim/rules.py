@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fn_parallel import _torch
-from fn_parallel.core import fast, numbers
+from fn_parallel.core import fast, nodes, numbers
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Layout, Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Mesh
@@ -19,12 +20,27 @@ from fn_parallel.optim.pointwise import SHAPE, Tracer
 from fn_parallel.optim.transforms import Transformation, decays, trainable
 from fn_parallel.optim.whole import on_whole, rounds
 
-Rule = Callable[[Tensor, Tensor, tuple[Tensor, ...], Tensor, bool], tuple[Tensor, Sequence[Tensor]]]
-Flat = Callable[..., tuple[Tensor, ...]]  # (grad, *slots, weight, *scalars) -> (update, *slots)
+Slots = tuple[Tensor, ...]
+Rule = Callable[[Tensor, Tensor, Slots, Any, bool], tuple[Tensor, Sequence[Tensor]]]
+Scalars = Callable[[Any, bool], Sequence[Any]]
+Flat = Callable[..., Any]  # of (grad, *slots, weight, *scalars)
 Operands = dict[str, list[Any]]  # some leaves for each path
 
 
-def leafwise(rule: Rule, slots: Sequence[str] = (), whole: bool = False) -> Transformation:
+class RuleState(SimpleNamespace):
+    """`step`, and under each slot's name a dict of the trainable leaves by path."""
+
+
+nodes.register(
+    RuleState,
+    lambda state: (list(vars(state).values()), tuple(vars(state)), tuple(vars(state))),
+    lambda names, children: RuleState(**dict(zip(names, children, strict=True))),
+)
+
+
+def leafwise(
+    rule: Rule, slots: Sequence[str] = (), whole: bool = False, *, scalars: Scalars | None = None
+) -> Transformation:
     """An optimizer from `rule(grad, weight, slots, step, decay) -> (update, slots)`.
 
     `slots` names the state. The rule gets and returns a tuple of such tensors, each like the weight
@@ -32,8 +48,11 @@ def leafwise(rule: Rule, slots: Sequence[str] = (), whole: bool = False) -> Tran
     whether the leaf takes weight decay. The update is what to add to the weight.
 
     The rule is elementwise, and joins the chain's one pass; any other is refused. With `whole` it
-    gets each whole leaf, and each expert's apart, and may do anything. The state is a dict with
-    "step" and, under each slot's name, its leaves by path.
+    gets each whole leaf, and each expert's apart, and may do anything. The state has `step` and,
+    under each slot's name, its leaves by path.
+
+    `scalars(step, decay)` may work out some numbers for the step with Python's own arithmetic. The
+    rule then gets a tuple of those, as scalars, in place of `step`.
 
         def signum(grad, weight, slots, step, decay):
             mu = slots[0].lerp(grad, 0.1)
@@ -45,30 +64,38 @@ def leafwise(rule: Rule, slots: Sequence[str] = (), whole: bool = False) -> Tran
     if len({"step", *names}) <= len(names) or not all(str(x).isidentifier() for x in names):
         raise InputError(f'slots must be distinct names, other than "step": not {names}.')
 
-    def init(params: Tree) -> dict[str, Any]:
-        weights, mesh = trainable(params), mesh_of(leaves(params))
-        for decay, dtype in () if whole else dict.fromkeys(map(_kind, weights.values())):
-            _fused(rule, len(names), numbers.scalar(1, dtype, mesh.device), decay)  # or refuse it
-        return {"step": 0} | {name: zeros_like(weights) for name in names}
+    def call(decay: bool, grad: Tensor, *rest: Tensor) -> Any:
+        """`rest` is the slots, the weight, and then the scalars."""
+        *own, weight = rest[: len(names) + 1]
+        given = rest[len(names) + 1 :]
+        return rule(grad, weight, tuple(own), given if scalars else given[0], decay)
 
-    def update(grads: Tree, state: dict[str, Any], params: Tree) -> tuple[Tree, dict[str, Any]]:
-        step, weights, mesh = state["step"] + 1, leaves(params), mesh_of(leaves(params))
-        named = trainable(grads)
+    def init(params: Tree) -> RuleState:
+        weights, mesh = trainable(params), mesh_of(leaves(params))
+        for decay, dtype in () if whole or scalars else dict.fromkeys(map(_kind, weights.values())):
+            _traced(partial(call, decay), len(names), [1], dtype, mesh)  # to refuse it early
+        return RuleState(step=0, **{name: zeros_like(weights) for name in names})
+
+    def update(grads: Tree, state: RuleState, params: Tree) -> tuple[Tree, RuleState]:
+        step, weights, named = state.step + 1, leaves(params), trainable(grads)
         kinds: dict[tuple[bool, torch.dtype], Operands] = {}
         for path, grad in named.items():
-            operands = [grad, *(state[name][path] for name in names), weights[path]]
+            operands = [grad, *(getattr(state, name)[path] for name in names), weights[path]]
             kinds.setdefault(_kind(weights[path]), {})[path] = operands
         found: Operands = {}
         for (decay, dtype), some in kinds.items():
-            now = numbers.scalar(step, dtype, mesh.device)
+            given, mesh = scalars(step, decay) if scalars else [step], mesh_of(weights)
             if whole:
-                found |= _on_whole_leaves(partial(_call, rule, decay), some, now, mesh)
+                given = [numbers.scalar(x, dtype, mesh.device) for x in given]
+                found |= _on_whole_leaves(partial(call, decay), some, given, mesh)
                 continue
-            run, scalars = _fused(rule, len(names), now, decay)
+            run, given = _traced(partial(call, decay), len(names), given, dtype, mesh)
+            vars(run)["in_place"] = getattr(rule, "in_place", None)  # see `fusion._on_host`
             for path, operands in some.items():
-                found[path] = elementwise(run, operands, *scalars, results=1 + len(names))
+                found[path] = elementwise(run, operands, *given, results=1 + len(names))
         updates, *kept = ({p: found[p][i] for p in named} for i in range(1 + len(names)))
-        return with_leaves(grads, updates), {"step": step} | dict(zip(names, kept, strict=True))
+        after = RuleState(step=step, **dict(zip(names, kept, strict=True)))
+        return with_leaves(grads, updates), after
 
     return Transformation(init, update)
 
@@ -78,13 +105,7 @@ def _kind(weight: Sharded | Tensor) -> tuple[bool, torch.dtype]:
     return decays(weight), fast.accumulation_dtype(dtype)
 
 
-def _call(rule: Rule, decay: bool, grad: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
-    *slots, weight, step = rest
-    results = _checked(rule(grad, weight, tuple(slots), step, decay), weight, len(slots))
-    return tuple(x.to(weight.dtype) for x in results)
-
-
-def _checked(found: Any, weight: Tensor, count: int) -> tuple[Tensor, ...]:
+def _results(found: Any, weight: Tensor, count: int) -> tuple[Tensor, ...]:
     pair = isinstance(found, tuple | list) and len(found) == 2
     if not (pair and isinstance(found[1], tuple | list) and len(found[1]) == count):
         raise InputError(f"a rule must return (update, slots), with a tuple of {count} slots.")
@@ -93,29 +114,36 @@ def _checked(found: Any, weight: Tensor, count: int) -> tuple[Tensor, ...]:
     return found[0], *found[1]
 
 
-def _fused(rule: Rule, count: int, step: Tensor, decay: bool) -> tuple[Flat, list[Tensor]]:
-    """The rule as `elementwise` takes one, and its scalars."""
+def _traced(
+    run: Flat, slots: int, given: Sequence[Any], dtype: torch.dtype, mesh: Mesh
+) -> tuple[Flat, list[Any]]:
+    """What the fused pass is to run, and its scalars. It refuses a rule that is not elementwise."""
 
     def as_written(*tensors: Tensor) -> tuple[Tensor, ...]:
-        return _call(rule, decay, *tensors)
+        weight = tensors[slots + 1]
+        return tuple(x.to(weight.dtype) for x in _results(run(*tensors), weight, slots))
 
+    scalars = [numbers.scalar(x, dtype, mesh.device) for x in given]
     if fast.levels("Vmap") or fast.levels("Jvp"):  # they turn elementwise operators into others
-        return as_written, [step]
+        return as_written, scalars
     with _torch.without_transforms():
-        trial = [torch.ones(SHAPE, dtype=step.dtype, device=step.device) for _ in range(count + 2)]
-    tracer = Tracer(trial, None if fast.transformed() else step)
+        trial = [torch.ones(SHAPE, dtype=dtype, device=mesh.device) for _ in range(slots + 2)]
+    tracer = Tracer(trial, [] if fast.transformed() else scalars)
     with tracer.tracing():
-        found = rule(trial[0], trial[-1], tuple(trial[1:-1]), step, decay)
-    results = _checked(found, trial[-1], count)
+        found = run(*trial, *scalars)
+    results = _results(found, trial[-1], slots)
     if fast.transformed():
-        return as_written, [step]
+        return as_written, scalars
     if any(x.requires_grad for x in results):
-        # It closes over a tensor that autograd follows. So that `elementwise` does not put it off:
-        return as_written, [step.clone().requires_grad_()]
-    return tracer.as_rule(results)
+        # It reads a tensor that autograd follows. So that `elementwise` does not put it off:
+        return as_written, [x.clone().requires_grad_() for x in scalars]
+    traced, derived = tracer.as_rule(results)
+    # Numbers stay numbers, since the pass takes all those as one vector.
+    kept = [x if numbers.is_number(x) else y for x, y in zip(given, scalars, strict=True)]
+    return traced, kept + derived
 
 
-def _on_whole_leaves(run: Flat, operands: Operands, step: Tensor, mesh: Mesh) -> Operands:
+def _on_whole_leaves(run: Flat, operands: Operands, scalars: list[Tensor], mesh: Mesh) -> Operands:
     alike: dict[tuple[Layout, Any, bool], list[str]] = {}
     for path, (*_, weight) in operands.items():
         layout = as_sharded(weight, mesh).layout
@@ -123,13 +151,13 @@ def _on_whole_leaves(run: Flat, operands: Operands, step: Tensor, mesh: Mesh) ->
     found = {path: own[:-1] for path, own in operands.items()}  # empty, on another stage
     for (layout, _, stacked), paths in alike.items():
         for some in rounds(paths, layout, stacked) if layout.held else ():
-            results = _one_round(run, [operands[path] for path in some], step, layout, stacked)
+            results = _one_round(run, [operands[path] for path in some], scalars, layout, stacked)
             found |= zip(some, results, strict=True)
     return found
 
 
 def _one_round(
-    run: Flat, operands: list[list[Any]], step: Tensor, layout: Layout, stacked: bool
+    run: Flat, operands: list[list[Any]], scalars: list[Tensor], layout: Layout, stacked: bool
 ) -> list[list[Any]]:
     """For some leaves that lie alike. A matrix's tensors travel together, along dimension 1."""
     mesh, weight = layout.mesh, operands[0][-1]
@@ -137,7 +165,8 @@ def _one_round(
     def one_matrix(grad: Tensor, *rest: Tensor) -> Tensor:
         # An fp16 overflow is skipped after this, and would make a decomposition raise first.
         finite = grad.isfinite().all()
-        results = run(grad.where(finite, 0), *(x.clone() for x in rest), step)
+        found = run(grad.where(finite, 0), *(x.clone() for x in rest), *scalars)
+        results = [x.to(rest[-1].dtype) for x in _results(found, rest[-1], len(rest) - 1)]
         return torch.stack(results).where(finite, torch.nan)
 
     def each_matrix(x: Tensor) -> Tensor:

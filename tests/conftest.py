@@ -2,8 +2,9 @@ import fcntl
 
 import pytest
 import torch
-from oracle import Reference
-from pool import Pool
+
+from tests.oracle import Reference
+from tests.pool import Pool
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,8 +4,9 @@ import random
 import sys
 from itertools import combinations, product
 
-import oracle
 import torch
+
+from tests import oracle
 
 TWO, FOUR, EIGHT = {"a": 2}, {"a": 2, "b": 2}, {"a": 2, "b": 2, "c": 2}
 MESHES = [TWO, {"a": 3}, FOUR, FOUR, {"a": 4, "b": 1}, {"a": 5}, {"a": 3, "b": 2}, EIGHT, EIGHT]

@@ -1,10 +1,10 @@
 """Work that several test files give to the ranks."""
 
 import torch
-from pool import wholes
 
 import fn_parallel as fp
 from fn_parallel import models, optim
+from tests.pool import wholes
 
 
 def prepare(spec, mesh, folder, arrays, precision="fp64", trainable="*"):

@@ -8,11 +8,11 @@ import traceback
 from contextlib import ExitStack
 from multiprocessing.connection import wait
 
-import interpreter  # noqa: F401
 import torch
 import torch.distributed as dist
 
 import fn_parallel as fp
+from tests import interpreter  # noqa: F401
 
 SECONDS = 240
 PRELOAD = ["fn_parallel.cli.main", "pytest"]  # once, for all ranks

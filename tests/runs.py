@@ -5,12 +5,12 @@ import shutil
 
 import pytest
 import torch
-from commands import metrics
 
 import fn_parallel as fp
 from fn_parallel.core.layout import as_sharded
 from fn_parallel.storage import checkpoint
 from fn_parallel.train import run_file, start
+from tests.commands import metrics
 
 RUN = """\
 model: {folder}/model

@@ -10,7 +10,8 @@ import sys
 from unittest import mock
 
 import pytest
-from commands import ROOT
+
+from tests.commands import ROOT
 
 pytestmark = pytest.mark.slow
 SPLIT = {
@@ -20,6 +21,8 @@ SPLIT = {
     "per_example_clipping": "expert_parallel",
     "dpo": "expert_parallel",
     "lion": "everything",
+    "other_router": "everything",
+    "gated_attention": "everything",
 }
 
 

@@ -4,7 +4,8 @@ import shutil
 import subprocess
 
 import pytest
-from commands import ON_CPU, ROOT, metrics, python
+
+from tests.commands import ON_CPU, ROOT, metrics, python
 
 pytestmark = pytest.mark.slow
 PIP = "-m", "pip", "--quiet"

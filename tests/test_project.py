@@ -7,12 +7,12 @@ from functools import cache
 from graphlib import TopologicalSorter
 
 import pytest
-from commands import ROOT
-from test_examples import script
 
 import fn_parallel as fp
 from fn_parallel import models, optim, tools
 from fn_parallel.train import run_file
+from tests.commands import ROOT
+from tests.test_examples import script
 
 # Each folder may import those on the lines above its own.
 ORDER = [
@@ -46,9 +46,6 @@ def imports():
     }
     trees = {name.removesuffix(".__init__"): ast.parse(x.read_text()) for name, x in files.items()}
 
-    for tree in trees.values():  # imports for annotations alone never run
-        tree.body = [x for x in tree.body if not ast.unparse(x).startswith("if TYPE_CHECKING")]
-
     def home(module, name):
         if f"{module}.{name}" in trees:
             return f"{module}.{name}"
@@ -81,8 +78,8 @@ def test_no_import_goes_round_in_a_cycle():
 
 def test_the_manual_lists_every_public_name():
     manual = (ROOT / "docs/step.md").read_text()
-    modules = fp, fp.data, fp.ops, models, optim, tools
-    names = {name for module in modules for name in module.__all__} - {"data", "ops"}
+    modules = fp, fp.data, fp.ops, models, models.layers, optim, tools
+    names = {name for module in modules for name in module.__all__} - {"data", "ops", "layers"}
     assert not {name for name in names if f"`{name}`" not in manual}
     public = [getattr(module, name) for module in modules for name in module.__all__]
     for each in public:  # in the source, since a class inherits a docstring or is given one

@@ -1,6 +1,10 @@
 """What the design assumes of torch. If one of these fails, the code that cites it can change."""
 
+from functools import partial
+
 import torch
+import torch.distributed as dist
+from torch.utils import checkpoint
 
 
 def test_autograd_on_one_thread_runs_the_latest_node_first():
@@ -39,3 +43,21 @@ def test_autograd_reads_a_saved_weight_whose_storage_was_freed_and_refilled():
     weight.data.copy_(torch.tensor([[5.0, 7.0]]))
     y.backward()
     assert x.grad.tolist() == [[5, 7]]
+
+
+def test_torchs_selective_checkpoint_cannot_keep_a_bare_groups_collective():
+    """Its policy sees operators alone, so `core/tape.py` keeps collectives' results itself."""
+    group, seen, runs = dist.ProcessGroupGloo(dist.HashStore(), 0, 1), [], []
+
+    def keep_all(_, op, *args, **kwargs):
+        seen.append(op.namespace)
+        return checkpoint.CheckpointPolicy.MUST_SAVE
+
+    def block(x):
+        runs.append(group.allreduce(torch.ones(1)).wait())
+        return x.sin()
+
+    contexts = partial(checkpoint.create_selective_checkpoint_contexts, keep_all)
+    x = torch.ones((), requires_grad=True)
+    checkpoint.checkpoint(block, x, use_reentrant=False, context_fn=contexts).backward()
+    assert len(runs) == 2 and set(seen) == {"aten"}

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import fn_parallel as fp
-from fn_parallel import InputError, models
+from fn_parallel import InputError
 from fn_parallel.core import settings
 from fn_parallel.data.chat import Template
 from fn_parallel.data.tokenizer import Tokenizer
-from fn_parallel.train import peers
+from fn_parallel.train import own_model, peers
 
 
 def generate(
@@ -21,7 +21,7 @@ def generate(
     mesh: fp.Mesh,
 ) -> None:
     with mesh.agree():
-        model = models.from_pretrained(name)
+        model = own_model.named(name, options["seed"])
         tokenizer = Tokenizer(model._folder)
         if prompt != prompt.encode(errors="replace").decode():
             raise InputError("--prompt is not UTF-8 text.")

@@ -163,7 +163,7 @@ def export(
 
 @app.command()
 def generate(
-    model: Annotated[str, typer.Argument(help="A hub id, a Hugging Face folder or a run's out.")],
+    model: Annotated[str, typer.Argument(help="A hub id, a folder, a run's out or a .py file.")],
     prompt: Annotated[str, typer.Option(metavar="TEXT")],
     spec: Annotated[
         Path | None, typer.Option(metavar="SPEC.yaml", help="Default: one rank, or torchrun's.")

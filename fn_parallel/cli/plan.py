@@ -6,6 +6,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+import humanfriendly
 import msgspec
 from rich.console import Console
 from rich.progress import Progress
@@ -20,7 +21,6 @@ from fn_parallel.tools.planning.costs import Flow
 from fn_parallel.train.run_file import Run
 from fn_parallel.train.trainer import job_of, resolved
 
-UNITS = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**30, "tib": 2**40}
 ROOM = (
     "Split experts have room for {:g} times an even routing's tokens. A run takes more if it needs "
     "it: see its expert_room metric, and plan that with --expert-room."
@@ -39,10 +39,13 @@ def plan(
 
 
 def search(run: Run, gpus: int, memory: str, write: Path | None, as_json: bool) -> None:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([mgt]i?b)", memory.strip().lower())
-    if not found:
+    try:
+        room = humanfriendly.parse_size(memory)
+    except humanfriendly.InvalidSize:
+        room = 0
+    if room < 10**6:  # a number with no unit would be bytes
         raise InputError(f'--memory "{memory}" is not a size such as 80GiB or 141GB.')
-    job, room = _job(run), int(float(found[1]) * UNITS[found[2]])
+    job = _job(run)
     with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("Planning each mesh", total=1)
         shape = run.batch, run.data.seq_len
@@ -135,5 +138,4 @@ def _stages(planned: tools.Plan, paths: list[str]) -> str:
 
 
 def _size(size: Any) -> str:
-    power = min(3, max(0, int(size).bit_length() - 1) // 10)
-    return f"{size / 1024**power:,.{2 * bool(power)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+    return humanfriendly.format_size(int(size), keep_width=True, binary=True)

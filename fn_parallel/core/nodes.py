@@ -79,9 +79,9 @@ def _register_torchs_nodes() -> None:
 def _take_apart(node: Any, x: Any) -> tuple[Any, ...]:
     if node.flatten_with_keys_fn is None:
         return node.flatten_fn(x)
-    pairs, context = node.flatten_with_keys_fn(x)
-    names = [getattr(k, "name", getattr(k, "key", getattr(k, "idx", k))) for k, _ in pairs]
-    return [child for _, child in pairs], context, names
+    keys = [key for key, _ in node.flatten_with_keys_fn(x)[0]]
+    names = [getattr(k, "name", getattr(k, "key", getattr(k, "idx", k))) for k in keys]
+    return *node.flatten_fn(x), names
 
 
 def _put_together(node: Any, context: Any, children: Any) -> Any:

@@ -2,16 +2,28 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fn_parallel.core import fast, host, keys
 from fn_parallel.core.layout import Dim, Layout, Sharded
+from fn_parallel.core.mesh import Mesh
 from fn_parallel.core.trees import Tree, leaves, map_leaves, tree_map, with_leaves
 
 DRAW = 2**22  # elements drawn at a time, since a draw takes several int64 temporaries
+
+
+Reader = Callable[[dict[str, Sharded], Mesh], None]  # overwrites leaves, given by their paths
+
+
+class Stored(NamedTuple):
+    """Where a leaf's values are."""
+
+    read: Reader
+    path: str
 
 
 @dataclass(frozen=True)
@@ -30,10 +42,16 @@ class Param:
     tied: bool = False
     buffer: bool = False
     frozen: bool = False
+    # A model reads such a leaf in place of drawing it, wherever in its tree the `Param` is put.
+    stored: Stored | None = field(default=None, compare=False, repr=False)
 
     @property
     def dims(self) -> tuple[Dim, ...]:
         return tuple(dim if isinstance(dim, Dim) else Dim(None, dim) for dim in self.shape)
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(dim.size * dim.unit for dim in self.dims)
 
 
 def initialize(params: Tree, layouts: Tree, key: Tensor) -> Tree:

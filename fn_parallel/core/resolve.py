@@ -1,10 +1,7 @@
 """From a spec to the layout of each leaf."""
 
-from __future__ import annotations
-
 import glob
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -13,14 +10,12 @@ from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Dim, Layout, Pipeline
 from fn_parallel.core.mesh import Axes, Mesh
 from fn_parallel.core.params import Param
+from fn_parallel.core.spec_keys import Keys, Split, listed
 from fn_parallel.core.trees import block_of, match
-
-if TYPE_CHECKING:
-    from fn_parallel.core.spec import Names, Spec, Split
 
 
 def layouts(
-    spec: Spec, params: Mapping[str, Param], mesh: Mesh, dtype: torch.dtype
+    spec: Keys, params: Mapping[str, Param], mesh: Mesh, dtype: torch.dtype
 ) -> dict[str, Layout]:
     patterns = _patterns(spec, params)
     pipeline, chunks = _pipeline(spec, params, mesh)
@@ -74,7 +69,7 @@ def layouts(
 
 
 def declared(
-    spec: Spec, params: Mapping[str, Param], mesh: Mesh
+    spec: Keys, params: Mapping[str, Param], mesh: Mesh
 ) -> dict[str, tuple[Split | None, list[str]]]:
     """Rules that say of every leaf what is true: its own `split` if any, and its `replicated`."""
     patterns, rules = _patterns(spec, params), {}
@@ -87,7 +82,7 @@ def declared(
     return rules
 
 
-def _patterns(spec: Spec, params: Mapping[str, Param]) -> dict[str, str]:
+def _patterns(spec: Keys, params: Mapping[str, Param]) -> dict[str, str]:
     """The first rule that matches each leaf."""
     patterns: dict[str, str] = {}
     for pattern in reversed(spec.leaves):
@@ -95,12 +90,8 @@ def _patterns(spec: Spec, params: Mapping[str, Param]) -> dict[str, str]:
     return patterns
 
 
-def listed(names: Names) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
 def _pipeline(
-    spec: Spec, params: Mapping[str, Param], mesh: Mesh
+    spec: Keys, params: Mapping[str, Param], mesh: Mesh
 ) -> tuple[Pipeline | None, dict[str, tuple[int, ...]]]:
     """The chunks that read each leaf: its block's, or else the first or the last."""
     if spec.pipeline is None or mesh.axes(spec.pipeline.axis).size == 1:

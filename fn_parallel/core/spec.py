@@ -3,62 +3,21 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
 import msgspec
 import torch
 
 from fn_parallel.core import settings
 from fn_parallel.core.errors import InputError, suggest
-from fn_parallel.core.mesh import Axes, Mesh
-from fn_parallel.core.resolve import layouts, listed
-from fn_parallel.core.sequence import Sequence
-from fn_parallel.core.settings import Settings, Whole
+from fn_parallel.core.mesh import Mesh
+from fn_parallel.core.resolve import layouts
+from fn_parallel.core.spec_keys import Keys, Names, Split, listed
 from fn_parallel.core.trees import Tree, leaves, with_leaves
 
 DIMENSIONS = ("vocab", "heads", "mlp", "experts", "expert_mlp")
 MAX_AXES = 8  # every subset of the axes gets its process groups up front
 MAX_RANKS = 2**17
-
-Names = str | list[str]
-Split = dict[str, Names]
-
-
-class Zero(Settings, frozen=True):
-    stage: Literal[0, 1, 2, 3] = 0
-    over: Names | None = None
-
-
-class Rule(Settings, frozen=True):
-    split: Split | None = None
-    replicated: Names | None = None
-
-
-class Stages(Settings, frozen=True):
-    axis: str
-    schedule: Literal["1f1b", "interleaved", "zero_bubble"] = "1f1b"
-    chunks: Annotated[int, msgspec.Meta(ge=1, le=64)] | None = None  # on each stage
-    layers: list[Whole] | None = None  # in each chunk
-
-    def __post_init__(self) -> None:
-        if self.schedule != "interleaved" and self.chunks not in (None, 1):
-            raise InputError(f'chunks needs the "interleaved" schedule, not "{self.schedule}"')
-
-
-class Keys(Settings, frozen=True):
-    """A spec's keys and their types."""
-
-    mesh: dict[str, Annotated[int, msgspec.Meta(ge=1)] | Literal["auto"]]
-    batch: Names = msgspec.field(default_factory=list)
-    split: Split = msgspec.field(default_factory=dict)
-    sequence: dict[str, Literal["gather", "all_to_all", "ring"]] = msgspec.field(
-        default_factory=dict
-    )
-    zero: Zero = Zero()
-    pipeline: Stages | None = None
-    remat: Literal["none", "selective", "full"] = "none"
-    offload: Literal["none", "optimizer", "all"] = "none"
-    leaves: dict[str, Rule] = msgspec.field(default_factory=dict)
 
 
 class Spec(Keys, frozen=True, dict=True):
@@ -154,16 +113,6 @@ class Spec(Keys, frozen=True, dict=True):
     def source(self) -> str:
         """What messages call this spec."""
         return str(vars(self).get("source", "spec"))
-
-    def row_axes(self, mesh: Mesh) -> Axes:
-        """The axes that split a batch's rows."""
-        return mesh.axes(*listed(self.batch))
-
-    def _sequence(self, mesh: Mesh) -> Sequence:
-        def along(method: str) -> Axes:
-            return mesh.axes(*[name for name, how in self.sequence.items() if how == method])
-
-        return Sequence(along("ring"), along("all_to_all"), along("gather"))
 
     def resolve(self, params: Tree, mesh: Mesh, dtype: torch.dtype = torch.float32) -> Tree:
         """A `Layout` for each `Param` in the tree, for computing in `dtype`."""

@@ -1,4 +1,8 @@
-"""What a block's recomputation need not do: remake what its first run kept, or its own output."""
+"""What a block's recomputation need not do: remake what its first run kept, or its own output.
+
+torch's selective checkpoint cannot serve: its policy sees only operators, and our collectives go
+straight to their groups.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator

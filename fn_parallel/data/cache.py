@@ -1,6 +1,5 @@
 """Folders that are made once, named after all that they depend on, whole or absent, and private."""
 
-import fcntl
 import functools
 import hashlib
 import json
@@ -8,13 +7,15 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from fn_parallel.core.errors import Failure
+from fn_parallel.storage import durable
 
 FORMAT = 1  # raise it when the same input would give other files
 MANIFEST = "manifest.json"
@@ -41,9 +42,11 @@ def entry(kind: str, key: Any, build: Callable[[Path], Facts]) -> tuple[Path, Fa
         while (facts := _facts(folder)) is None:
             folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             # The lock only saves work, and goes with its process. The rename gives the safety.
-            with folder.with_suffix(".lock").open("a") as lock:
+            with ExitStack() as stack:
                 with suppress(OSError):  # some cluster file systems have no locks
-                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    stack.enter_context(
+                        FileLock(folder.with_suffix(".lock"), fallback_to_soft=False)
+                    )
                 if folder.exists() and _facts(folder) is None:
                     shutil.rmtree(folder)  # damaged since it was made
                 if not folder.exists():
@@ -77,11 +80,9 @@ def _make(folder: Path, build: Callable[[Path], Facts]) -> None:
         facts = build(draft)
         sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
         (draft / MANIFEST).write_text(json.dumps({"sizes": sizes, "facts": facts}))
-        for name in [*sizes, MANIFEST]:
-            (draft / name).chmod(0o600)
-            with (draft / name).open("rb") as file:
-                os.fsync(file)
-        draft.rename(folder)
+        for file in draft.iterdir():
+            file.chmod(0o600)
+        durable.publish(draft, folder)
     except OSError:
         if not folder.exists():  # else another writer was faster
             raise

@@ -12,6 +12,7 @@ from fn_parallel.core import fast, numbers, recording
 from fn_parallel.core.batch import IGNORE, Batch
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.mesh import Mesh
+from fn_parallel.core.sequence import Sequence
 from fn_parallel.core.spec import Spec
 
 
@@ -54,6 +55,16 @@ def batch(
         real_tokens=_count(real),
         sequence=spec._sequence(mesh),
     )
+
+
+def sequence_of(batch: Batch) -> Sequence:
+    return batch.sequence or Sequence.whole(batch.axes.mesh)
+
+
+def local_tokens(batch: Batch, name: str, fill: int) -> Tensor:
+    """[T]: an array at this rank's tokens, with `fill` where a row was padded to split it."""
+    x_BS = sequence_of(batch).local_positions(batch.host(name), fill)
+    return recording.to_device(x_BS, batch.axes.mesh.device).flatten()
 
 
 def _count(mask: Tensor) -> int | Tensor:

@@ -1,7 +1,6 @@
 """Data files, read in small items."""
 
 import glob
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -72,8 +71,7 @@ def items(file: File, tokenizer: Tokenizer) -> Iterator[Item]:
         if file.suffix == ".parquet":
             yield from _rows(file)
             return
-        # Bytes that are not UTF-8 are let through here, to be refused with their line.
-        with file.path.open(encoding="utf-8-sig", errors="surrogateescape") as text:
+        with file.path.open(encoding="utf-8-sig") as text:
             yield from _pieces(text, tokenizer) if file.suffix == ".txt" else _lines(text)
 
 
@@ -91,10 +89,8 @@ def array(path: Path) -> np.ndarray:
 
 def _pieces(file: TextIO, tokenizer: Tokenizer) -> Iterator[Item]:
     held: list[str] = []
-    first, line = True, 1
+    first = True
     while text := file.read(PIECE):
-        _check_encoding(text, line)
-        line += text.count("\n")
         if held and tokenizer.can_cut and (cut := CUT.search(text)):
             piece = "".join([*held, text[: cut.end()]])
             yield Item(file.name, Piece(piece, first, last=False), len(piece.encode()))
@@ -113,17 +109,9 @@ def _lines(file: TextIO) -> Iterator[Item]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT + 1), ""), 1):
         if len(line) > MAX_TEXT:
             raise InputError(f"line {number}: over {MAX_TEXT:,} characters, the limit. Split it.")
-        _check_encoding(line, number)
         # Files that were joined have a byte order mark at the start of each.
         if record := line.removeprefix("\ufeff").strip():
             yield Item(f"{file.name}: line {number}", record, len(line.encode()))
-
-
-def _check_encoding(text: str, line: int) -> None:
-    # UTF-16 with no byte order mark passes for UTF-8, with a NUL beside each ASCII character.
-    if bad := re.search("[\udc80-\udcff]", text) or (line == 1 and re.match("(?s).?\0", text)):
-        line += text.count("\n", 0, bad.start())
-        raise InputError(f"line {line}: not UTF-8 text. Save the file as UTF-8.")
 
 
 def _rows(file: File) -> Iterator[Item]:

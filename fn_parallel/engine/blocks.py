@@ -31,12 +31,13 @@ def gather(tree: Tree) -> Tree:
 
 
 def scan(
-    block: Block, layers: Sequence[Tree], x: Tensor | Callable[[], Tensor], *args: Any
+    block: Block, layers: Sequence[Tree], x: Tree | Callable[[], Tree], *args: Any
 ) -> tuple[Any, list[Any]]:
     """Run `x, stats = block(weights, x, *args)` for each layer; return `x` and all the stats.
 
-    On a GPU in 16 bits the block is compiled, once for all layers that are alike. Under ZeRO-3 a
-    layer's weights are held only while it runs, and gathered while the one before it does.
+    `x` is a tensor, or without a pipeline any tree of them. On a GPU in 16 bits the block is
+    compiled, once for all layers that are alike. Under ZeRO-3 a layer's weights are held only while
+    it runs, and gathered while the one before it does.
 
     Under a pipeline only some layers run here, and the others' stats are None. So is the `x`
     returned, unless the last layer was among them. If the first `x` reads weights, give a function
@@ -46,21 +47,26 @@ def scan(
     def start() -> Tensor:
         return x() if callable(x) else x
 
-    first = sharded_leaves(layers[0]) if layers else []
-    if not first or (pipeline := first[0].layout.pipeline) is None:
+    first = next((some[0] for some in map(sharded_leaves, layers) if some), None)
+    if first is None or (pipeline := first.layout.pipeline) is None:
         return _run(block, layers, start(), args)
-    leaves = [sharded_leaves(layer) for layer in layers]
+    chunks, leaf = [], first
+    for layer in layers:  # one with no weights runs with the layer before it
+        leaf = next(iter(sharded_leaves(layer)), leaf)
+        chunks.append(leaf.layout.chunks)
     stats: list[Any] = [None] * len(layers)
 
     def run(chunk: int, x: Tensor | None) -> Tensor:
-        mine = [i for i, some in enumerate(leaves) if some[0].layout.chunks == (chunk,)]
+        mine = [i for i, own in enumerate(chunks) if own == (chunk,)]
         x, found = _run(block, [layers[i] for i in mine], start() if x is None else x, args)
+        if chunk + 1 < pipeline.chunks and not isinstance(x, Tensor):
+            raise InputError("between the stages of a pipeline, `x` must be one tensor.")
         for i, value in zip(mine, found, strict=True):
             stats[i] = value
         return x
 
-    if not isinstance(source := leaves[0][0].value, LazyWeight):
-        if fast.transformed() or (torch.is_grad_enabled() and leaves[0][0].local.requires_grad):
+    if not isinstance(source := first.value, LazyWeight):
+        if fast.transformed() or (torch.is_grad_enabled() and first.local.requires_grad):
             raise InputError(NO_PIPELINE)
         return _relay(run, pipeline), stats
     current = source.workspace.current
@@ -87,8 +93,8 @@ def _relay(run: Callable[[int, Tensor | None], Tensor], pipeline: Pipeline) -> T
 
 
 def _run(block: Block, layers: Sequence[Tree], x: Tensor, args: Any) -> tuple[Tensor, list[Any]]:
-    if fast.applies(x):
-        mesh = mesh_of(dict(enumerate(sharded_leaves(layers[:1]))))
+    if any(map(fast.applies, nodes.tensors(x))):
+        mesh = mesh_of(dict(enumerate(next(filter(None, map(sharded_leaves, layers)), []))))
         block, args = mesh._compiled(block, dynamic=False), nodes.map_trees(numbers.plain, args)
     all_stats = []
     for layer, after in zip(layers, [*layers[1:], None], strict=False):

@@ -20,7 +20,6 @@ from fn_parallel import _torch
 from fn_parallel.core import donated, fast, numbers, recording
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.mesh import Mesh
-from fn_parallel.core.numbers import Number
 from fn_parallel.core.trees import Tree, map_leaves
 from fn_parallel.engine.offload import in_pieces
 
@@ -69,7 +68,7 @@ def elementwise(rule: Rule, leaves: Sequence[Any], *scalars: Scalar, results: in
     """
     recording.note(rule.__name__, scalars)
     if not all(isinstance(leaf, Sharded) for leaf in leaves):
-        return list(rule(*leaves, *scalars))
+        return list(_at_once(rule, leaves, scalars, leaves[0].device))
     layout = leaves[0].layout
     if not layout.held:  # empty, as most leaves are on any one stage of a pipeline
         return [Sharded(leaves[0].local, layout) for _ in range(results)]
@@ -78,10 +77,8 @@ def elementwise(rule: Rule, leaves: Sequence[Any], *scalars: Scalar, results: in
         compute([state.value])
     tensors = [_value(x) for x in operands if not pending(x)]
     if fast.transformed() or any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
-        values = list(map(_value, operands))
-        if layout.offload != "none":
-            values = [x.cpu() if isinstance(x, Tensor) else x for x in values]
-        return [Sharded(x, layout) for x in rule(*values)]
+        values = [leaf.local.to(layout.device) for leaf in leaves]
+        return [Sharded(x, layout) for x in _at_once(rule, values, scalars, layout.device)]
     ready = [x for x in leaves if not pending(x)]
     call = Call(
         rule, operands, [(x, _torch.version(x.local)) for x in ready], [None, *leaves[1:results]]
@@ -89,6 +86,14 @@ def elementwise(rule: Rule, leaves: Sequence[Any], *scalars: Scalar, results: in
     sources = [Pending(call, index) for index in range(results)]
     call.results = [ref(source) for source in sources]
     return [Sharded(source, layout) for source in sources]
+
+
+def _at_once(
+    rule: Rule, values: Sequence[Tensor], scalars: Sequence[Scalar], device: torch.device
+) -> tuple[Tensor, ...]:
+    dtype = fast.accumulation_dtype(values[0].dtype)
+    each = [numbers.scalar(x, dtype, device) if numbers.is_number(x) else x for x in scalars]
+    return rule(*values, *(x.cpu() if device.type == "cpu" else x for x in each))
 
 
 def scaled(leaf: Any, factor: Scalar) -> Any:
@@ -264,14 +269,13 @@ def _pass(
 ) -> list[Tensor]:
     """`_run`, as one kernel where the tensors suit it."""
     first, size = values[0], values[0].numel()
-    vector = partial(_vector, given, fast.accumulation_dtype(first.dtype), first.device)
+    vector = _vector(given, fast.accumulation_dtype(first.dtype), first.device)
     if not (fast.on_gpu(first) and _alike(values) and size % LANES == 0 and size > LANES):
-        each = [vector()[i] if isinstance(x, Number) else x for i, x in enumerate(given)]
-        return _run(program, outputs, [*values, *scalars], each, reused)
+        return _run(program, outputs, [*values, *scalars], vector, reused)
     rows = [x.view(-1, LANES).detach() for x in values]
     for x in rows:
         _torch.prefer_dynamic(x, 0)
-    fresh = mesh._compiled(_run, None)(program, outputs, [*rows, *scalars], vector(), reused)
+    fresh = mesh._compiled(_run, None)(program, outputs, [*rows, *scalars], vector, reused)
     return [x.view(first.shape) for x in fresh]
 
 

@@ -10,7 +10,11 @@ from fn_parallel.core import fast
 
 
 def rotate(
-    x_BSHK: Tensor, cos_BSR: Tensor, sin_BSR: Tensor, norm_K: Tensor | None, eps: float
+    x_BSHK: Tensor,
+    cos_BSR: Tensor,
+    sin_BSR: Tensor,
+    norm_K: Tensor | None = None,
+    eps: float = 1e-6,
 ) -> Tensor:
     """Turn each pair (i, i + R) of a head by its angle, where K = 2R."""
     if fast.applies(x_BSHK):

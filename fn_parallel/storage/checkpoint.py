@@ -150,7 +150,7 @@ def _stages(
                 manifest.sha256[name] = digest_of(partial / name)
             manifest.checksum = manifest.digest()
             (partial / MANIFEST).write_text(json.dumps(msgspec.structs.asdict(manifest), indent=1))
-            publish(folder)
+            publish(partial, folder)
 
     with drafting(folder, mesh) as partial, ThreadPoolExecutor(1) as thread:
         yield (written := thread.submit(write_shards))

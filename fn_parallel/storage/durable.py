@@ -28,7 +28,7 @@ def creating(folder: Path, mesh: Mesh) -> Iterator[Path]:
         yield partial
         with writing(folder, mesh):
             if mesh.rank == 0:
-                publish(folder)
+                publish(partial, folder)
 
 
 @contextmanager
@@ -65,13 +65,12 @@ def writing(folder: Path, mesh: Mesh) -> Iterator[None]:
             raise Failure(f"{folder} was not written: {error}") from None
 
 
-def publish(path: Path) -> None:
-    """Give a hidden file or folder its name, once all of it is on the disk."""
-    partial = hidden(path)
-    for each in [*partial.rglob("*"), partial]:
+def publish(draft: Path, path: Path) -> None:
+    """Give a file or a folder its name, once all of it is on the disk."""
+    for each in [*draft.rglob("*"), draft]:
         sync(each)
-    partial.rename(path.resolve())
-    sync(partial.parent)
+    draft.rename(path.resolve())
+    sync(draft.parent)
 
 
 def write(file: Path, content: bytes) -> None:
@@ -79,7 +78,7 @@ def write(file: Path, content: bytes) -> None:
     hidden(file).touch()
     _take_permissions(hidden(file), file)
     hidden(file).write_bytes(content)
-    publish(file)
+    publish(hidden(file), file)
 
 
 def _take_permissions(draft: Path, replaced: Path) -> None:

@@ -31,7 +31,7 @@ def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
     if reach.later_tokens:
         raise InputError(f"{run.model}: {probe.SEES_TARGETS}")
     trained = [path for path, x in fp.leaves(model.params).items() if not (x.frozen or x.buffer)]
-    tuned = model._is_read() and not any("lora_" in path for path in trained)  # ours, or peft's
+    tuned = model._read and not any("lora_" in path for path in trained)  # ours, or peft's
     lr = _given(run.optimizer.lr, FINE_TUNING_RATE if tuned else FRESH_RATE)
     pack = _given(run.data.pack, reach.other_documents is False)
     run = replace(
@@ -99,7 +99,7 @@ def _given(value: Any, default: Any) -> Any:
 
 def _balancing(moe: Moe, model: models.Model) -> Moe:
     routers = model._routers()
-    fresh = model._has_experts() and not model._is_read()
+    fresh = model._has_experts() and not model._read
     if fresh and routers is None and moe.balance is None:
         raise InputError(
             "the module has fresh experts, and no auxiliary loss that would keep some from "

@@ -10,7 +10,7 @@ import fn_parallel as fp
 from fn_parallel import models, optim
 from fn_parallel.core.trees import Tree
 from fn_parallel.engine.fusion import chosen
-from fn_parallel.optim.transforms import ClipState
+from fn_parallel.optim.clipping import ClipState
 
 
 class Outcome(NamedTuple):

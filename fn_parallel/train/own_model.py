@@ -16,6 +16,12 @@ from fn_parallel.data import cache
 from fn_parallel.models.modules.wrapper import Module
 
 
+def named(name: str, seed: int) -> models.Model:
+    """The model of a Python file, or of anything that `from_pretrained` takes."""
+    is_code = name.endswith(".py")
+    return imported(Path(name).expanduser(), seed) if is_code else models.from_pretrained(name)
+
+
 def imported(file: Path, seed: int) -> models.Model:
     """The file is imported as Python would run it, but under a name other than "__main__"."""
     found = importlib.util.spec_from_file_location("fn_parallel_model", file)
@@ -33,7 +39,7 @@ def imported(file: Path, seed: int) -> models.Model:
     model = getattr(module, "model", None)
     if not isinstance(model, models.Model | nn.Module):
         raise InputError(
-            f'{file} must set "model" to an nn.Module, or to the result of models.from_function.'
+            f'{file} must set "model" to an nn.Module, or to a model of fn_parallel.models.'
         )
     model = model if isinstance(model, models.Model) else models.from_module(model)
     return replace(model, _read=True) if loading.called and isinstance(model, Module) else model

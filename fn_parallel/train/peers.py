@@ -24,7 +24,7 @@ def check_same(run: Run, model: models.Model, specs: Sequence[fp.Spec], mesh: fp
         values = [msgspec.to_builtins(getattr(spec, key)) for spec in specs]
         found[f"the spec's {key}"] = ", ".join(map(json.dumps, values))
     found |= {f"the model's {k}": json.dumps(x) for k, x in resume.described(model).items()}
-    found["the model's origin"] = "read" if model._is_read() else "fresh"
+    found["the model's origin"] = "read" if model._read else "fresh"
     shapes = {path: repr(leaf.dims) for path, leaf in fp.leaves(model.params).items()}
     found["the digest of the model's shapes"] = cache.digest(shapes)[:12]
     if run.model.endswith(".py"):

@@ -191,7 +191,7 @@ def _announce(
     total = sum(math.prod(layout.shape) for layout in layouts)
     trainable = sum(math.prod(layout.shape) for layout in layouts if layout.trainable)
     shape = " x ".join(f"{name} {size}" for name, size in mesh.shape.items())
-    origin = "read" if model._is_read() else f"fresh from seed {run.seed}"
+    origin = "read" if model._read else f"fresh from seed {run.seed}"
     origin = f"resumed after step {state.step}" if state.step else origin
     print(f"{run.model}: {total:,} parameters ({origin}), {trainable:,} trainable, {run.precision}")
     print(f"{len(dataset):,} rows of {run.data.seq_len} tokens; mesh {shape} on {mesh.device.type}")

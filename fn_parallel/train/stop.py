@@ -1,22 +1,25 @@
 """Stopping a run at its time limit."""
 
-import re
 import time
+from contextlib import suppress
+from datetime import timedelta
+
+import msgspec
 
 from fn_parallel import InputError
 
-UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 WRITE_SPEED = 1e8  # bytes a second for a rank, assumed until a save has been timed
 
 
 def seconds(limit: str | float) -> float:
     """The length of a time such as "3h50m". A bare number is seconds."""
-    text = f"{limit:f}s" if isinstance(limit, int | float) else limit
-    part = r"(\d+(?:\.\d+)?)([dhms]) ?"
-    total = sum(float(count) * UNITS[unit] for count, unit in re.findall(part, text))
-    if not (total and re.fullmatch(f"({part})+", text)):
-        raise InputError(f'time_limit: "{limit}" is not a time such as 2d, 3h50m or 90s')
-    return total
+    if not isinstance(limit, str):
+        return limit
+    days, d, rest = limit.replace(" ", "").upper().rpartition("D")
+    with suppress(msgspec.ValidationError):  # as ISO 8601 writes it
+        if total := msgspec.convert(f"P{days}{d}{'T' * bool(rest)}{rest}", timedelta):
+            return total.total_seconds()
+    raise InputError(f'time_limit: "{limit}" is not a time such as 2d, 3h50m or 90s')
 
 
 class Clock:

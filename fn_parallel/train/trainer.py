@@ -25,12 +25,9 @@ def model_of(run: Run, saved: Path | None = None, first: Run | None = None) -> m
     same = first and all(
         getattr(run, x) == getattr(first, x) for x in ("model", "tokenizer", "lora")
     )
-    if run.model.endswith(".py"):
-        model = own_model.imported(Path(run.model).expanduser(), run.seed)
-    elif saved and same:
+    if saved and same and not run.model.endswith(".py"):
         return models.from_pretrained(saved)
-    else:
-        model = models.from_pretrained(run.model)
+    model = own_model.named(run.model, run.seed)
     with blame("lora"):
         return models.lora(model, **asdict(run.lora)) if run.lora else model
 

@@ -1,16 +1,18 @@
 """The first DeepSeek MoE: Llama with routed and shared experts after some dense layers."""
 
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.settings import Amount, Positive
-from fn_parallel.models.config import Config, Experts, Routers
-from fn_parallel.models.families.family import Count, Rotary, Size, Whole, with_experts
+from fn_parallel.models.balancing import Routers
+from fn_parallel.models.families.family import Count, Size, Whole
+from fn_parallel.models.families.llama_like import LlamaLike
+from fn_parallel.models.layers import MoE
 
 
-class Deepseek(Rotary, frozen=True, kw_only=True):
-    names: ClassVar[dict[str, str]] = Rotary.names | {
+class Deepseek(LlamaLike, frozen=True, kw_only=True):
+    names: ClassVar[dict[str, str]] = LlamaLike.names | {
         r"(.*)\.moe\.shared\.(\w+)_bias": r"\1.mlp.shared_experts.\2_proj.bias",
         r"(.*)\.moe\.shared\.(\w+)": r"\1.mlp.shared_experts.\2_proj.weight",
     }
@@ -29,32 +31,27 @@ class Deepseek(Rotary, frozen=True, kw_only=True):
     topk_method: Literal["greedy"] = "greedy"
     aux_loss_alpha: Amount | None = None
 
-    def decoder(self) -> Config:
+    def attention(self, layer: int) -> Any:
         bias = self.attention_bias
-        config = replace(super().decoder(), qkv_bias=bias, o_bias=bias)
-        sparse = range(self.first_k_dense_replace, self.num_hidden_layers)
-        layers = frozenset(i for i in sparse if i % self.moe_layer_freq == 0)
-        if not (self.n_routed_experts and layers):
-            return config
-        if not self.num_experts_per_tok:
+        return replace(super().attention(layer), qkv_bias=bias, o_bias=bias)
+
+    def moe(self, layer: int) -> MoE | None:
+        is_dense = layer < self.first_k_dense_replace or layer % self.moe_layer_freq
+        if is_dense or not (count := self.n_routed_experts):
+            return None
+        if not (top_k := self.num_experts_per_tok):
             raise InputError("num_experts_per_tok is missing: how many experts does a token use?")
-        experts = Experts(
-            count=self.n_routed_experts,
-            top_k=self.num_experts_per_tok,
-            width=self.moe_intermediate_size,
-            normalize=bool(self.norm_topk_prob),
-            layers=layers,
-            gain=self.routed_scaling_factor,
-            shared_width=self.moe_intermediate_size * (self.n_shared_experts or 0),
-        )
-        return with_experts(config, self.routing(experts))
+        inner, gain = self.moe_intermediate_size, self.routed_scaling_factor
+        routed = self.experts(count, top_k, inner, gain=gain, **self.routing(count, top_k))
+        shared = self.mlp(inner * self.n_shared_experts) if self.n_shared_experts else None
+        return replace(routed, shared=shared)
 
-    def routers(self, experts: Experts) -> Routers:
-        """transformers adds no auxiliary loss to these. The config's is already on our scale."""
-        return Routers(0.0, self.aux_loss_alpha or Routers.usual, experts.selection_bias)
-
-    def routing(self, experts: Experts) -> Experts:
-        """How the generations differ in choosing and weighing experts."""
-        if experts.gain != 1:
+    def routing(self, experts: int, top_k: int) -> dict[str, Any]:
+        """The fields of `Router` in which the generations differ."""
+        if self.routed_scaling_factor != 1:
             raise InputError("routed_scaling_factor came with deepseek_v2. Here it must be 1.")
-        return replace(experts, normalize=experts.normalize and experts.top_k > 1)
+        return {"normalize": bool(self.norm_topk_prob) and top_k > 1}
+
+    def routers(self, layers: int) -> Routers:
+        """transformers adds no auxiliary loss to these. The config's is already on our scale."""
+        return Routers(0.0, self.aux_loss_alpha or Routers.usual)

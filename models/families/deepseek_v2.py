@@ -3,12 +3,10 @@
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
-from msgspec import structs
-
 from fn_parallel.core.errors import InputError
-from fn_parallel.models.config import Config, Experts, Latent
 from fn_parallel.models.families.deepseek import Deepseek
 from fn_parallel.models.families.family import Count, Size, Whole
+from fn_parallel.models.layers import MLP, LatentAttention, MoE
 
 LATENT_NAMES = {
     r"(.*)\.attn\.kv": r"\1.self_attn.kv_b_proj.weight",
@@ -38,47 +36,56 @@ class DeepseekV2(Deepseek, frozen=True, kw_only=True):
     n_group: Count | None = None
     topk_group: Count | None = None
 
-    def decoder(self) -> Config:
+    def attention(self, layer: int) -> LatentAttention:
         if self.qk_rope_head_dim % 2:
             raise InputError(f"qk_rope_head_dim must be even, not {self.qk_rope_head_dim}.")
-        # Every head has keys of its own, and RoPE turns only the end of it.
-        plain = structs.replace(self, num_key_value_heads=None, head_dim=self.qk_rope_head_dim)
-        config = Deepseek.decoder(plain)
-        assert config.rope is not None
-        if self.mlp_bias and config.experts and not self.n_shared_experts:
-            raise InputError("mlp_bias needs n_shared_experts of 1 or more.")
-        ranks = self.q_lora_rank, self.kv_lora_rank
-        return replace(
-            config,
-            head_dim=self.qk_nope_head_dim + self.qk_rope_head_dim,
-            latent=Latent(*ranks, self.qk_rope_head_dim, self.v_head_dim, self.interleaves()),
-            score_gains=(config.rope.score_gain(),) * config.layers,
-            mlp_bias=self.mlp_bias,
+        return LatentAttention(
+            width=self.hidden_size,
+            heads=self.num_attention_heads,
+            q_rank=self.q_lora_rank,
+            kv_rank=self.kv_lora_rank,
+            plain_size=self.qk_nope_head_dim,
+            value_size=self.v_head_dim,
+            rotary=self.rope().rotary(self.qk_rope_head_dim),
+            interleaved=self.interleaves(),
+            score_gain=self.rope().score_gain(),
+            dropout=self.attention_dropout or 0.0,
+            qkv_bias=self.attention_bias,
+            o_bias=self.attention_bias,
+            std=self.initializer_range,
         )
+
+    def mlp(self, inner: int) -> MLP:
+        return replace(super().mlp(inner), bias=self.mlp_bias)
+
+    def moe(self, layer: int) -> MoE | None:
+        if (found := super().moe(layer)) and self.mlp_bias and not self.n_shared_experts:
+            raise InputError("mlp_bias needs n_shared_experts of 1 or more.")
+        return found
 
     def interleaves(self) -> bool:
         if not self.rope_interleave:
             raise InputError("rope_interleave can be false only in a deepseek_v3 model.")
         return True
 
-    def routing(self, experts: Experts) -> Experts:
-        groups = None if self.topk_method == "greedy" else self.groups(experts, 1)
-        return replace(experts, normalize=False, groups=groups)
+    def routing(self, experts: int, top_k: int) -> dict[str, Any]:
+        groups = None if self.topk_method == "greedy" else self.groups(experts, top_k, 1)
+        return {"normalize": False, "groups": groups}
 
-    def groups(self, experts: Experts, scored: int) -> tuple[int, int] | None:
+    def groups(self, experts: int, top_k: int, scored: int) -> tuple[int, int] | None:
         """The limit on groups, each of which counts as its best `scored` experts."""
         count, kept = self.n_group, self.topk_group
         if not count or not kept or kept > count:
             raise InputError(f"topk_group ({kept}) must be from 1 to n_group ({count}).")
-        size, rest = divmod(experts.count, count)
+        size, rest = divmod(experts, count)
         if rest or size < scored:
             raise InputError(
-                f"n_group ({count}) must divide the {experts.count} experts into equal groups "
+                f"n_group ({count}) must divide the {experts} experts into equal groups "
                 f"of at least {scored}."
             )
-        if experts.top_k > kept * size:
+        if top_k > kept * size:
             raise InputError(
-                f"num_experts_per_tok is {experts.top_k}, but topk_group ({kept}) leaves a token "
+                f"num_experts_per_tok is {top_k}, but topk_group ({kept}) leaves a token "
                 f"only {kept * size} experts."
             )
         return (count, kept) if kept < count else None

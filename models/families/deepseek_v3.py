@@ -1,12 +1,11 @@
 """DeepSeek-V3: V2 with sigmoid scores, and a bias that takes part only in choosing experts."""
 
 import re
-from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.settings import Positive
-from fn_parallel.models.config import Config, Experts
+from fn_parallel.models.decoder import Decoder
 from fn_parallel.models.families.deepseek_v2 import DeepseekV2
 from fn_parallel.models.families.family import Count, Size, Whole
 
@@ -35,7 +34,7 @@ class DeepseekV3(DeepseekV2, frozen=True, kw_only=True):
     topk_group: Count | None = 4
     num_nextn_predict_layers: Whole = 0
 
-    def decoder(self) -> Config:
+    def decoder(self) -> Decoder:
         if self.mlp_bias:
             raise InputError("mlp_bias must be false in a deepseek_v3 model.")
         return super().decoder()
@@ -43,8 +42,9 @@ class DeepseekV3(DeepseekV2, frozen=True, kw_only=True):
     def interleaves(self) -> bool:
         return bool(self.rope_interleave)
 
-    def routing(self, experts: Experts) -> Experts:
-        return replace(experts, sigmoid=True, selection_bias=True, groups=self.groups(experts, 2))
+    def routing(self, experts: int, top_k: int) -> dict[str, Any]:
+        own = {"sigmoid": True, "selection_bias": True, "groups": self.groups(experts, top_k, 2)}
+        return own | {"normalize": bool(self.norm_topk_prob)}
 
     def leaves_out(self, tensor: str) -> bool:
         layer = re.match(r"model\.layers\.(\d+)\.", tensor)

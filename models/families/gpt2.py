@@ -1,11 +1,12 @@
 """GPT-2: learned positions, LayerNorm, GELU, biases and dropout."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.settings import Amount, Fraction
-from fn_parallel.models.config import Config, Dropout
+from fn_parallel.models.decoder import Decoder
 from fn_parallel.models.families.family import Count, Family, Size
+from fn_parallel.models.layers import MLP, Attention, Block, Layer, LayerNorm
 
 
 class Gpt2(Family, frozen=True, kw_only=True):
@@ -46,35 +47,45 @@ class Gpt2(Family, frozen=True, kw_only=True):
     scale_attn_by_inverse_layer_idx: bool = False
     tie_word_embeddings: bool = True
 
-    def decoder(self) -> Config:
-        head_dim, rest = divmod(self.n_embd, self.n_head)
-        if rest:
+    def decoder(self) -> Decoder:
+        if self.n_embd % self.n_head:
             raise InputError(f"n_head ({self.n_head}) must divide n_embd ({self.n_embd}).")
-        gain = 1.0 if self.scale_attn_weights else head_dim**0.5
-        by_depth = self.scale_attn_by_inverse_layer_idx
-        return Config(
+        return Decoder(
             vocab=self.vocab_size,
-            hidden=self.n_embd,
-            layers=self.n_layer,
+            width=self.n_embd,
+            layers=tuple(map(self.block, range(self.n_layer))),
+            norm=LayerNorm(self.n_embd, self.layer_norm_epsilon),
+            tied=self.tie_word_embeddings,
+            std=self.initializer_range,
+            learned_positions=self.n_positions,
+            dropout=self.embd_pdrop,
+        )
+
+    def block(self, layer: int) -> Block:
+        width, size, std = self.n_embd, self.n_embd // self.n_head, self.initializer_range
+        gain = 1.0 if self.scale_attn_weights else size**0.5
+        norm, output_gain = LayerNorm(width, self.layer_norm_epsilon), (2 * self.n_layer) ** -0.5
+        attention = Attention(
+            width=width,
             heads=self.n_head,
             kv_heads=self.n_head,
-            head_dim=head_dim,
-            mlp_width=self.n_inner or 4 * self.n_embd,
-            norm_eps=self.layer_norm_epsilon,
-            rope=None,
-            tied=self.tie_word_embeddings,
-            init_std=self.initializer_range,
-            padding_token=None,  # its row trains like any other
-            learned_positions=self.n_positions,
-            layer_norm=True,
+            head_size=size,
+            score_gain=gain / (layer + 1 if self.scale_attn_by_inverse_layer_idx else 1),
+            dropout=self.attn_pdrop,
             qkv_bias=True,
             o_bias=True,
-            mlp_bias=True,
-            activation="gelu" if self.activation_function == "gelu" else "gelu_tanh",
-            residual_init_gain=(2 * self.n_layer) ** -0.5,
-            score_gains=tuple(gain / (i + 1 if by_depth else 1) for i in range(self.n_layer)),
-            dropout=Dropout(self.embd_pdrop, self.attn_pdrop, self.resid_pdrop),
+            std=std,
+            output_gain=output_gain,
         )
+        activation: Any = "gelu" if self.activation_function == "gelu" else "gelu_tanh"
+        mlp = MLP(width, self.n_inner or 4 * width, activation, True, std, output_gain)
+        parts: dict[str, Layer] = {
+            "attn_norm": norm,
+            "attn": attention,
+            "mlp_norm": norm,
+            "mlp": mlp,
+        }
+        return Block(parts, self.resid_pdrop)
 
     def leaves_out(self, tensor: str) -> bool:
         return tensor.endswith((".attn.bias", ".attn.masked_bias"))  # the causal mask, in old files

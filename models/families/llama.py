@@ -2,18 +2,17 @@
 
 from dataclasses import replace
 
-from fn_parallel.models.config import Config
-from fn_parallel.models.families.family import Rotary
+from fn_parallel.models.families.llama_like import LlamaLike
+from fn_parallel.models.layers import MLP, Attention
 
 
-class Llama(Rotary, frozen=True, kw_only=True):
+class Llama(LlamaLike, frozen=True, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
 
-    def decoder(self) -> Config:
-        return replace(
-            super().decoder(),
-            qkv_bias=self.attention_bias,
-            o_bias=self.attention_bias,
-            mlp_bias=self.mlp_bias,
-        )
+    def attention(self, layer: int) -> Attention:
+        bias = self.attention_bias
+        return replace(super().attention(layer), qkv_bias=bias, o_bias=bias)
+
+    def mlp(self, inner: int) -> MLP:
+        return replace(super().mlp(inner), bias=self.mlp_bias)

@@ -1,9 +1,10 @@
 """Mistral: Llama with a sliding window."""
 
-from fn_parallel.models.families.family import Count, Rotary, Size
+from fn_parallel.models.families.family import Count, Size
+from fn_parallel.models.families.llama_like import LlamaLike
 
 
-class Mistral(Rotary, frozen=True, kw_only=True):
+class Mistral(LlamaLike, frozen=True, kw_only=True):
     num_key_value_heads: Count | None = 8
     intermediate_size: Size = 14336
     max_position_embeddings: int = 131072

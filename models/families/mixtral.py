@@ -2,14 +2,15 @@
 
 from typing import ClassVar
 
-from fn_parallel.models.config import Config, Experts
-from fn_parallel.models.families.family import Count, Rotary, Size, with_experts
+from fn_parallel.models.families.family import Count, Size
+from fn_parallel.models.families.llama_like import LlamaLike
+from fn_parallel.models.layers import MoE
 
 
-class Mixtral(Rotary, frozen=True, kw_only=True):
+class Mixtral(LlamaLike, frozen=True, kw_only=True):
     aliases: ClassVar[dict[str, str]] = {"num_experts": "num_local_experts"}
     names: ClassVar[dict[str, str]] = {
-        path: name.replace(".mlp.", ".block_sparse_moe.") for path, name in Rotary.names.items()
+        path: name.replace(".mlp.", ".block_sparse_moe.") for path, name in LlamaLike.names.items()
     }
     expert_names: ClassVar[tuple[str, str, str]] = ("w1", "w3", "w2")
 
@@ -25,12 +26,7 @@ class Mixtral(Rotary, frozen=True, kw_only=True):
     def window(self, layer: int) -> int | None:
         return self.sliding_window
 
-    def decoder(self) -> Config:
-        experts = Experts(
-            count=self.num_local_experts,
-            top_k=self.num_experts_per_tok,
-            width=self.intermediate_size,
-            normalize=True,
-            layers=frozenset(range(self.num_hidden_layers)),
+    def moe(self, layer: int) -> MoE:
+        return self.experts(
+            self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
         )
-        return with_experts(super().decoder(), experts)

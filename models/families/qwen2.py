@@ -2,11 +2,12 @@
 
 from dataclasses import replace
 
-from fn_parallel.models.config import Config
-from fn_parallel.models.families.family import Count, Rotary, Size
+from fn_parallel.models.families.family import Count, Size
+from fn_parallel.models.families.llama_like import LlamaLike
+from fn_parallel.models.layers import Attention
 
 
-class Qwen2(Rotary, frozen=True, kw_only=True):
+class Qwen2(LlamaLike, frozen=True, kw_only=True):
     num_key_value_heads: Count | None = 32
     intermediate_size: Size = 22016
     max_position_embeddings: int = 32768
@@ -18,5 +19,5 @@ class Qwen2(Rotary, frozen=True, kw_only=True):
         slides = self.use_sliding_window and self.slides(layer, layer >= self.max_window_layers)
         return self.sliding_window if slides else None
 
-    def decoder(self) -> Config:
-        return replace(super().decoder(), qkv_bias=True)
+    def attention(self, layer: int) -> Attention:
+        return replace(super().attention(layer), qkv_bias=True)

@@ -2,19 +2,15 @@
 
 from dataclasses import replace
 
-from fn_parallel.models.config import Config
 from fn_parallel.models.families.family import Count
 from fn_parallel.models.families.qwen2 import Qwen2
+from fn_parallel.models.layers import Attention
 
 
 class Qwen3(Qwen2, frozen=True, kw_only=True):
     head_dim: Count | None = 128
     attention_bias: bool = False
 
-    def decoder(self) -> Config:
-        return replace(
-            super().decoder(),
-            qk_norm=True,
-            qkv_bias=self.attention_bias,
-            o_bias=self.attention_bias,
-        )
+    def attention(self, layer: int) -> Attention:
+        bias, eps = self.attention_bias, self.rms_norm_eps
+        return replace(super().attention(layer), qk_norm=eps, qkv_bias=bias, o_bias=bias)

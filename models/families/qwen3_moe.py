@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
-from fn_parallel.models.config import Config, Experts
-from fn_parallel.models.families.family import Count, Size, with_experts
+from fn_parallel.models.families.family import Count, Size
 from fn_parallel.models.families.qwen3 import Qwen3
+from fn_parallel.models.layers import MoE
 
 
 class Qwen3Moe(Qwen3, frozen=True, kw_only=True):
@@ -23,15 +23,8 @@ class Qwen3Moe(Qwen3, frozen=True, kw_only=True):
     def window(self, layer: int) -> int | None:
         return self.sliding_window if self.use_sliding_window else None
 
-    def decoder(self) -> Config:
-        sparse = range(
-            self.decoder_sparse_step - 1, self.num_hidden_layers, self.decoder_sparse_step
-        )
-        experts = Experts(
-            count=self.num_experts,
-            top_k=self.num_experts_per_tok,
-            width=self.moe_intermediate_size,
-            normalize=self.norm_topk_prob,
-            layers=frozenset(sparse).difference(self.mlp_only_layers or ()),
-        )
-        return with_experts(super().decoder(), experts)
+    def moe(self, layer: int) -> MoE | None:
+        if (layer + 1) % self.decoder_sparse_step or layer in (self.mlp_only_layers or ()):
+            return None
+        sizes = self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size
+        return self.experts(*sizes, normalize=self.norm_topk_prob)

@@ -1,4 +1,4 @@
-"""Rotary frequencies: plain, or stretched for longer contexts."""
+"""LlamaLike frequencies: plain, or stretched for longer contexts."""
 
 import math
 from typing import Annotated, Literal
@@ -7,8 +7,8 @@ import msgspec
 import torch
 from torch import Tensor
 
-from fn_parallel.core import fast, recording
 from fn_parallel.core.errors import InputError
+from fn_parallel.models.layers import Rotary
 
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -38,18 +38,15 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
         if missing := [name for name in needs if getattr(self, name) is None]:
             raise InputError(f"{self.rope_type} RoPE needs {' and '.join(missing)}")
 
-    def tables(self, positions: Tensor, head_dim: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The cosine and sine of each pair's angle at each position."""
-        # At least float32: bf16 cannot tell position 257 from 256.
-        frequencies_R = self._frequencies(head_dim).to(fast.accumulation_dtype(dtype))
-        angles = positions[..., None] * recording.to_device(frequencies_R, positions.device)
-        if (gain := self._gain()) == 1:
-            return angles.cos(), angles.sin()
-        return angles.cos() * gain, angles.sin() * gain
+    def rotary(self, size: int) -> Rotary:
+        """For `size` features of a head."""
+        return Rotary(tuple(self._frequencies(size).tolist()), self._gain())
 
     def _frequencies(self, head_dim: int) -> Tensor:
         pair_R = torch.arange(head_dim // 2, dtype=torch.float64)
-        plain_R = self.rope_theta ** (-2 * pair_R / head_dim)
+        plain_R = torch.tensor(
+            Rotary.plain(head_dim, self.rope_theta).frequencies, dtype=torch.float64
+        )
         context = self.original_max_position_embeddings
         # Each scheme says how far each pair is slowed towards 1 / factor of its plain speed.
         slowed_R = torch.full_like(pair_R, self.rope_type != "default")

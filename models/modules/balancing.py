@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from fn_parallel import Batch, InputError
 from fn_parallel.core import fast
 from fn_parallel.data.rows import counts
-from fn_parallel.models.config import Routers
-from fn_parallel.models.moe import Balancing, Routing, penalties
+from fn_parallel.models.balancing import Balancing, Routers, penalties
+from fn_parallel.models.layers.moe import Routing
 
 UNKNOWN = (
     "the config's output_router_logits turns on an auxiliary loss that is not Mixtral's kind, and "

@@ -20,13 +20,12 @@ from fn_parallel.core.trees import Tree
 from fn_parallel.engine.blocks import aside
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.models import probe
-from fn_parallel.models.config import Routers
-from fn_parallel.models.model import Model, Scope
+from fn_parallel.models.balancing import Balancing, Routers, Scope
+from fn_parallel.models.model import Model, stored_in
 from fn_parallel.models.modules import balancing, calling, random_draws
 from fn_parallel.models.modules.checks import Hooks, check_module
 from fn_parallel.models.modules.copies import Copies
 from fn_parallel.models.modules.random_draws import Site
-from fn_parallel.models.moe import Balancing
 from fn_parallel.storage import hub
 
 ModuleLoss = Callable[[Callable[..., Any], Batch], tuple[Tensor, Any, Tree]]
@@ -62,10 +61,9 @@ def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
     if constants := {n: x.cpu().to_dense().contiguous().clone() for n, x in whole.items()}:
         files[hub.CONSTANTS] = safetensors.torch.save(constants)
     model = Module(
-        params=params,
+        params=stored_in(params, partial(_copy, tensors)),
         vocab=about.get("vocab_size"),
         _hf_config=about,
-        _fill=partial(_copy, tensors),
         _files=files,
         _module_loss=loss,
         _copies=Copies(module, tensors),
@@ -74,6 +72,7 @@ def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
         _tensors=tensors,
         _pipelines=False,
         _top_k=getattr(config, "num_experts_per_tok", None) if about else None,
+        # transformers' from_pretrained leaves this mark.
         _read=any(hasattr(part, "_weight_conversions") for part in module.modules()),
     )
     routers = model._find_routers() if "output_router_logits" in about and not loss else None
@@ -148,7 +147,6 @@ class Module(Model):
     _paths: dict[str, str]  # the leaf behind each name in the state dict
     _tensors: dict[str, Tensor] = field(repr=False)  # the module's own, by leaf
     _tried: _Tried = field(default_factory=_Tried, repr=False)
-    _read: bool  # as far as is known: transformers' from_pretrained leaves a mark
     _top_k: int | None  # the experts that a token chooses, in a model of transformers
     _router_config: Routers | None = None
     _balancing: Balancing = field(default_factory=Balancing)
@@ -234,13 +232,10 @@ class Module(Model):
 
         spare = self._spare()
         with _torch.without_dispatch_modes(), _torch.without_transforms():
-            found = probe.attempt(spare, draws)
+            found = probe.attempt(draws, spare._random_weights, spare.vocab)
         parts = [x for x in self._copies.pattern.modules() if x.training]
         rates = [x.p for x in parts if isinstance(x, _torch.Dropout)]
         return any(rates) if found is None else found
-
-    def _is_read(self) -> bool:
-        return self._read
 
     def _routers(self) -> Routers | None:
         return self._router_config
@@ -255,7 +250,7 @@ class Module(Model):
 
     def _probe(self, length: int) -> probe.Reach:
         loss = self._module_loss and partial(_with_the_batchs_labels, self._module_loss)
-        return probe.reach(replace(self._spare(), _module_loss=loss), length)
+        return Model._probe(replace(self._spare(), _module_loss=loss), length)
 
     def _spare(self) -> "Module":
         """A copy to try, so that no table which it keeps from a call reaches the real ones."""
@@ -267,7 +262,7 @@ class Module(Model):
             balancing.enable_recording(self._copies.pattern)
 
     def _find_routers(self) -> Routers | None:
-        params = probe.weights(self)
+        params = self._random_weights()
         leaves = {name: params[path] for name, path in self._paths.items()}
         call = partial(calling.call, self._copies.unused(), False, leaves, probe.MESH.device)
         ids = torch.tensor([probe.ROW]) % (self.vocab or 1)

@@ -115,7 +115,7 @@ class Surroundings:
         is_record = dataclasses.is_dataclass(x) and not isinstance(x, type)
         fields = [getattr(x, f.name, None) for f in dataclasses.fields(x)] if is_record else []
         if _is_ours(module):  # immutable, but a model or a job may hold the user's functions
-            self._all(name, Same(x), [y for y in fields if callable(y) or hasattr(y, "_loss")])
+            self._all(name, Same(x), list(filter(_may_hold_code, fields)))
         elif is_record:
             self._all(name, type(x), fields)
             self._objects.append((name, x, set()))
@@ -135,6 +135,11 @@ class Surroundings:
                 found = getattr(x, each, MISSING) if inspect.ismemberdescriptor(found) else found
                 self._visit(f"{name}.{each}", found.fget if isinstance(found, property) else found)
         return bool(new)
+
+
+def _may_hold_code(x: Any) -> bool:
+    """A function, a model, an optimizer, or a tuple of layers."""
+    return callable(x) or hasattr(x, "_loss") or (isinstance(x, tuple) and any(map(callable, x)))
 
 
 def _is_ours(module: str | None) -> bool:

@@ -18,7 +18,7 @@ from fn_parallel.core.mesh import fit
 from fn_parallel.core.resolve import declared
 from fn_parallel.core.room import FIRST, Room
 from fn_parallel.core.settings import blame
-from fn_parallel.core.spec import Rule
+from fn_parallel.core.spec_keys import Rule
 from fn_parallel.core.trees import select
 from fn_parallel.engine import donation
 from fn_parallel.engine.fusion import Pending, peek

@@ -13,7 +13,7 @@ from fn_parallel import InputError, models
 from fn_parallel.core.errors import Failure
 from fn_parallel.core.trees import with_leaves
 from fn_parallel.data import cache
-from fn_parallel.models.config import Dropout
+from fn_parallel.models.layers.layer import parts, with_parts
 from fn_parallel.models.transformer import Transformer
 from fn_parallel.tools.verifying.truth import ALONE
 from fn_parallel.train.job import Job, Outcome
@@ -23,9 +23,15 @@ AGREEMENT = 1e-8  # of a leaf's gradient in float64, as a share of the whole gra
 
 def comparable(model: models.Model) -> models.Model:
     """Without dropout and balancing, which transformers draws and defines in its own way."""
-    if not isinstance(model, Transformer) or model.hf_config["model_type"] == "deepseek":
+    is_theirs = model.hf_config.get("model_type") != "deepseek" and not model._about()
+    if not (isinstance(model, Transformer) and is_theirs):
         raise InputError("transformers has no model like this one to compare with.")
-    return replace(model, _config=replace(model._config, dropout=Dropout())).balanced(0.0)
+    return replace(model, _decoder=_without_dropout(model._decoder)).balanced(0.0)
+
+
+def _without_dropout(layer: Any) -> Any:
+    layer = with_parts(layer, {name: _without_dropout(x) for name, x in parts(layer).items()})
+    return replace(layer, dropout=0.0) if hasattr(layer, "dropout") else layer
 
 
 def transformers_outcome(job: Job, state: fp.State, batch: fp.Batch, ours: Outcome) -> Outcome:

@@ -223,8 +223,7 @@ def _stopped(spec: fp.Spec, error: Exception) -> Report:
 
 
 def _size(model: Model) -> int:
-    dims = (param.dims for param in fp.leaves(model.params).values())
-    return sum(math.prod(dim.size * dim.unit for dim in shape) for shape in dims)
+    return sum(math.prod(param.sizes) for param in fp.leaves(model.params).values())
 
 
 def _fits(model: Model, spec: fp.Spec, mesh: fp.Mesh, memory: int | None) -> bool:

@@ -7,7 +7,7 @@ import msgspec
 import torch
 
 import fn_parallel as fp
-from fn_parallel.core.spec import Rule
+from fn_parallel.core.spec_keys import Rule
 from fn_parallel.tools.verifying import checks
 from fn_parallel.tools.verifying.trial import Trial
 

@@ -1,0 +1,147 @@
+"""The attention layer."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fn_parallel import Axes, Dim, InputError, Param, all_gather, fold_in, ops, psum, reduce_scatter
+from fn_parallel.core import recording
+from fn_parallel.models.layers.context import Context
+from fn_parallel.models.layers.leaves import Weights, add_bias, biases, matrix, ones
+from fn_parallel.models.layers.rotary import Angles, Rotary
+from fn_parallel.ops.attention.causal import Mask, attend
+from fn_parallel.ops.attention.sequence import key_heads, split_attention, take_heads
+from fn_parallel.ops.weights import linears
+
+Qkv = tuple[Tensor, Tensor, Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heads:
+    """What all attention has in common: four steps, of which only `project` differs.
+
+    A spec splits "heads", so H counts this rank's. S counts the positions that `rows` gave.
+    """
+
+    width: int
+    heads: int
+    rotary: Rotary | None = None
+    window: int | None = None  # how many keys a query sees, if not all
+    score_gain: float = 1.0  # on the scores, beside 1 / sqrt(a head's size)
+    dropout: float = 0.0
+    qkv_bias: bool = False
+    o_bias: bool = False
+    std: float = 0.02  # of the initial matrices
+    output_gain: float = 1.0  # on the initial `o`
+
+    def __call__(self, p: Weights, x_TD: Tensor, at: Context) -> tuple[Tensor, None]:
+        x_BSD = self.rows(p, x_TD, at)
+        y_BSHK = self.attend(p, *self.project(p, x_BSD, at), at)
+        return self.output(p, y_BSHK, at), None
+
+    def rows(self, p: Weights, x_TD: Tensor, at: Context) -> Tensor:
+        """[B, S, D]. Ranks that split both the heads and the positions gather those positions."""
+        x_BSD = x_TD.unflatten(0, at.positions.shape)
+        return all_gather(x_BSD, p["o"].axes("heads") & at.axes, 1).contiguous()
+
+    def project(self, p: Weights, x_BSD: Tensor, at: Context) -> Qkv:
+        """Rotated queries [B, S, H, K], and keys and values [B, S, G, K]."""
+        raise NotImplementedError
+
+    def attend(self, p: Weights, q: Tensor, k: Tensor, v: Tensor, at: Context) -> Tensor:
+        """[B, S, H, K]: causal attention within documents, wherever the other positions are."""
+        q, seeds_BH = q if self.score_gain == 1 else q * self.score_gain, None
+        if self.dropout and at.seeds is not None:
+            heads_H = torch.arange(q.shape[2], device=q.device) + p["o"].span("heads").start
+            seeds_BH = fold_in(at.row_keys()[:, None], heads_H)
+        mask = Mask(at.row_positions_BS, self.window, self.dropout, seeds_BH)
+        if at.cache is not None:
+            return at.cache.attend(q, k, v, at.row_positions_BS, self.window)
+        if at.sequence.axes.size > 1:
+            return split_attention((q, k, v), mask, at.sequence, p["o"].axes("heads") & at.axes)
+        return attend(q, k, v, mask)
+
+    def output(self, p: Weights, y_BSHK: Tensor, at: Context) -> Tensor:
+        """[T, D]: the heads through `o`, summed over ranks, for this rank's own tokens."""
+        heads, y_BSD = p["o"].axes("heads"), ops.linear(y_BSHK.flatten(2), p["o"])
+        y_BSD = psum(reduce_scatter(y_BSD, heads & at.axes, 1), heads - at.axes)
+        return add_bias(p, "o", y_BSD.flatten(0, 1))
+
+    def _angles(self, p: Weights, x_BSD: Tensor, at: Context) -> Angles | None:
+        if self.rotary is None:
+            return None
+        angles = at.angles.get(self.rotary.name)
+        if angles is None:  # this layer is in no field of a dataclass, so the model never saw it
+            angles = self.rotary.angles(at.row_positions_BS.to(x_BSD.device), x_BSD.dtype)
+        if at.sequence.axes.size == 1:
+            return angles
+        return _at_columns(angles, at, p["o"].axes("heads") & at.axes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Heads):
+    """`heads` of `head_size` features, which share `kv_heads` keys and values.
+
+    Its matrices are `q`, `k`, `v` and `o`. With `qk_norm`, an epsilon, each head's query and key
+    get an RMS norm. It runs as `rows`, `project`, `attend` and `output`, which you may call too.
+    """
+
+    kv_heads: int
+    head_size: int
+    qk_norm: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise InputError(
+                f"num_key_value_heads ({self.kv_heads}) must divide the {self.heads} heads."
+            )
+        if self.rotary and 2 * len(self.rotary.frequencies) != self.head_size:
+            raise InputError(f"the rotary frequencies do not cover a head of {self.head_size}.")
+
+    @property
+    def params(self) -> dict[str, Param]:
+        d, heads = self.width, Dim("heads", self.heads, self.head_size)
+        shared = Dim("heads", self.kv_heads, self.head_size, even=True)
+        norms = [] if self.qk_norm is None else ["q_norm", "k_norm"]
+        return {
+            "q": matrix(self.std, heads, d),
+            "k": matrix(self.std, shared, d),
+            "v": matrix(self.std, shared, d),
+            "o": matrix(self.std * self.output_gain, d, heads),
+            **dict.fromkeys(norms, ones(self.head_size)),
+            **biases(self.qkv_bias, q=heads, k=shared, v=shared),
+            **biases(self.o_bias, o=d),
+        }
+
+    def project(self, p: Weights, x_BSD: Tensor, at: Context) -> Qkv:
+        angles = self._angles(p, x_BSD, at)
+
+        def heads(name: str, y_TO: Tensor) -> Tensor:
+            return by_head(add_bias(p, name, y_TO.unflatten(0, x_BSD.shape[:2])), self.head_size)
+
+        def rotated(name: str, y_TO: Tensor) -> Tensor:
+            y, eps = heads(name, y_TO), self.qk_norm or 0.0
+            norm_K = None if self.qk_norm is None else p[name + "_norm"].local
+            if angles is not None:
+                return ops.rotate(y, *angles, norm_K, eps)
+            return y if norm_K is None else torch.rms_norm(y, norm_K.shape, norm_K, eps)
+
+        q, k, v = linears(x_BSD.flatten(0, 1), p["q"], p["k"], p["v"])
+        q_BSHK, k_BSGK, v_BSGK = rotated("q", q), rotated("k", k), heads("v", v)
+        # Key heads that the ranks do not divide are whole on each.
+        if p["k"].axes("heads").size < p["q"].axes("heads").size:
+            wanted = key_heads(list(p["q"].span("heads")), self.heads // self.kv_heads)
+            k_BSGK, v_BSGK = take_heads(k_BSGK, wanted), take_heads(v_BSGK, wanted)
+        return q_BSHK, k_BSGK, v_BSGK
+
+
+def by_head(x: Tensor, size: int) -> Tensor:
+    return x.unflatten(-1, (x.shape[-1] // size, size))
+
+
+@torch.compiler.disable
+def _at_columns(angles: Angles, at: Context, gathered: Axes) -> Angles:
+    columns_S = at.sequence.columns(at.row_positions_BS.shape[1], gathered)
+    columns_S = recording.to_device(columns_S, angles[0].device)
+    return angles[0][:, columns_S], angles[1][:, columns_S]

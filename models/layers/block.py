@@ -1,0 +1,46 @@
+"""A decoder's block."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from fn_parallel import InputError
+from fn_parallel.models.layers.context import Context
+from fn_parallel.models.layers.layer import Layer
+from fn_parallel.models.layers.mlp import MLP
+from fn_parallel.models.layers.moe import MoE
+from fn_parallel.models.layers.norms import RMSNorm
+from fn_parallel.ops.norm import norm_with_residual
+
+
+@dataclass(frozen=True)
+class Block:
+    """Residual branches, one after another: `x + dropout(layer(norm(x)))`.
+
+    `parts` has each branch's norm and then its layer, under the names that their leaves get.
+    """
+
+    parts: dict[str, Layer]
+    dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        if len(self.parts) % 2:
+            raise InputError(f"a block needs a norm before each layer, not {list(self.parts)}.")
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {name: part.params for name, part in self.parts.items()}
+
+    def __call__(self, p: Any, x_TD: Tensor, at: Context) -> tuple[Tensor, dict[str, Any]]:
+        names, stats = list(self.parts), {}
+        for branch, (norm_name, name) in enumerate(zip(names[::2], names[1::2], strict=True)):
+            norm, layer = self.parts[norm_name], self.parts[name]
+            here = replace(at, branch=branch, ends_block=at.ends_block and name == names[-1])
+            if type(norm) is RMSNorm:  # one kernel then adds the two gradients of `x`
+                x_TD, y_TD = norm_with_residual(x_TD, p[norm_name].local, norm.eps)
+            else:
+                y_TD, stats[norm_name] = norm(p[norm_name], x_TD, here.inside(norm))
+            y_TD, stats[name] = layer(p[name], y_TD, here.inside(layer, MLP, MoE))
+            x_TD = x_TD + here.dropout(y_TD, self.dropout)
+        return x_TD, stats

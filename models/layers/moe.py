@@ -1,0 +1,78 @@
+"""The mixture-of-experts layer."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fn_parallel import Dim, InputError, ops
+from fn_parallel.core import fast
+from fn_parallel.models.layers.context import Context
+from fn_parallel.models.layers.layer import Layer
+from fn_parallel.models.layers.leaves import matrix
+from fn_parallel.models.layers.mlp import MLP
+from fn_parallel.models.layers.router import Choices
+from fn_parallel.ops.moe.router import shares
+
+
+class Routing(NamedTuple):
+    """Sums over the real tokens that this rank has of each row, or of all its rows as one."""
+
+    load_BE: Tensor  # how many chose each expert
+    shares_BE: Tensor | None = None  # their normalised scores
+    z: Tensor | None = None  # their squared logsumexp
+
+
+@dataclass(frozen=True)
+class MoE:
+    """`experts` SwiGLU MLPs of `inner` features, of which `router` gives each token its `Choices`.
+
+    Every token also goes through any `shared` layer. A spec splits "experts", and `inner` as
+    "expert_mlp". Its stats are what balancing needs, so a layer that wraps it must return them.
+    """
+
+    width: int
+    experts: int
+    inner: int
+    router: Layer
+    shared: Layer | None = None
+    std: float = 0.02
+
+    @property
+    def params(self) -> dict[str, Any]:
+        d, e, f = self.width, Dim("experts", self.experts), Dim("expert_mlp", self.inner)
+        first, routing = matrix(self.std, e, f, d), self.router.params
+        if not isinstance(routing, dict) or routing.keys() & {"experts", "shared"}:
+            raise InputError('a router\'s params must be a dict, with no "experts" or "shared".')
+        found = routing | {
+            "experts": {"gate": first, "up": first, "down": matrix(self.std, e, d, f)}
+        }
+        return found if self.shared is None else found | {"shared": self.shared.params}
+
+    def __call__(self, p: Any, x_TD: Tensor, at: Context) -> tuple[Tensor, dict[str, Any]]:
+        stats: dict[str, Any] = {}
+        w = p["experts"]
+        chosen, stats["router"] = self.router(p, x_TD, at.inside(self.router))
+        if not isinstance(chosen, Choices):
+            raise InputError("a router must return (layers.Choices(...), stats).")
+        routed = chosen.experts_TK, chosen.weights_TK.to(fast.accumulation_dtype(x_TD.dtype))
+        y_TD = ops.routed_experts(
+            x_TD, *routed, w["gate"], w["up"], w["down"], at.axes, ends_block=at.ends_block
+        )
+        if self.shared is not None:
+            shared_TD, stats["shared"] = self.shared(p["shared"], x_TD, at.inside(self.shared, MLP))
+            y_TD = y_TD + shared_TD
+        stats["routing"] = self._routing(chosen, at)
+        return y_TD, stats
+
+    def _routing(self, chosen: Choices, at: Context) -> Routing:
+        experts_E, real_T1 = torch.arange(self.experts, device=at.real.device), at.real[:, None]
+        chose_TE = (chosen.experts_TK[..., None] == experts_E).any(1) & real_T1
+        if not at.balancing:
+            return Routing(chose_TE.sum(0, keepdim=True))
+        shape = *at.positions.shape, self.experts
+        logits_TE = chosen.logits_TE.to(fast.accumulation_dtype(chosen.logits_TE.dtype))
+        shares_BE = (shares(logits_TE, chosen.sigmoid) * real_T1).view(shape).sum(1)
+        z = (logits_TE.logsumexp(1).square() * at.real).sum()
+        return Routing(chose_TE.view(shape).sum(1), shares_BE, z)

@@ -1,0 +1,141 @@
+"""What a decoder gives for a batch: its loss, or a result for each position."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fn_parallel import Batch, InputError, Layout, all_gather, leaves, ops, psum
+from fn_parallel.core import fast, nodes, transfers
+from fn_parallel.core.batch import IGNORE
+from fn_parallel.data.rows import counts, local_tokens
+from fn_parallel.engine.workspace import LazyWeight
+from fn_parallel.models.balancing import Balancing, penalties
+from fn_parallel.models.decoder import Decoder, Params
+from fn_parallel.models.layers import Context
+from fn_parallel.models.layers.moe import Routing
+
+
+class Reports(NamedTuple):
+    """What a layer's stats hold. A stage that does not run it reports zeros of the same shapes."""
+
+    experts: tuple[int, ...] = ()  # in each MoE within it
+    others: Mapping[str, Tensor] = {}  # by path
+
+    @classmethod
+    def of(cls, stats: Any) -> "Reports":
+        routings, others = split_stats(stats)
+        return cls(tuple(x.load_BE.shape[1] for x in routings), others)
+
+
+def split_stats(stats: Any) -> tuple[list[Routing], dict[str, Tensor]]:
+    """The MoE layers' routing, and all the other stats by path."""
+    found, structure = nodes.flatten(stats, lambda x: isinstance(x, Routing))
+    routings = [x for x in found if isinstance(x, Routing)]
+    rest = [None if isinstance(x, Routing) else x for x in found]
+    named = leaves(structure.unflatten(rest)) if any(x is not None for x in rest) else {}
+    return routings, {path: torch.as_tensor(x) for path, x in named.items() if x is not None}
+
+
+def loss(
+    decoder: Decoder,
+    reports: Mapping[str, Reports],
+    b: Balancing,
+    p: Params,
+    batch: Batch,
+    key: Tensor | None,
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    balancing = bool(b.balance or b.z_loss) and any(x.experts for x in reports.values())
+    at = decoder.context(batch, p["embed"].layout.dtype, balancing)
+    x_TD, stats = decoder.hidden_states(p, batch, at, key)
+    targets_T, positions = local_tokens(batch, "targets", IGNORE), at.sequence.axes
+    if x_TD is None:
+        total = targets_T.new_zeros((), dtype=fast.accumulation_dtype(p["embed"].layout.dtype))
+    else:
+        total = ops.cross_entropy(x_TD, decoder.head(p), targets_T, at.axes)
+    routings, aux = _statistics(stats, reports, at, total)
+    if balancing:
+        targets, real_tokens = counts(batch, total)
+        terms = penalties(routings, b.balance_over, batch) if routings else total.new_zeros(2)
+        terms = terms / real_tokens
+        # The objective is the total over the step's targets, and the terms are means already.
+        parts = psum(torch.cat([total[None] / targets, terms]), positions)
+        aux |= dict(zip(["cross_entropy", "balance_loss", "z_loss"], parts, strict=True))
+        total = total + (b.balance * terms[0] + b.z_loss * terms[1]) * targets
+    return total, (targets_T != IGNORE).sum(), aux
+
+
+def _statistics(
+    stats: Mapping[str, Any], reports: Mapping[str, Reports], at: Context, like: Tensor
+) -> tuple[list[Routing], dict[str, Tensor]]:
+    """The routing of the layers that ran here, and an aux that has the same keys on every stage."""
+    routings, loads, aux = [], [], {}
+    for name, expected in reports.items():
+        here, others = split_stats(stats[name])
+        routings += here
+        loads += [routing.load_BE.sum(0) for routing in here]
+        if stats[name] is None:
+            loads += [like.new_zeros(count, dtype=torch.int64) for count in expected.experts]
+        for path, x in {**expected.others, **others}.items():
+            dtype = like.dtype if x.is_floating_point() else torch.int64
+            x = x.to(like.device, dtype) if path in others else like.new_zeros(x.shape, dtype=dtype)
+            aux[f"{name}.{path}".removesuffix(".")] = x
+    aux |= {"expert_load": torch.stack(loads)} if loads else {}
+    return routings, {name: psum(x, at.sequence.axes) for name, x in aux.items()}
+
+
+def hidden(decoder: Decoder, p: Params, batch: Batch, key: Tensor | None) -> Tensor:
+    found = _whole_rows(decoder, p, batch, key, lambda x_TD, at: x_TD)
+    shape = *batch.host("tokens").shape, decoder.width
+    return on_every_stage(found, shape, p["embed"].layout.dtype, p["embed"].layout)
+
+
+def log_probs(decoder: Decoder, p: Params, batch: Batch, key: Tensor | None) -> Tensor:
+    def of_targets(x_TD: Tensor, at: Context) -> Tensor:
+        return ops.log_probs(x_TD, decoder.head(p), local_tokens(batch, "targets", IGNORE), at.axes)
+
+    found, layout = _whole_rows(decoder, p, batch, key, of_targets), p["embed"].layout
+    dtype = fast.accumulation_dtype(layout.dtype)
+    return on_every_stage(found, batch.host("tokens").shape, dtype, layout)
+
+
+def logits(decoder: Decoder, p: Params, batch: Batch) -> Tensor:
+    found = _whole_rows(decoder, p, batch, None, lambda x_TD, at: x_TD)
+    return read_out(decoder, p, found, batch.host("tokens").shape)
+
+
+def read_out(decoder: Decoder, p: Params, x: Tensor | None, shape: Sequence[int]) -> Tensor:
+    """The logits of hidden states [*shape, D], which only the last stage has."""
+    if x is not None:
+        head = decoder.head(p)
+        x = all_gather(ops.linear(x, head), head.axes("vocab"), len(shape), decoder.vocab)
+    return on_every_stage(x, (*shape, decoder.vocab), p["embed"].layout.dtype, p["embed"].layout)
+
+
+def on_every_stage(
+    x: Tensor | None, shape: Sequence[int], dtype: torch.dtype, layout: Layout
+) -> Tensor:
+    x = torch.empty(shape, dtype=dtype, device=layout.mesh.device) if x is None else x
+    if not layout.pipeline:
+        return x
+    return transfers.broadcast(x.contiguous(), layout.stages, layout.stages.size - 1).wait()
+
+
+def _whole_rows(
+    decoder: Decoder,
+    p: Params,
+    batch: Batch,
+    key: Tensor | None,
+    of_tokens: Callable[[Tensor, Context], Tensor],
+) -> Tensor | None:
+    if p["embed"].layout.pipeline and isinstance(p["embed"].value, LazyWeight):
+        raise InputError(
+            "under a pipeline, logits have no gradient, nor have `hidden` and `log_probs`. Use a "
+            "spec without one."
+        )
+    at = decoder.context(batch, p["embed"].layout.dtype)
+    x_TD, _ = decoder.hidden_states(p, batch, at, key)
+    if x_TD is None:
+        return None
+    return at.whole_rows(of_tokens(x_TD, at))[:, : batch.host("tokens").shape[1]]

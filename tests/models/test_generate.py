@@ -1,0 +1,97 @@
+"""Generation, against transformers."""
+
+import pytest
+import torch
+
+import fn_parallel as fp
+from tests import jobs, oracle
+from tests.draws import EIGHT, FOUR
+from tests.engine.test_gradients import TENSOR
+
+PROMPTS = [[3, 1, 4, 1, 5, 9, 2], [6], [5, 35, 8]]
+ONE = {"mesh": {"a": 1}}
+SPECS = {
+    "4-rows-experts-heads": {
+        "mesh": FOUR,
+        "batch": "a",
+        "split": TENSOR | {"experts": "a"},
+        "zero": {"stage": 1},
+    },
+    "8-stages-ring-zero3": {
+        "mesh": EIGHT,
+        "batch": "a",
+        "sequence": {"b": "ring"},
+        "pipeline": {"axis": "c", "schedule": "interleaved"},
+        "zero": {"stage": 3},
+    },
+    "4-more-ranks-than-prompts": {"mesh": FOUR, "batch": ["a", "b"], "offload": "all"},
+}
+
+
+def generated(spec, mesh, folder, prompts, options):
+    model, params, batch = jobs.prepare(spec, mesh, folder, oracle.rows(1, 7))
+    return model.generate(params, prompts, spec, **options), model.logits(params, batch)
+
+
+def their_logits(module, ids):
+    with oracle.Float64(), torch.no_grad():
+        return module(torch.as_tensor(ids), use_cache=False).logits
+
+
+def greedy(module, prompt, count):
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(int(their_logits(module, [ids])[0, -1].argmax()))
+    return ids[len(prompt) :]
+
+
+@pytest.mark.parametrize(
+    ("spec", "family"),
+    [
+        *((None, family) for family in oracle.FAMILIES),
+        *zip(SPECS, ["deepseek_v3", "gpt2", "mistral"], strict=True),
+    ],
+)
+def test_greedy_tokens_and_logits_match_transformers(ranks, reference, spec, family):
+    model = reference(family, **({"sliding_window": 4} if family == "mistral" else {}))
+    module = model.trainee()[0].eval()
+    expected = [greedy(module, prompt, 6) for prompt in PROMPTS]
+    results = ranks(SPECS.get(spec, ONE), generated, model.folder, PROMPTS, {"max_new_tokens": 6})
+    assert all(tokens == expected for tokens, _ in results)
+    oracle.assert_same({"": results[0][1]}, {"": their_logits(module, oracle.rows(1, 7)[0])})
+
+
+def test_a_row_ends_at_a_stop_token_and_the_others_go_on(reference):
+    spec, mesh, folder = fp.Spec(**ONE), fp.Mesh({"a": 1}), reference("llama").folder
+    full, _ = generated(spec, mesh, folder, PROMPTS, {"max_new_tokens": 8})
+    stop = full[1][2]
+    expected = [row[: row.index(stop) + 1] if stop in row else row for row in full]
+    assert (
+        generated(spec, mesh, folder, PROMPTS, {"max_new_tokens": 8, "stop": [stop]})[0] == expected
+    )
+    assert len({len(row) for row in expected}) > 1
+
+
+def test_samples_follow_the_softmax_and_are_the_same_on_every_mesh(ranks, reference):
+    model, count = reference("qwen3_moe"), 4000
+    options = {"max_new_tokens": 2, "temperature": 0.6, "seed": 5}
+    ((tokens, _),) = ranks(ONE, generated, model.folder, [[7, 2]] * count, options)
+    split = ranks(SPECS["4-rows-experts-heads"], generated, model.folder, [[7, 2]] * 9, options)
+    assert all(got == tokens[:9] for got, _ in split)
+    expected = (their_logits(model.trainee()[0], [[7, 2]])[0, -1] / 0.6).softmax(0) * count
+    seen = torch.tensor(tokens)[:, 0].bincount(minlength=oracle.VOCAB)
+    assert ((seen - expected) ** 2 / expected).sum() < 68  # chi-squared of 36 degrees, at 0.1%
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "cause"),
+    [
+        ([[1], []], {}, "at least one token"),
+        ([[37]], {}, "outside the vocabulary"),
+        ([[1]], {"temperature": -1.0}, "0 or more"),
+        ([[1]], {"max_new_tokens": 5000}, "learned positions"),
+    ],
+)
+def test_a_bad_request_is_refused(reference, prompts, options, cause):
+    with pytest.raises(fp.InputError, match=cause):
+        generated(fp.Spec(**ONE), fp.Mesh({"a": 1}), reference("gpt2").folder, prompts, options)

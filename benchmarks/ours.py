@@ -1,5 +1,7 @@
 """fn-parallel, through the same public step that a user writes."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -17,9 +19,19 @@ def spec_of(workload: Workload) -> fp.Spec:
     return fp.Spec.from_dict({"mesh": {"dp": 1}} | workload.spec)
 
 
+def _lion(lr: float, betas: tuple[float, float], _: float, decay: float) -> optim.Transformation:
+    """As a user would write it."""
+
+    def rule(grad: Tensor, weight: Tensor, slots: Any, step: Tensor, decays: bool) -> Any:
+        direction, mu = (slots[0].lerp(grad, 1 - beta) for beta in betas)
+        return -lr / 10 * (direction.sign() + decay * decays * weight), (mu,)
+
+    return optim.leafwise(rule, ["mu"])
+
+
 def job_of(workload: Workload, rows: int) -> tools.Job:
     model = models.from_config(workload.config)
-    descend = optim.muon if workload.optimizer == "muon" else optim.adamw
+    descend: Any = {"adamw": optim.adamw, "muon": optim.muon, "lion": _lion}[workload.optimizer]
     tx = optim.chain(
         optim.clip_by_global_norm(workloads.CLIP_NORM),
         descend(workloads.LEARNING_RATE, workloads.BETAS, workloads.EPS, workloads.WEIGHT_DECAY),

@@ -48,7 +48,7 @@ class Workload:
     trainers: tuple[str, ...] = WITH_TRANSFORMERS
     packed: bool = False
     lora: bool = False
-    optimizer: Literal["adamw", "muon"] = "adamw"
+    optimizer: Literal["adamw", "muon", "lion"] = "adamw"
     spec: dict[str, Any] = field(default_factory=dict)  # with a mesh, its first rank runs alone
     links: bool = False  # whether that rank's collectives take a simulated time
     steps: int = 5  # that are timed
@@ -109,6 +109,7 @@ WORKLOADS = {
     "remat-dense": Workload(configs.LLAMA_1B, 4096, 16, 8, spec=_FULL, steps=3),
     "selective-dense": _alone(configs.LLAMA_1B, 4096, 16, 8, spec={"remat": "selective"}, steps=3),
     "muon-moe": _alone(configs.CUT_MOE, 4096, 16, 16, optimizer="muon"),
+    "lion-moe": _alone(configs.CUT_MOE, 4096, 16, 16, optimizer="lion"),
     "rank-moe": _alone(configs.QWEN3_MOE | _TWELVE, 4096, 8, 4, spec=_EIGHT | _FULL),
     "rank-moe-kept": _alone(configs.QWEN3_MOE | _TWELVE, 4096, 8, 1, spec=_EIGHT),
     "rank-8b": _alone(configs.LLAMA_8B, 8192, 2, 1, spec=_ZERO3, steps=3),

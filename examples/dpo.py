@@ -27,9 +27,7 @@ rejected = torch.cat([chosen[..., :PROMPT], chosen[..., PROMPT:].flip(-1)], -1)
 
 def log_likelihoods(params: Any, batch: fp.Batch) -> Tensor:
     """Of each row's answer, on every rank."""
-    logits_BSV = model.logits(params, batch).float()
-    own_B = -F.cross_entropy(logits_BSV.mT, batch["targets"], reduction="none").sum(1)
-    return fp.all_gather(own_B, batch.axes, size=len(batch))
+    return fp.all_gather(model.log_probs(params, batch).sum(1), batch.axes, size=len(batch))
 
 
 def loss(params: Any, batch: fp.Batch, reference_B: Tensor) -> tuple[Tensor, int, None]:

@@ -36,6 +36,9 @@ def lora(
 
     `alpha` is `rank` by default. `targets` are patterns over leaf paths, by default the blocks'
     matrices other than routers. The weights are a dict by path, with PATH_lora_a and PATH_lora_b.
+
+    >>> models.lora(model, rank=2, targets="*.attn.q").params["layers.0.attn.q_lora_a"].sizes
+    (2, 8)
     """
     if isinstance(model, Lora):
         raise InputError("the model has LoRA already. Export it merged, and adapt that.")

@@ -71,6 +71,9 @@ class Model:
         """This rank's parts of the master weights: read if the model has any, else drawn.
 
         `precision` is "fp64", "fp32", "bf16" or "fp16"; by default bf16 on a GPU, else fp32.
+
+        >>> model.load(spec, mesh, "bf16")["embed"].local.dtype  # masters are float32 or wider
+        torch.float32
         """
         layouts = fp.leaves(self._layouts(spec, mesh, precision))
         if mesh.device.type != "meta":
@@ -85,6 +88,10 @@ class Model:
 
         A leaf that keeps its path and shape is read from the source. `load` draws any other, and
         names it in a note. See docs/layers.md.
+
+        >>> wider = model.replace("layers.*.mlp", lambda old: layers.MLP(old.width, 2 * old.inner))
+        >>> wider.params["layers"][0]["mlp"]["up"].sizes
+        (24, 8)
         """
         raise InputError("only the built-in families are made of layers that can be replaced.")
 
@@ -96,6 +103,10 @@ class Model:
         Dropout draws from `key`, and is off without one. An MoE reports "expert_load", the tokens
         that chose each expert: [MoE layers, experts]. With a balance loss or a z-loss the sum has
         those too, and "cross_entropy", "balance_loss" and "z_loss" report the means, unweighted.
+
+        >>> total, count, aux = model.loss(params, batch)
+        >>> count
+        tensor(10)
         """
         if self._loss is None:
             raise InputError(
@@ -108,18 +119,29 @@ class Model:
             return self._loss(params, batch, key)
 
     def logits(self, params: Tree, batch: Batch) -> Tensor:
-        """[rows, positions, vocabulary] for this rank's rows."""
+        """[rows, positions, vocabulary] for this rank's rows.
+
+        >>> model.logits(params, batch).shape
+        torch.Size([2, 6, 16])
+        """
         raise InputError(ONLY_BUILT_IN.format("logits"))
 
     def log_probs(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Tensor:
         """[rows, positions] for this rank's rows: the log-probability of each target.
 
         It is 0 where there is no target. It is differentiable, and never holds all the logits.
+
+        >>> model.log_probs(params, batch).shape
+        torch.Size([2, 6])
         """
         raise InputError(ONLY_BUILT_IN.format("log_probs"))
 
     def hidden(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Tensor:
-        """[rows, positions, hidden size] for this rank's rows: what the head reads."""
+        """[rows, positions, hidden size] for this rank's rows: what the head reads.
+
+        >>> model.hidden(params, batch).shape
+        torch.Size([2, 6, 8])
+        """
         raise InputError(ONLY_BUILT_IN.format("hidden"))
 
     def generate(
@@ -136,6 +158,9 @@ class Model:
         """Each prompt's continuation, up to and including a `stop` token, on every rank.
 
         Temperature 0 is greedy. A draw depends on the seed and the prompt's place in the list.
+
+        >>> [len(new) for new in model.generate(params, [[1, 2], [3]], spec, max_new_tokens=4)]
+        [4, 4]
         """
         raise InputError("only the built-in families can generate; a model of your own has a loss.")
 
@@ -150,13 +175,22 @@ class Model:
 
         `balance` stays as it is by default: at first, the auxiliary loss that the config turns on.
         See docs/models.md. For `bias_rate`, call `update_biases` after each step.
+
+        >>> moe = models.from_config(model.hf_config | {"model_type": "mixtral"}).balanced(0.01)
+        >>> sorted(fp.evaluate(moe.loss)(moe.load(spec, mesh), batch)[1])
+        ['balance_loss', 'cross_entropy', 'expert_load', 'z_loss']
         """
         if balance or z_loss or bias_rate:
             raise InputError("a model of your own adds any balancing terms to its loss itself.")
         return self
 
     def update_biases(self, params: Tree, aux: Mapping[str, Tensor]) -> Tree:
-        """Move each selection bias by `bias_rate` towards even loads, given a step's `aux`."""
+        """Move each selection bias by `bias_rate` towards even loads, given a step's `aux`.
+
+        >>> (_, aux), grads = fp.value_and_grad(model.loss)(params, batch)
+        >>> model.update_biases(params, aux) is params  # this model has none
+        True
+        """
         return params
 
     def export(
@@ -172,6 +206,10 @@ class Model:
         `dtype` is by default the one that holds both the source's and the precision of `params`.
         LoRA is merged in, in float32 at least, or with `adapter` written alone, for peft. The
         tensors of a model of your own are named by their leaf paths.
+
+        >>> model.export(params, folder / "exported", torch.bfloat16)
+        >>> sorted(file.name for file in (folder / "exported").iterdir())
+        ['config.json', 'model.safetensors']
         """
         named = fp.leaves(params)
         wholes = ((path, leaf.whole()) for path, leaf in named.items())
@@ -322,8 +360,13 @@ def from_function(
     """A model of your own: a tree of `Param`s, and `loss(params, batch, key) -> (sum, count, aux)`.
 
     `key` is None in evaluation. With `vocab`, a batch with any other token id is refused. Say
-    `pipelines` if the loss is written to run on a stage: see `scan`. A `Param` of a model that
-    was read, as by `from_pretrained`, is still read from there, wherever it is in the tree.
+    `pipelines` if the loss is written to run on a stage: see `scan`. A `Param` of a model that was
+    read, as by `from_pretrained`, is still read from there, wherever it is in the tree.
+
+    >>> def loss(p, batch, key):
+    ...     return (fp.gather(p["w"]).local - batch["tokens"]).square().sum(), 1, None
+    >>> models.from_function({"w": fp.Param((), 0.0)}, loss).load(spec, mesh)["w"].local
+    tensor(0.)
     """
     if not all(isinstance(leaf, fp.Param) for leaf in fp.leaves(params).values() or [None]):
         raise InputError("a model's params must be a tree with a `Param` at every leaf.")

@@ -21,6 +21,11 @@ def from_pretrained(name: str | Path) -> Model:
     """A model from a hub id, a Hugging Face folder, a checkpoint, or a run's `out`.
 
     A folder with a config.json and no weights starts fresh. No weight is read until `load`.
+
+    >>> model.export(params, folder / "mine")
+    >>> again = models.from_pretrained(folder / "mine").load(spec, mesh)
+    >>> again["embed"].local.equal(params["embed"].local)
+    True
     """
     name = os.path.expanduser(name)
     folder = hub.locate(name, (*FILES, ABOUT))

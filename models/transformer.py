@@ -247,7 +247,12 @@ class Transformer(Model):
 
 
 def from_config(config: Mapping[str, Any]) -> Model:
-    """A model with fresh weights, from the contents of a Hugging Face config.json."""
+    """A model with fresh weights, from the contents of a Hugging Face config.json.
+
+    >>> sizes = {"vocab_size": 16, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    >>> list(models.from_config({"model_type": "gpt2"} | sizes).params)
+    ['embed', 'positions', 'layers', 'norm']
+    """
     family = families.read(config)
     decoder = family.decoder()
     model = Transformer(

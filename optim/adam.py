@@ -20,7 +20,15 @@ def adamw(
     eps: float = 1e-8,
     weight_decay: float = 0.1,
 ) -> Transformation:
-    """Adam with decoupled weight decay, on the leaves whose `Param` decays."""
+    """Adam with decoupled weight decay, on the leaves whose `Param` decays.
+
+    `lr` is a rate or a `schedule`. The state has `step`, and `mu` and `nu` by path.
+
+    >>> w = {"w": torch.ones(2)}
+    >>> tx = optim.adamw(0.1)
+    >>> tx.update({"w": torch.tensor([3.0, -4.0])}, tx.init(w), w)[0]
+    {'w': tensor([-0.1000,  0.1000])}
+    """
 
     def scalars(step: Any, decay: bool) -> tuple[Any, ...]:
         # In float64: in float32, 1 - beta would lose most of its digits.

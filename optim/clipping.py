@@ -17,7 +17,15 @@ class ClipState(NamedTuple):
 
 
 def clip_by_global_norm(limit: float, order: float = 2.0) -> Transformation:
-    """Scale the gradient down to a norm of `limit`. The state's `norm` is the one it had."""
+    """Scale the gradient down to a norm of `limit`. The state's `norm` is the one it had.
+
+    `order` is that of the norm, and may be `math.inf`.
+
+    >>> w = {"w": torch.ones(2)}
+    >>> tx = optim.clip_by_global_norm(1.0)
+    >>> tx.update({"w": torch.tensor([3.0, 4.0])}, tx.init(w), w)
+    ({'w': tensor([0.6000, 0.8000])}, ClipState(norm=tensor(5.)))
+    """
 
     def init(params: Tree) -> ClipState:
         leaf = next(iter(leaves(params).values()))

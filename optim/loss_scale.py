@@ -23,8 +23,16 @@ def with_loss_scale(
 ) -> Transformation:
     """Skip a step whose gradient overflowed, and halve the scale; double it every `interval`.
 
-    Pass the state's `scale` to `value_and_grad` as `loss_scale`. The test is on the global norm,
-    so all ranks skip or none. Outside `fp.jit`, it makes the host wait for the gradient.
+    `inner` is the whole chain, and `initial` the first scale.
+
+    Pass the state's `scale` to `value_and_grad` as `loss_scale`. The test is on the global norm, so
+    all ranks skip or none. Outside `fp.jit`, it makes the host wait for the gradient.
+
+    >>> w = {"w": torch.ones(2)}
+    >>> tx = optim.with_loss_scale(optim.sgd(0.1), initial=8.0)
+    >>> _, state = tx.update({"w": torch.tensor([1.0, torch.inf])}, tx.init(w), w)
+    >>> state.skipped, state.scale
+    (True, 4.0)
     """
 
     def update(grads: Tree, state: ScaleState, params: Tree) -> tuple[Tree, ScaleState]:

@@ -36,8 +36,14 @@ def muon(
 ) -> Transformation:
     """Muon with Nesterov momentum and AdamW's update size, and `adamw` for the other leaves.
 
-    `matrices` are patterns over leaf paths, by default the blocks' matrices other than routers.
-    A leaf of three dimensions is a stack of matrices. One rank orthogonalises each matrix.
+    `lr` and `weight_decay` serve both, and `betas` and `eps` are AdamW's.
+
+    `matrices` are patterns over leaf paths, by default the blocks' matrices other than routers. A
+    leaf of three dimensions is a stack of matrices. One rank orthogonalises each matrix.
+
+    >>> state = optim.muon(1e-3).init(params)
+    >>> "layers.0.attn.q" in state.velocity, "embed" in state.adamw.mu
+    (True, True)
     """
 
     def sizes(step: Any, decay: bool) -> tuple[Any, Any]:

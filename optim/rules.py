@@ -54,11 +54,12 @@ def leafwise(
     `scalars(step, decay)` may work out some numbers for the step with Python's own arithmetic. The
     rule then gets a tuple of those, as scalars, in place of `step`.
 
-        def signum(grad, weight, slots, step, decay):
-            mu = slots[0].lerp(grad, 0.1)
-            return -1e-4 * mu.sign(), (mu,)
-
-        tx = optim.leafwise(signum, slots=["mu"])
+    >>> def signum(grad, weight, slots, step, decay):
+    ...     mu = slots[0].lerp(grad, 0.1)
+    ...     return -0.5 * mu.sign(), (mu,)
+    >>> tx, w = optim.leafwise(signum, slots=["mu"]), {"w": torch.ones(2)}
+    >>> tx.update({"w": torch.tensor([3.0, -4.0])}, tx.init(w), w)[0]
+    {'w': tensor([-0.5000,  0.5000])}
     """
     names = (slots,) if isinstance(slots, str) else tuple(slots)
     if len({"step", *names}) <= len(names) or not all(str(x).isidentifier() for x in names):

@@ -24,6 +24,10 @@ def schedule(
 
     "cosine" and "linear" fall from the end of the warm-up. "wsd" holds, then falls in a line over
     `decay_steps`, by default a fifth of `decay_until`.
+
+    >>> rate = optim.schedule("linear", 1.0, warmup=2, decay_until=6)
+    >>> [rate(step) for step in (1, 2, 4, 6)]
+    [0.5, 1.0, 0.5, 0.0]
     """
     if kind not in get_args(Kind):
         raise InputError(f'unknown schedule "{kind}": choose from {", ".join(get_args(Kind))}.')

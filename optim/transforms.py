@@ -20,7 +20,13 @@ class Transformation(NamedTuple):
 
 
 def chain(*transformations: Transformation) -> Transformation:
-    """Each in turn, with a tuple of their states."""
+    """Each in turn, with a tuple of their states.
+
+    >>> tx = optim.chain(optim.clip_by_global_norm(1.0), optim.adamw(3e-4))
+    >>> updates, (clipping, adam) = tx.update(params, tx.init(params), params)
+    >>> adam.step
+    1
+    """
 
     def update(grads: Tree, states: Sequence[Any], params: Tree) -> tuple[Tree, Any]:
         new_states = []
@@ -36,9 +42,11 @@ def by_leaf(by_pattern: Mapping[str, Transformation]) -> Transformation:
     """Each leaf goes to the transformation of the first fnmatch pattern that its path matches.
 
     Every trainable leaf needs one. The state is a list of their states. Each transformation sees
-    only its own leaves, so to clip by the norm of all, chain that ahead of this:
+    only its own leaves, so to clip by the norm of all, chain that ahead of this.
 
-        optim.by_leaf({"embed": optim.sgd(0.1), "*": optim.adamw(1e-3)})
+    >>> tx = optim.by_leaf({"embed": optim.sgd(0.1, momentum=0.9), "*": optim.adamw(1e-3)})
+    >>> list(tx.init(params)[0].velocity)
+    ['embed']
     """
     patterns, transformations = list(by_pattern), list(by_pattern.values())
 
@@ -69,7 +77,13 @@ def by_leaf(by_pattern: Mapping[str, Transformation]) -> Transformation:
 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
-    """`params + updates`. The whole chain runs here as one pass, or as a donating step returns."""
+    """`params + updates`. The whole chain runs here as one pass, or as a donating step returns.
+
+    `updates` is a tree like `params`. A frozen leaf stays as it is.
+
+    >>> optim.apply_updates({"w": torch.ones(2)}, {"w": torch.tensor([1.0, -1.0])})
+    {'w': tensor([2., 0.])}
+    """
     named = leaves(updates)
     new = {path: added(weight, named[path]) for path, weight in trainable(params).items()}
     return with_leaves(params, new)
@@ -80,6 +94,9 @@ def train_only(params: Tree, patterns: str | Sequence[str]) -> Tree:
 
     A frozen leaf stays so. It costs no gradient, no communication for one, and no optimizer state.
     The result shares its memory with `params`, so donating either gives up both.
+
+    >>> list(optim.adamw(1e-3).init(optim.train_only(params, ["*norm", "!layers.*"])).mu)
+    ['norm']
     """
     named = leaves(params)
     if not all(isinstance(leaf, Sharded) for leaf in named.values()):

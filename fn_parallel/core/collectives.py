@@ -19,7 +19,11 @@ Map = Callable[[Tensor], Tensor]
 
 
 def psum(x: Tensor, axes: Axes) -> Tensor:
-    """The sum over the ranks along `axes`, on each of them. Its transpose is itself."""
+    """The sum of `x` over the ranks along `axes`, on each of them. Its transpose is itself.
+
+    >>> fp.psum(torch.tensor([1 + mesh.rank]), mesh.axes("dp"))
+    tensor([3])
+    """
     return x if axes.size == 1 else _psum(x, axes)
 
 
@@ -27,25 +31,43 @@ def all_gather(x: Tensor, axes: Axes, dim: int = 0, size: int | None = None) -> 
     """The ranks' slices joined along `dim`. Its transpose is `reduce_scatter`.
 
     Give the joined `size` if the slices are uneven; they must then be those of `axes.span`.
+
+    >>> fp.all_gather(torch.tensor([mesh.rank]), mesh.axes("dp"))
+    tensor([0, 1])
     """
     return x if axes.size == 1 else _all_gather(x, axes, dim, size)
 
 
 def reduce_scatter(x: Tensor, axes: Axes, dim: int = 0) -> Tensor:
-    """This rank's `axes.span` along `dim` of the sum over ranks. Its transpose is `all_gather`."""
+    """This rank's `axes.span` along `dim` of the sum over ranks. Its transpose is `all_gather`.
+
+    >>> fp.reduce_scatter(torch.ones(6, 5), mesh.axes("dp")).shape
+    torch.Size([3, 5])
+    """
     return x if axes.size == 1 else _reduce_scatter(x, axes, dim)
 
 
 def all_to_all(x: Tensor, axes: Axes, send: Sequence[int], receive: Sequence[int]) -> Tensor:
     """Send the next `send[i]` rows to rank i, and get `receive[i]` rows from it.
 
+    `x` is [sum(send), ...], and the result [sum(receive), ...].
+
     Its transpose is the same with `send` and `receive` swapped.
+
+    >>> fp.all_to_all(torch.full([2], mesh.rank), mesh.axes("dp"), [1, 1], [1, 1])
+    tensor([0, 1])
     """
     return x if axes.size == 1 else _all_to_all(x, axes, send, receive)
 
 
 def permute(x: Tensor, axes: Axes, shift: int = 1) -> Tensor:
-    """Pass `x` to the rank `shift` places on, in a ring. Its transpose shifts back."""
+    """Pass `x` to the rank `shift` places on, in a ring. Its transpose shifts back.
+
+    `x` must have the same shape on all ranks along `axes`.
+
+    >>> int(fp.permute(torch.tensor(mesh.rank), mesh.axes("dp"))) == 1 - mesh.rank
+    True
+    """
     return all_to_all(x[None], axes, only(axes, shift), only(axes, -shift))[0]
 
 

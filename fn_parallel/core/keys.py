@@ -11,13 +11,23 @@ from fn_parallel.core.numbers import plain
 
 
 def key(seed: int) -> Tensor:
-    """A random key: an int64 scalar on the host."""
+    """A random key from a `seed`: an int64 scalar on the host.
+
+    >>> fp.key(0).dtype
+    torch.int64
+    """
     # Mixed once more than `fold_in` mixes its data, or seed 1 at step 2 would be seed 2 at step 1.
     return _mix(_mix(torch.as_tensor(plain(_signed(seed)))))
 
 
 def fold_in(key: Tensor, data: int | str | Tensor) -> Tensor:
-    """An independent key for each value of `data`: a step, a name, or a tensor of positions."""
+    """An independent key for each value of `data`: a step, a name, or a tensor of positions.
+
+    A tensor `key` and tensor `data` broadcast.
+
+    >>> fp.fold_in(fp.fold_in(fp.key(0), "noise"), torch.arange(4)).shape
+    torch.Size([4])
+    """
     if isinstance(data, str):
         data = int.from_bytes(hashlib.sha256(data.encode()).digest()[:8], signed=True)
     if isinstance(data, int):
@@ -30,12 +40,25 @@ def fold_in(key: Tensor, data: int | str | Tensor) -> Tensor:
 
 
 def uniform(key: Tensor, positions: Tensor) -> Tensor:
-    """A float64 draw from (0, 1) for each position."""
+    """A float64 draw from (0, 1) for each position.
+
+    `key` and the integer `positions` broadcast. A draw depends on those two alone.
+
+    >>> whole = fp.uniform(fp.key(0), torch.arange(8))
+    >>> fp.uniform(fp.key(0), torch.arange(4, 8)).equal(whole[4:])
+    True
+    """
     return (_shift(fold_in(key, positions), 12).double() + 0.5) * 2.0**-52
 
 
 def normal(key: Tensor, positions: Tensor) -> Tensor:
-    """A float64 draw from the standard normal distribution for each position."""
+    """A float64 draw from the standard normal distribution for each position.
+
+    `key` and the integer `positions` broadcast.
+
+    >>> fp.normal(fp.key(0), torch.arange(6).view(2, 3)).shape
+    torch.Size([2, 3])
+    """
     return torch.erfinv(2 * uniform(key, positions) - 1) * 2**0.5
 
 

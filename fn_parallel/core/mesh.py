@@ -102,8 +102,12 @@ class Mesh:
     ) -> Self:
         """Connect the ranks that torchrun started, or a lone process. Use it in a `with`.
 
-        One size may be "auto". `ranks` picks and orders some of the ranks, and only those call.
-        The device defaults to this rank's GPU (NCCL) if there is one, else the CPU (Gloo).
+        One size may be "auto". `ranks` picks and orders some of the ranks, and only those call. The
+        device defaults to this rank's GPU (NCCL) if there is one, else the CPU (Gloo).
+
+        >>> with fp.Mesh.open({"dp": 1, "tp": "auto"}, ranks=[0, 1]) as other:
+        ...     other.shape
+        {'dp': 1, 'tp': 2}
         """
         store, me, world = _join(timeout)
         ranks = list(range(world) if ranks is None else ranks)

@@ -55,7 +55,14 @@ class Param:
 
 
 def initialize(params: Tree, layouts: Tree, key: Tensor) -> Tree:
-    """Fresh master weights. Each rank draws only its parts, and every mesh gets the same ones."""
+    """Fresh master weights. Each rank draws only its parts, and every mesh gets the same ones.
+
+    `params` is a tree of `Param`s, and `layouts` what `Spec.resolve` made of it.
+
+    >>> described = {"w": fp.Param((4, 8), fp.normal)}
+    >>> fp.initialize(described, spec.resolve(described, mesh), fp.key(0))["w"].local.shape
+    torch.Size([4, 8])
+    """
     where = leaves(layouts)
     fresh = {
         path: _draw(param, where[path], keys.fold_in(key, path))

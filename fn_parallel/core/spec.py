@@ -23,9 +23,10 @@ MAX_RANKS = 2**17
 class Spec(Keys, frozen=True, dict=True):
     """Where and how a job runs. Its numbers never depend on this. See docs/spec.md.
 
-    Its arguments are the file's keys, and are checked as those are:
+    Its arguments are the file's keys, and are checked as those are.
 
-        Spec(mesh={"dp": 2}, batch="dp", zero={"stage": 3})
+    >>> fp.Spec(mesh={"dp": 2, "tp": 4}, batch="dp", zero={"stage": 3}).min_ranks
+    8
     """
 
     @classmethod

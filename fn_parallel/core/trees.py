@@ -19,7 +19,15 @@ T = TypeVar("T")
 
 @dataclass_transform(frozen_default=True)
 def node(cls: type[T]) -> type[T]:
-    """Make a class a frozen dataclass and a pytree node. A field that is None is no leaf."""
+    """Make a class a frozen dataclass and a pytree node. A field that is None is no leaf.
+
+    >>> @fp.node
+    ... class Linear:
+    ...     weight: torch.Tensor
+    ...     bias: torch.Tensor | None = None
+    >>> list(fp.leaves(Linear(torch.ones(2))))
+    ['weight']
+    """
     frozen: Any = dataclasses.dataclass(frozen=True)(cls)
     fields = [field.name for field in dataclasses.fields(frozen)]
 
@@ -43,7 +51,15 @@ class Biased:
 
 
 def tree_map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
-    """Apply `fn` to the tensors of some trees. `Sharded` leaves keep the first tree's layouts."""
+    """Apply `fn` to the tensors of some trees. `Sharded` leaves keep the first tree's layouts.
+
+    `fn` takes one tensor from `tree` and one from each of `rest`, which must lie alike. It sees
+    only this rank's part of a leaf.
+
+    >>> zeros = fp.tree_map(torch.sub, params, params)
+    >>> zeros["embed"].layout == params["embed"].layout
+    True
+    """
     # So that a function which closes over a norm or a loss works on offloaded leaves too.
     offloaded = any(x.layout.device != x.layout.mesh.device for x in sharded_leaves(tree))
     with host.WithScalars() if offloaded else nullcontext():
@@ -51,7 +67,11 @@ def tree_map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
 
 
 def leaves(tree: Tree) -> dict[str, Any]:
-    """Each leaf by its path, such as "layers.0.attn.q". A `Sharded` counts as a leaf."""
+    """Each leaf by its path, such as "layers.0.attn.q". A `Sharded` counts as a leaf.
+
+    >>> fp.leaves({"layers": [{"up": 1}, {"up": 2}]})
+    {'layers.0.up': 1, 'layers.1.up': 2}
+    """
     found, structure = flatten(tree)
     named = dict(zip(map(_path, structure.accessors()), found, strict=True))
     if len(named) < len(found):

@@ -40,11 +40,19 @@ def read(
 ) -> Dataset:
     """Rows from files, globs or {"path", "weight", "field"}. An id from `vocab` up is refused.
 
+    Each row has `seq_len` tokens. With `pack`, several documents share one. `tokenizer` is a hub id
+    or a folder, and `eos` the id that ends the documents of a .npy file.
+
     Text runs on from row to row. A chat or a record of ids that is longer than a row is refused,
     unless `too_long` is "cut" or "skip".
 
     What the cache lacks is tokenised, in up to `workers` processes. More than one needs the
     script's `if __name__ == "__main__":`. `progress` is told the stage and the fraction done.
+
+    >>> file = folder / f"ids-{mesh.rank}.jsonl"
+    >>> _ = file.write_text('{"input_ids": [1, 2, 3]}\\n' * 4)
+    >>> len(fp.data.read(file, seq_len=6))
+    2
     """
     given = listed(path)
     if seq_len < 1 or not given:
@@ -78,9 +86,15 @@ def batches(
 ) -> Iterator[Batch]:
     """The batch of each step after `start`, for ever, from a dataset or from [rows, positions] ids.
 
-    Rows come in order, or with a `seed` shuffled anew each epoch, and the same on every mesh.
-    In a mix, each source gives its share of them and goes round on its own. `skip` passes over
-    that many more rows, such as those read with another size of batch.
+    `rows` counts those of a step, on all ranks together.
+
+    Rows come in order, or with a `seed` shuffled anew each epoch, and the same on every mesh. In a
+    mix, each source gives its share of them and goes round on its own. `skip` passes over that many
+    more rows, such as those read with another size of batch.
+
+    >>> steps = fp.data.batches(torch.arange(64).view(8, 8), spec, mesh, rows=4, seed=0)
+    >>> next(steps)["tokens"].shape
+    torch.Size([2, 8])
     """
     if rows < 1 or not len(data):
         raise InputError("a step needs at least one row.")

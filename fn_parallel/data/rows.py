@@ -26,9 +26,12 @@ def batch(
 ) -> Batch:
     """A step's rows for a language model. Every rank passes all of them, as [rows, positions].
 
-    `labels` line up with the ids and are shifted here, as in transformers; -100 is no target.
-    A position of 0 starts a document. `real` is False at padding, which must end its row.
-    The batch has the arrays "tokens", "targets", "positions" and "real".
+    `labels` line up with the ids and are shifted here, as in transformers; -100 is no target. A
+    position of 0 starts a document. `real` is False at padding, which must end its row. The batch
+    has the arrays "tokens", "targets", "positions" and "real".
+
+    >>> fp.data.batch(torch.tensor([[5, 6, 7]] * 2), spec, mesh)["targets"]
+    tensor([[   6,    7, -100]])
     """
     if (ids := torch.as_tensor(input_ids)).is_floating_point():
         raise InputError(f"input_ids must be integers, not {ids.dtype}.")

@@ -24,8 +24,13 @@ Block = Callable[..., tuple[Tensor, Any]]
 def gather(tree: Tree) -> Tree:
     """The weights to compute with: each rank's whole slices, in the layout's dtype.
 
-    `value_and_grad` hands a loss such weights already. A function that calls this works on
-    masters too, as in evaluation or under `torch.func`.
+    `value_and_grad` hands a loss such weights already. A function that calls this works on masters
+    too, as in evaluation or under `torch.func`.
+
+    >>> masters = model.load(fp.Spec(mesh={"dp": 2}, zero={"stage": 3}), mesh, "bf16")
+    >>> weight = fp.gather(masters["embed"]).local
+    >>> masters["embed"].local.shape, weight.shape, weight.dtype
+    (torch.Size([8, 8]), torch.Size([16, 8]), torch.bfloat16)
     """
     return _gather(tree, pin=True)
 
@@ -42,6 +47,11 @@ def scan(
     Under a pipeline only some layers run here, and the others' stats are None. So is the `x`
     returned, unless the last layer was among them. If the first `x` reads weights, give a function
     that makes it: only the first stage calls that.
+
+    >>> def block(p, x, gain):
+    ...     return gain * x * p["mlp_norm"].local, x.sum()
+    >>> fp.scan(block, params["layers"], torch.ones(8), 2.0)[1]
+    [tensor(8.), tensor(16.)]
     """
 
     def start() -> Tensor:

@@ -19,8 +19,16 @@ Step = TypeVar("Step", bound=Callable[..., Any])
 def donate(step: Step, argnum: int = 0) -> Step:
     """The same step, given leave to overwrite the `Sharded` leaves of one positional argument.
 
+    `argnum` is the position of that argument.
+
     Inside the step nothing changes: old values can be read to the end, since the optimizer's pass
     runs as it returns. Afterwards, reading a leaf that the step replaced raises an error.
+
+    >>> step = fp.donate(lambda params, updates: optim.apply_updates(params, updates))
+    >>> doubled = step(params, fp.tree_map(torch.clone, params))
+    >>> params["norm"].local
+    Traceback (most recent call last):
+    RuntimeError: this leaf was donated to a step: use what the step returned.
     """
 
     @wraps(step)

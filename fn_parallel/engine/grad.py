@@ -37,12 +37,18 @@ def value_and_grad(
 ) -> Callable[..., tuple[tuple[Tensor, Tree], Tree]]:
     """Turn `loss(params, batch, *args) -> (sum, count, aux)` into `((mean, aux), grads)`.
 
-    `mean` is the total sum over the total count, across ranks and micro-batches, and `grads` is
-    its gradient, laid out like `params`; a frozen leaf's is zero. `aux` comes back summed, each
-    row counted once. `batch` is a `Batch`, or a tree of tensors that every rank takes whole.
+    The rows go through in `micro_batches` parts, one after another.
+
+    `mean` is the total sum over the total count, across ranks and micro-batches, and `grads` is its
+    gradient, laid out like `params`; a frozen leaf's is zero. `aux` comes back summed, each row
+    counted once. `batch` is a `Batch`, or a tree of tensors that every rank takes whole.
 
     In fp16, pass the result a `loss_scale`. The backward pass is then that of the mean times the
     scale (or of the sum, if the batch does not know its targets), and `grads` is unscaled again.
+
+    >>> (mean, aux), grads = fp.value_and_grad(model.loss, micro_batches=2)(params, batch)
+    >>> f"{mean:.1f}", grads["embed"].local.shape
+    ('2.8', torch.Size([16, 8]))
     """
     if micro_batches < 1:
         raise InputError(f"micro_batches must be at least 1, not {micro_batches}.")
@@ -97,7 +103,14 @@ def value_and_grad(
 def evaluate(
     loss: Callable[..., Result], micro_batches: int = 1
 ) -> Callable[..., tuple[Tensor, Tree]]:
-    """The `(mean, aux)` of `value_and_grad`, with no activations kept but for a transform."""
+    """The `(mean, aux)` of `value_and_grad`, with no activations kept but for a transform.
+
+    It takes the same `loss` and `micro_batches`.
+
+    >>> mean, aux = fp.evaluate(model.loss)(params, batch)
+    >>> f"{mean:.1f}"
+    '2.8'
+    """
 
     @torch.compiler.disable
     def run(params: Tree, batch: Any, *args: Any) -> tuple[Tensor, Tree]:

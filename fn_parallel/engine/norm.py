@@ -20,6 +20,9 @@ def global_norm(tree: Tree, order: float = 2.0) -> Tensor:
     """The norm of all trainable leaves as one vector, with the same bits on every rank.
 
     Each part counts once over its copies. `order` is above 0, and may be `math.inf`.
+
+    >>> fp.global_norm({"a": torch.tensor([3.0]), "b": torch.tensor([4.0])})
+    tensor(5.)
     """
     if not order > 0:
         raise InputError(f"the order of a norm must be above 0, not {order}.")

@@ -26,8 +26,15 @@ NO_PIPELINE = "a pipeline has a first derivative only, from value_and_grad. Use 
 def vjp(fn: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[Any, ...]:
     """`torch.func.vjp` of a function that all ranks run together, such as a step.
 
+    It returns `fn(*primals)`, the pull-back, and with `has_aux` the aux.
+
     Its arguments and results are trees of `Sharded` leaves, and of tensors that are the same on
     every rank. All ranks must call the pull-back together too.
+
+    >>> mean, pull_back = fp.vjp(lambda p: fp.evaluate(model.loss)(p, batch)[0], params)
+    >>> (grads,) = pull_back(torch.ones_like(mean))
+    >>> grads["embed"].local.shape
+    torch.Size([16, 8])
     """
     meshes: set[Mesh] = set()
 
@@ -62,7 +69,12 @@ def vjp(fn: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[
 def grad(fn: Callable[..., Any], has_aux: bool = False) -> Callable[..., Any]:
     """The gradient, for its first argument, of a function that gives all ranks the same number.
 
+    With `has_aux`, `fn` returns (number, aux), and the result is (gradient, aux).
+
     That number may come from `value_and_grad`, `evaluate` or `global_norm`. See `vjp`.
+
+    >>> fp.grad(lambda p: fp.global_norm(p["norm"]) ** 2)(params)["norm"].local
+    tensor([2., 2., 2., 2., 2., 2., 2., 2.])
     """
 
     @torch.compiler.disable

@@ -26,7 +26,12 @@ def log_probs(
 ) -> Tensor:
     """[T]: each target's log-probability under the logits `x @ head.mT`, and 0 where it is -100.
 
+    `x` is [T, D], the head [V, D] and `targets` [T].
+
     The result is in float32 or wider. `token_axes` are the axes that split the tokens.
+
+    >>> fp.ops.log_probs(torch.zeros(2, 8), params["embed"], torch.tensor([3, -100]))
+    tensor([-2.7726,  0.0000])
     """
     return _log_probs(x_TD, head_VD, targets_T, token_axes, summed=False)
 
@@ -37,6 +42,9 @@ def cross_entropy(
     """`-log_probs(...).sum()`, with one matmul less in the backward pass.
 
     Ranks that split both the vocabulary and the tokens pool those, and the first reports the sum.
+
+    >>> fp.ops.cross_entropy(torch.zeros(2, 8), params["embed"], torch.tensor([3, -100]))
+    tensor(2.7726)
     """
     return -_log_probs(x_TD, head_VD, targets_T, token_axes, summed=True)
 

@@ -15,7 +15,14 @@ from fn_parallel.core.sums import GradientSum, sink_of, token
 def embedding(
     tokens: Tensor, table_VD: Sharded, padding: int | None = None, token_axes: Axes | None = None
 ) -> Tensor:
-    """Look up tokens in a table whose rows may be split. Row `padding` gets no gradient."""
+    """Look up tokens in a table whose rows may be split. Row `padding` gets no gradient.
+
+    `tokens` [...] and a table [V, D] give [..., D]. `token_axes` are the axes that split the
+    tokens.
+
+    >>> fp.ops.embedding(torch.tensor([3, 1, 4]), params["embed"]).shape
+    torch.Size([3, 8])
+    """
     w, axes = table_VD.local, table_VD.layout.split[0]
     token_axes = token_axes or axes.mesh.axes()
     tokens, span = gather_tokens(tokens, axes, token_axes), axes.span(table_VD.layout.shape[0])

@@ -16,7 +16,15 @@ def rotate(
     norm_K: Tensor | None = None,
     eps: float = 1e-6,
 ) -> Tensor:
-    """Turn each pair (i, i + R) of a head by its angle, where K = 2R."""
+    """Turn each pair (i, i + R) of a head by its angle, where K = 2R.
+
+    `x` is [B, S, H, K], and the cosines and sines [B, S, R]. With `norm_K`, each head first gets an
+    RMS norm with that weight and `eps`.
+
+    >>> cos, sin = layers.Rotary.plain(4).angles(torch.arange(5)[None], torch.float32)
+    >>> fp.ops.rotate(torch.ones(1, 5, 2, 4), cos, sin).shape
+    torch.Size([1, 5, 2, 4])
+    """
     if fast.applies(x_BSHK):
         return _Fused.apply(x_BSHK, cos_BSR, sin_BSR, norm_K, eps)
     return plain(x_BSHK, cos_BSR, sin_BSR, norm_K, eps)

@@ -106,8 +106,14 @@ def linear(
 ) -> Tensor:
     """`x @ weight.local.mT`. With `wide`, the result is never rounded below float32.
 
+    `x` is [..., I] and the weight [O, I], which gives [..., O]. A split weight gives this rank's
+    share, with no collective.
+
     With `bounds`, the weight is [E, O, I], and matrix e serves the rows from `bounds[e]` to
     `bounds[e + 1]`. Any later rows give zeros.
+
+    >>> fp.ops.linear(torch.ones(3, 8), params["layers"][0]["mlp"]["up"]).shape
+    torch.Size([3, 12])
     """
     if isinstance(w := weight_OI, Adapted):
         thin_TR = linear(x_TI, w.a, bounds=bounds) * w.scale

@@ -85,6 +85,9 @@ def save(
     The folder appears whole or not at all, and never replaces one. Each part is written once.
     `files` are further contents, by relative name. With `background`, it returns as soon as the
     tree may be overwritten, and the result's `done` or `wait` finishes the save.
+
+    >>> saving = fp.save({"params": params, "step": 7}, folder / "step-7", background=True)
+    >>> saving.wait()
     """
     named = leaves(tree)
     mesh, tensors = _tensors(named)
@@ -174,7 +177,14 @@ def _write(layouts: dict[str, Layout], parts: list[Tensor], file: Path) -> str:
 
 
 def load(like: Tree, folder: str | Path) -> Tree:
-    """The saved leaves at the paths of `like`, with its layouts, dtypes and devices."""
+    """The saved leaves at the paths of `like`, with its layouts, dtypes and devices.
+
+    All ranks must call it. The mesh need not be the one that saved `folder`.
+
+    >>> _ = fp.save({"params": params, "step": 7}, folder / "saved")
+    >>> fp.load({"params": params, "step": 0}, folder / "saved")["step"]
+    7
+    """
 
     def blank(x: Any) -> Any:
         return Sharded(x.local.new_empty(x.local.shape), x.layout) if isinstance(x, Sharded) else x

@@ -24,7 +24,15 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """A model, an optimizer and a precision recipe. In fp16 the optimizer gets a loss scale."""
+    """A model, an optimizer and a precision recipe. In fp16 the optimizer gets a loss scale.
+
+    `trainable` has patterns for `optim.train_only`, and `seed` gives fresh weights and the key.
+
+    >>> job = tools.Job(model, optim.adamw(1e-3), micro_batches=2)
+    >>> state, outcome = job.step(job.start(spec, mesh), batch)
+    >>> f"{outcome.loss:.1f}"
+    '2.8'
+    """
 
     model: models.Model
     optimizer: optim.Transformation

@@ -37,6 +37,11 @@ def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
 
     `loss(call, batch) -> (sum, count, aux)` gets a function that calls the module. By default the
     module maps token ids to logits, or is a causal language model of transformers.
+
+    >>> _ = torch.manual_seed(0)
+    >>> module = torch.nn.Sequential(torch.nn.Embedding(16, 8), torch.nn.Linear(8, 16))
+    >>> list(models.from_module(module).params)
+    ['0.weight', '1.weight', '1.bias']
     """
     state = module.state_dict(keep_vars=True)
     first: dict[int, str] = {}

@@ -48,7 +48,7 @@ def three_steps(spec, mesh, folder):
     tx, runs, block = optim.sgd(0.1), Counter(), decoder.run_layer
 
     def counted(layer, *args):
-        runs[id(layer[0]["attn_norm"].layout)] += 1
+        runs[id(layer[0]["attn"]["q"].layout)] += 1
         return block(layer, *args)
 
     @fp.donate

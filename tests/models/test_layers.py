@@ -15,6 +15,7 @@ from fn_parallel.models import families, layers
 from fn_parallel.models.families.llama_like import LlamaLike
 from tests import draws, jobs, oracle, runs
 from tests.commands import ROOT, in_process
+from tests.engine.test_fast_path import GPU, HALF, LENGTH, MOE, fast_path
 from tests.pool import wholes
 
 ONE, MESH = fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1})
@@ -242,6 +243,32 @@ def test_a_block_may_have_no_weights(ranks, reference):
     del module.model.layers[0]
     (got, _) = ranks({"mesh": {"a": 2}} | STAGED, skipping_loss, theirs.folder)
     assert abs(got - loss(*[oracle.rows(2)[0]] * 2)) < 1e-10
+
+
+def compiled_gradients(spec, mesh, folder, arrays):
+    gate, router = example("gated_attention"), example("other_router")
+    model = models.from_pretrained(folder).replace("*.moe.router", router["CosineRouter"])
+    model = model.replace("*.attn", gate["GatedAttention"]).replace("*.moe", Noisy)
+    batch = fp.data.batch(arrays[0], spec, mesh, *arrays[1:])
+
+    def gradients(precision):
+        step = fp.jit(fp.value_and_grad(model.loss), donate=None)
+        params = model.load(spec, mesh, precision)
+        return wholes([step(params, batch, fp.key(0))[1] for _ in range(1 + 2 * GPU)][-1])
+
+    with fast_path() as compiled:
+        got, graphs = gradients(HALF), compiled()
+    return got, graphs, gradients("fp64")
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_replaced_layers_are_one_compiled_graph_and_can_be_recomputed(ranks, reference):
+    folder, arrays = reference("qwen3_moe", **MOE).folder, oracle.rows(2, LENGTH, packed=True)
+    spec = {"mesh": {"a": 1}, "remat": "full"}
+    ((got, graphs, exact),) = ranks(spec, compiled_gradients, folder, arrays)
+    errors = {path: oracle.relative_error(got[path], x) for path, x in exact.items() if x.ndim}
+    assert graphs == (1, 0) and max(errors.values()) < (5e-2 if GPU else 1e-2), errors
 
 
 @pytest.mark.slow

@@ -33,15 +33,17 @@ AGAIN: Any = object()  # the result of a try that changed nothing
 def jit(step: Callable[P, R], donate: int | None = 0, *, fallback: bool = False) -> "Jitted[P, R]":
     """The same pure function, recorded in a CUDA graph at its second call and then replayed.
 
-    `donate` is the positional argument that it may overwrite, as with `fp.donate`, or None.
-    Tensors and numbers in the arguments are inputs on the device, and numbers come out as numbers.
-    Other shapes, other arguments, or another value in its closure or globals are recorded anew.
+    `donate` is the positional argument that it may overwrite, as with `fp.donate`, or None. Tensors
+    and numbers in the arguments are inputs on the device, and numbers come out as numbers. Other
+    shapes, other arguments, or another value in its closure or globals are recorded anew.
 
     A step that reads a tensor's value, or that issues other operations at its second call, raises
     an InputError, on a CPU too. With `fallback` it runs unrecorded instead, and says why once.
 
-        step = fp.jit(step)
-        state, loss = step(state, batch)
+    >>> job = tools.Job(model, optim.adamw(1e-3))
+    >>> state, outcome = fp.jit(job.step)(job.start(spec, mesh), batch)
+    >>> state.step
+    1
     """
     return Jitted(step, donate, fallback)
 

@@ -43,13 +43,26 @@ class Mask(NamedTuple):
 
 
 def causal_attention(
-    q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, positions_BS: Tensor, window: int | None = None
+    q_BSHK: Tensor,
+    k_BSGK: Tensor,
+    v_BSGK: Tensor,
+    positions_BS: Tensor | None = None,
+    window: int | None = None,
 ) -> Tensor:
-    """Each of G key heads serves H / G query heads. A position of 0 starts a document.
+    """Queries [B, S, H, K], and keys and values [B, S, G, K], to [B, S, H, K]. Rows must be whole.
 
-    A query sees at most `window` keys, its own included. Outside `fp.jit`, positions that are on
-    the host pick the kernel with no wait.
+    Each of the G key heads serves H / G query heads, and values may have another size. `positions`
+    is [B, S], where a 0 starts a document; by default each row is one. A query sees at most
+    `window` keys, its own included. Outside `fp.jit`, positions on the host pick the kernel with no
+    wait.
+
+    >>> q, kv = torch.ones(1, 4, 2, 1), torch.tensor([2.0, 4.0, 6.0, 8.0]).view(1, 4, 1, 1)
+    >>> two_documents = torch.tensor([[0, 1, 0, 1]])
+    >>> fp.ops.causal_attention(q, 0 * kv, kv, two_documents)[0, :, 0, 0]
+    tensor([2., 3., 6., 7.])
     """
+    if positions_BS is None:
+        positions_BS = torch.arange(q_BSHK.shape[1], device=q_BSHK.device)[None]
     return attend(q_BSHK, k_BSGK, v_BSGK, Mask(positions_BS, window))
 
 

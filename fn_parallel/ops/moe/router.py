@@ -17,9 +17,14 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     """Each token's top `k` experts, and their scores, which `normalize` makes sum to 1.
 
-    Scores are the softmax or the `sigmoid` of the logits. `bias_E` is added only for choosing.
-    With `groups` of (n, kept), the experts are n groups, of which a token uses its best `kept`. As
-    in DeepSeek, a group counts as its best softmax score, or as its two best sigmoid scores.
+    `logits` is [T, E], and both results are [T, k].
+
+    Scores are the softmax or the `sigmoid` of the logits. `bias_E` is added only for choosing. With
+    `groups` of (n, kept), the experts are n groups, of which a token uses its best `kept`. As in
+    DeepSeek, a group counts as its best softmax score, or as its two best sigmoid scores.
+
+    >>> fp.ops.route(torch.tensor([[0.0, 2.0, 1.0]]), k=1, normalize=True)
+    (tensor([[1]]), tensor([[1.]]))
     """
     merit_TE = logits_TE.detach()
     if sigmoid or bias_E is not None:

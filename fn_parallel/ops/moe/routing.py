@@ -33,11 +33,20 @@ def routed_experts(
 ) -> Tensor:
     """Each token's weighted sum over its chosen SwiGLU experts. No token is dropped.
 
+    `x` and the result are [T, D], and `chosen` and `weights` [T, K]. `gate` and `up` are [E, F, D],
+    and `down` [E, D, F]. `token_axes` are the axes that split the tokens.
+
     Along axes that split both tokens and experts, the tokens travel. Along any other axes that
     split the weights, every rank has the tokens already, and the ranks' shares are summed.
 
     Pass `ends_block` if the result is only added to a block's output. A recomputation then skips
     the last matmul and the way back, and the result is garbage that nothing reads.
+
+    >>> described = layers.MoE(8, 4, 6, layers.Router(8, 4, 2)).params["experts"]
+    >>> w = fp.initialize(described, spec.resolve(described, mesh), fp.key(0))
+    >>> chosen, weights = fp.ops.route(torch.randn(3, 4), 2, normalize=True)
+    >>> fp.ops.routed_experts(torch.ones(3, 8), chosen, weights, *w.values(), batch.axes).shape
+    torch.Size([3, 8])
     """
     matrices, holders = (gate_EFD, up_EFD, down_EDF), down_EDF.axes("experts")
     travel, width = holders & token_axes, down_EDF.axes("expert_mlp")

@@ -92,6 +92,10 @@ def plan(
     `batch` is the rows and positions of a step's token ids, or a batch as `verify` takes one.
     `gpus` gives an "auto" axis its size. The step is taken to run under `fp.jit`, where split
     experts have `expert_room` times the buffers that an even routing needs.
+
+    >>> planned = tools.plan(tools.Job(model, optim.adamw(1e-3)), spec, (4, 6))
+    >>> [flow.collective for flow in planned.ranks[0].traffic if flow.lane == "state"]
+    ['all_reduce']
     """
     if not 1 <= expert_room < math.inf:
         raise InputError(f"the experts' room must be 1 or more, not {expert_room}.")

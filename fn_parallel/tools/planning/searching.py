@@ -37,7 +37,14 @@ def search(
 ) -> list[tuple[float, Plan]]:
     """The seconds a step and the plan of each mesh that fits `memory` bytes a GPU, fastest first.
 
+    `batch` is a step's rows and positions. `progress` is told the fraction that is done.
+
     Each mesh gets the first way of saving memory that is enough. See docs/verify-and-plan.md.
+
+    >>> job = tools.Job(model, optim.adamw(1e-3))
+    >>> [(seconds, planned)] = tools.search(job, (4, 6), gpus=1, memory=2**30)
+    >>> planned.spec.mesh
+    {'dp': 1}
     """
     if not 1 <= gpus <= MAX_RANKS:
         raise InputError(f"the number of GPUs must be from 1 to {MAX_RANKS}.")

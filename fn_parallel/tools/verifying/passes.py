@@ -88,11 +88,15 @@ def verify(
 ) -> Report:
     """Take a step on each batch in float64, then as the job says on one device, then under `spec`.
 
-    It must pass in the job's precision and again in fp64, where rounding hides nothing.
-    A batch is token ids, the arguments of `fp.data.batch`, or other arrays with rows first. With
-    no `mesh`, ranks are started here. `step(job, state, batch)` is yours, to be run under the spec.
-    `unused` declares leaves that may get no gradient. With `cache`, a text that changes whenever
-    the job's code does, the one-device runs are kept. A model is narrowed to fit `memory` bytes.
+    It must pass in the job's precision and again in fp64, where rounding hides nothing. A batch is
+    token ids, the arguments of `fp.data.batch`, or other arrays with rows first. With no `mesh`,
+    ranks are started here. `step(job, state, batch)` is yours, to be run under the spec. `unused`
+    declares leaves that may get no gradient. With `cache`, a text that changes whenever the job's
+    code does, the one-device runs are kept. A model is narrowed to fit `memory` bytes.
+
+    >>> job = tools.Job(model, optim.sgd(0.1), "fp64")
+    >>> tools.verify(job, spec, [torch.arange(12).view(2, 6)], mesh=mesh).passed
+    True
     """
     if against not in (None, "transformers"):
         raise InputError(f'the truth can come from "transformers", not from "{against}".')

@@ -47,7 +47,7 @@ def imported(file: Path, seed: int) -> models.Model:
 
 def digest(file: Path) -> str:
     """Of the code in the file and in all that it imports but installed packages, less comments."""
-    installed = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+    installed = [Path(sysconfig.get_path(x)).resolve() for x in ("stdlib", "purelib", "platlib")]
     paths = [file.resolve().parent, *(Path(entry).resolve() for entry in sys.path)]
     roots = [path for path in paths if not any(map(path.is_relative_to, installed))]
     waiting, code = [file.resolve()], dict[Path, str]()

@@ -67,13 +67,13 @@ without_subclasses = torch._C.DisableTorchFunctionSubclass
 
 # Operators
 
-aten = torch.ops.aten
-ITEM, CAST, UNSAFE_VIEW = aten._local_scalar_dense, aten._to_copy, aten._unsafe_view
-CUDNN_RNN = aten._cudnn_rnn
-cudnn_attention = aten._scaled_dot_product_cudnn_attention
-cudnn_attention_backward = aten._scaled_dot_product_cudnn_attention_backward
-efficient_attention = aten._scaled_dot_product_efficient_attention
-efficient_attention_backward = aten._scaled_dot_product_efficient_attention_backward
+_aten = torch.ops.aten
+ITEM, CAST, UNSAFE_VIEW = _aten._local_scalar_dense, _aten._to_copy, _aten._unsafe_view
+CUDNN_RNN = _aten._cudnn_rnn
+cudnn_attention = _aten._scaled_dot_product_cudnn_attention
+cudnn_attention_backward = _aten._scaled_dot_product_cudnn_attention_backward
+efficient_attention = _aten._scaled_dot_product_efficient_attention
+efficient_attention_backward = _aten._scaled_dot_product_efficient_attention_backward
 fused_adamw = torch._fused_adamw_
 weight_norm = torch._weight_norm
 scoped_library = torch.library._scoped_library
@@ -105,6 +105,7 @@ def prefer_dynamic(x: Tensor, dim: int) -> None:
 PYTREE_NODES = _pytree.SUPPORTED_NODES
 register_pytree_node = _pytree.register_pytree_node
 AttributeKey = _pytree.GetAttrKey
+tree_map = _pytree.tree_map
 
 # Process groups
 

@@ -12,7 +12,7 @@ from fn_parallel import Batch, Dim, Sharded, gather, ops, scan
 from fn_parallel.core import recording
 from fn_parallel.data.rows import local_tokens, sequence_of
 from fn_parallel.models.layers import Block, Context, Layer, Rotary
-from fn_parallel.models.layers.layer import walk
+from fn_parallel.models.layers.layer import call, walk
 from fn_parallel.models.layers.leaves import matrix
 from fn_parallel.ops.attention.cache import Cache
 
@@ -91,7 +91,9 @@ class Decoder:
         x_TD, found = scan(run_layer, layers, embed)
         stats = {f"layers.{i}": each for i, each in enumerate(found)} | {"norm": None}
         if x_TD is not None:
-            x_TD, stats["norm"] = self.norm(gather(p["norm"]), x_TD, replace(at, seeds=last_seeds))
+            x_TD, stats["norm"] = call(
+                "norm", self.norm, gather(p["norm"]), x_TD, replace(at, seeds=last_seeds)
+            )
         return x_TD, stats
 
     def head(self, p: Params) -> Sharded:
@@ -107,8 +109,8 @@ class _Call:
 
 
 def run_layer(both: tuple[Any, _Call], x_TD: Tensor) -> tuple[Tensor, Any]:
-    p, call = both
-    return call.layer(p, x_TD, call.at)
+    p, place = both
+    return place.layer(p, x_TD, place.at)
 
 
 def seeds_of(batch: Batch, key: Tensor | None, count: int) -> list[Any]:

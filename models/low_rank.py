@@ -52,8 +52,10 @@ def lora(
         for path, param in base.items()
         if len(param.shape) in (2, 3) and not (param.buffer or param.tied or is_table(param.dims))
     }
+    # A new layer's own leaves have no trained values to adapt, and are trained in full.
+    new = {path for path, param in base.items() if model._read and not param.stored}
     chosen = (
-        hidden_matrices(matrices)
+        hidden_matrices(matrices) - new
         if targets is None
         else select(targets, matrices, "targets, of the matrices but embeddings and heads")
     )
@@ -61,7 +63,7 @@ def lora(
         raise InputError("LoRA has no matrix to adapt. Name some as its targets.")
     params: dict[str, Param] = {}
     for path, param in base.items():
-        params[path] = replace(param, frozen=True)
+        params[path] = param if path in new - chosen else replace(param, frozen=True)
         if path in chosen:
             *experts, outputs, inputs = param.dims
             bound = (inputs.size * inputs.unit) ** -0.5
@@ -118,9 +120,15 @@ class Lora(Model):
         return self._base.hidden(self._tree(params), batch, key)
 
     def replace(self, pattern: str, make: Callable[[Any], Layer]) -> Model:
-        new = lora(self._base.replace(pattern, make), self._rank, self._alpha, self._targets)
+        base = self._base.replace(pattern, make)
+        targets = [path for path in fp.leaves(base.params) if path in self._targets]
+        new = lora(base, self._rank, self._alpha, targets)
         thin = {path: x for path, x in self.params.items() if path.endswith(ENDS)}
-        kept = {path: x for path, x in thin.items() if x.sizes == new.params[path].sizes}
+        kept = {
+            path: x
+            for path, x in thin.items()
+            if x.sizes == getattr(new.params.get(path), "sizes", None)
+        }
         return replace(new, params=new.params | kept)
 
     def generate(self, params: Tree, *args: Any, **options: Any) -> list[list[int]]:
@@ -155,6 +163,9 @@ class Lora(Model):
 
     def _has_experts(self) -> bool:
         return self._base._has_experts()
+
+    def _has_fresh_experts(self) -> bool:
+        return self._base._has_fresh_experts()
 
     def _export_dtype(self, precision: torch.dtype) -> torch.dtype:
         """In 16 bits, most of what the adapters add would be rounded away."""

@@ -60,7 +60,7 @@ class Model:
     _folder: Path | None = None  # with its config and tokenizer
     _files: dict[str, bytes] = field(default_factory=dict, repr=False)  # as they were when read
     _probed: list[probe.Reach] = field(default_factory=list)  # once known; its copies share it
-    _said: set[str] = field(default_factory=set, init=False)
+    _printed: set[str] = field(default_factory=set, init=False)  # notes, so that each comes once
 
     @property
     def hf_config(self) -> Mapping[str, Any]:
@@ -78,9 +78,9 @@ class Model:
         layouts = fp.leaves(self._layouts(spec, mesh, precision))
         if mesh.device.type != "meta":
             self._reach()
-            if (note := self._drawn_note()) and mesh.rank == 0 and note not in self._said:
+            if (note := self._drawn_note()) and mesh.rank == 0 and note not in self._printed:
                 print(f"Note: {note}", file=sys.stderr)
-                self._said.add(note)
+                self._printed.add(note)
         return with_leaves(self.params, self._values(layouts, mesh, seed))
 
     def replace(self, pattern: str, make: Callable[[Any], Layer]) -> "Model":
@@ -243,7 +243,7 @@ class Model:
             read(blanks, mesh)
         return found
 
-    def _reading(self, params: Tree) -> "Model":
+    def _with_stored(self, params: Tree) -> "Model":
         """The model with these `params`, which are stored."""
         return replace(self, params=params, _read=True)
 
@@ -291,6 +291,9 @@ class Model:
     def _has_experts(self) -> bool:
         """As far as is known, and unless its own loss sees to their balance."""
         return self._routers() is not None
+
+    def _has_fresh_experts(self) -> bool:
+        return self._has_experts() and not self._read
 
     def _flops(self, params: Tree) -> Flops | None:
         """None for a model whose arithmetic is not known."""

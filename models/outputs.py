@@ -17,16 +17,17 @@ from fn_parallel.models.layers import Context
 from fn_parallel.models.layers.moe import Routing
 
 
-class Reports(NamedTuple):
+class StatsShapes(NamedTuple):
     """What a layer's stats hold. A stage that does not run it reports zeros of the same shapes."""
 
     experts: tuple[int, ...] = ()  # in each MoE within it
-    others: Mapping[str, Tensor] = {}  # by path
+    others: Mapping[str, tuple[torch.Size, bool]] = {}  # by path: a shape, and whether of floats
 
     @classmethod
-    def of(cls, stats: Any) -> "Reports":
+    def of(cls, stats: Any) -> "StatsShapes":
         routings, others = split_stats(stats)
-        return cls(tuple(x.load_BE.shape[1] for x in routings), others)
+        kinds = {path: (x.shape, x.is_floating_point()) for path, x in others.items()}
+        return cls(tuple(x.load_BE.shape[1] for x in routings), kinds)
 
 
 def split_stats(stats: Any) -> tuple[list[Routing], dict[str, Tensor]]:
@@ -40,13 +41,13 @@ def split_stats(stats: Any) -> tuple[list[Routing], dict[str, Tensor]]:
 
 def loss(
     decoder: Decoder,
-    reports: Mapping[str, Reports],
+    shapes: Mapping[str, StatsShapes],
     b: Balancing,
     p: Params,
     batch: Batch,
     key: Tensor | None,
 ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-    balancing = bool(b.balance or b.z_loss) and any(x.experts for x in reports.values())
+    balancing = bool(b.balance or b.z_loss) and any(x.experts for x in shapes.values())
     at = decoder.context(batch, p["embed"].layout.dtype, balancing)
     x_TD, stats = decoder.hidden_states(p, batch, at, key)
     targets_T, positions = local_tokens(batch, "targets", IGNORE), at.sequence.axes
@@ -54,7 +55,7 @@ def loss(
         total = targets_T.new_zeros((), dtype=fast.accumulation_dtype(p["embed"].layout.dtype))
     else:
         total = ops.cross_entropy(x_TD, decoder.head(p), targets_T, at.axes)
-    routings, aux = _statistics(stats, reports, at, total)
+    routings, aux = _statistics(stats, shapes, at, total, bool(p["embed"].layout.pipeline))
     if balancing:
         targets, real_tokens = counts(batch, total)
         terms = penalties(routings, b.balance_over, batch) if routings else total.new_zeros(2)
@@ -67,20 +68,27 @@ def loss(
 
 
 def _statistics(
-    stats: Mapping[str, Any], reports: Mapping[str, Reports], at: Context, like: Tensor
+    stats: Mapping[str, Any],
+    shapes: Mapping[str, StatsShapes],
+    at: Context,
+    like: Tensor,
+    pipelined: bool,
 ) -> tuple[list[Routing], dict[str, Tensor]]:
     """The routing of the layers that ran here, and an aux that has the same keys on every stage."""
     routings, loads, aux = [], [], {}
-    for name, expected in reports.items():
+    for name, expected in shapes.items():
         here, others = split_stats(stats[name])
         routings += here
         loads += [routing.load_BE.sum(0) for routing in here]
         if stats[name] is None:
             loads += [like.new_zeros(count, dtype=torch.int64) for count in expected.experts]
-        for path, x in {**expected.others, **others}.items():
-            dtype = like.dtype if x.is_floating_point() else torch.int64
-            x = x.to(like.device, dtype) if path in others else like.new_zeros(x.shape, dtype=dtype)
-            aux[f"{name}.{path}".removesuffix(".")] = x
+        kinds = StatsShapes.of(others).others if others else {}
+        if pipelined and not kinds.items() <= expected.others.items():
+            raise InputError(f"under a pipeline, {name} must give the same stats at every call.")
+        for path, (shape, floats) in {**expected.others, **kinds}.items():
+            dtype = like.dtype if floats else torch.int64
+            x = others[path] if path in others else like.new_zeros(shape)
+            aux[f"{name}.{path}".removesuffix(".")] = x.to(like.device, dtype)
     aux |= {"expert_load": torch.stack(loads)} if loads else {}
     return routings, {name: psum(x, at.sequence.axes) for name, x in aux.items()}
 

@@ -43,7 +43,7 @@ def from_pretrained(name: str | Path) -> Model:
         copies.check_same([found / file for file in hub.weight_files(found)], mesh)
 
     fresh = Path(name).is_dir() and not hub.has_weights(folder)
-    return model if fresh else model._reading(stored_in(model.params, read))
+    return model if fresh else model._with_stored(stored_in(model.params, read))
 
 
 def _about(folder: Path) -> dict[str, Any]:
@@ -62,7 +62,9 @@ def _from_files(folder: Path, about: dict[str, Any]) -> Transformer:
     assert isinstance(model, Transformer)
     if "replaced" in about:  # until those layers are back, it can only be loaded and exported
         params = _described(about["shapes"], about["buffers"])
-        model = replace(model, params=params, _awaited=about["replaced"])
+        model = replace(
+            model, params=params, _still_to_replace=about["replaced"], _still_to_place=list(params)
+        )
     return replace(model, _folder=folder, _files=hub.read_files(folder, FILES))
 
 
@@ -72,11 +74,11 @@ def _from_checkpoint(folder: Path) -> Model:
 
     about = _about(files := folder / "model")
     model = _weights_alone(folder, about) if about.get("own") else _from_files(files, about)
-    model = model._reading(stored_in(model.params, read))
+    model = model._with_stored(stored_in(model.params, read))
     if "lora" not in about:
         return model
     model = lora(model, **about["lora"])
-    return model._reading(stored_in(model.params, read))
+    return model._with_stored(stored_in(model.params, read))
 
 
 def _weights_alone(folder: Path, about: dict[str, Any]) -> Model:

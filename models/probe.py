@@ -123,8 +123,8 @@ def weights(described: Tree, values: Callable[[dict[str, Layout]], dict[str, Sha
     found = values(kept)
     normal = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
     for path, leaf in found.items():
-        if not (params[path].buffer or params[path].frozen or leaf.local.any()):
-            leaf.local.copy_(0.1 * normal(leaf.local.shape))  # a gate that starts closed
+        if not (params[path].buffer or params[path].frozen or (leaf.local.abs() > 0.01).any()):
+            leaf.local.copy_(0.1 * normal(leaf.local.shape))  # a gate that starts nearly closed
     if matrices := [path for path in params if path not in kept]:
         width = statistics.median(min(layouts[path].shape[-2:]) for path in matrices)
         views = {path: _strides(layouts[path]) for path in matrices}

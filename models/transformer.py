@@ -16,15 +16,24 @@ from torch import Tensor
 import fn_parallel as fp
 from fn_parallel import Batch, InputError, Mesh, Param, Spec
 from fn_parallel.core import recording
+from fn_parallel.core.settings import blame
 from fn_parallel.core.trees import Tree, with_leaves
-from fn_parallel.data.rows import check_ids
+from fn_parallel.data.rows import check_ids, sequence_of
 from fn_parallel.engine.written_out import written_out
-from fn_parallel.models import families, flops, generation, hub_names, outputs, replacing
+from fn_parallel.models import (
+    families,
+    flops,
+    generation,
+    hub_names,
+    layer_trial,
+    outputs,
+    replacing,
+)
 from fn_parallel.models.balancing import Balancing, Routers, Scope
 from fn_parallel.models.decoder import Decoder, Params
 from fn_parallel.models.families.family import Family
 from fn_parallel.models.layers import Layer
-from fn_parallel.models.layers.layer import is_built_in, walk
+from fn_parallel.models.layers.layer import identity, is_built_in, walk
 from fn_parallel.models.model import ABOUT, Model, Wholes
 from fn_parallel.models.probe import Reach
 
@@ -42,57 +51,60 @@ ABOUT_FORMAT = 1
 class Transformer(Model):
     _family: Family
     _decoder: Decoder
-    _survey: replacing.Survey
+    _findings: layer_trial.Findings
     _balancing: Balancing = field(default_factory=Balancing)
     _source: dict[str, Param] = field(default_factory=dict, repr=False)  # the stored leaves
     _replacements: list[tuple[str, Callable[[Any], Layer]]] = field(default_factory=list)
     _replaced: list[str] = field(default_factory=list)  # the paths of the layers that those changed
-    _awaited: list[str] = field(default_factory=list)  # replaced in the source, and not yet here
+    # Of a source that had replaced layers: those layers and its leaves, until each is back.
+    _still_to_replace: list[str] = field(default_factory=list)
+    _still_to_place: list[str] = field(default_factory=list)
     _own_layers: tuple[Layer, ...] = ()  # one of each, for `jit` to see what their code reads
 
     def replace(self, pattern: str, make: Callable[[Any], Layer]) -> Model:
         decoder, changed = replacing.replaced(self._decoder, pattern, make)
         changed = list(dict.fromkeys([*self._replaced, *changed]))
-        within = tuple(f"{path}." for path in changed)
-        awaited = [path for path in self._awaited if not f"{path}.".startswith(within)]
         kept = {
             path: dataclasses.replace(param, stored=old.stored)
             for path, param in fp.leaves(decoder.params).items()
             if (old := self._source.get(path)) and old.sizes == param.sizes
         }
-        return dataclasses.replace(
+        to_replace = [path for path in self._still_to_replace if path not in changed]
+        to_place = [path for path in self._still_to_place if path not in kept]
+        own = {identity(x): x for _, x in walk(decoder) if not is_built_in(x)}
+        model = dataclasses.replace(
             self,
-            params=self.params if awaited else with_leaves(decoder.params, kept),
+            params=self.params if to_replace or to_place else with_leaves(decoder.params, kept),
             _decoder=decoder,
-            _survey=replacing.survey(decoder, changed),
+            _findings=layer_trial.try_layers(decoder, changed),
             _replacements=[*self._replacements, (pattern, make)],
             _replaced=changed,
-            _awaited=awaited,
-            _own_layers=tuple(
-                {repr(x): x for _, x in walk(decoder) if not is_built_in(x)}.values()
-            ),
+            _still_to_replace=to_replace,
+            _still_to_place=to_place,
+            _own_layers=tuple(own.values()),
         )
+        return model.balanced(**vars(self._balancing))  # which may no longer suit it
 
     def loss(
         self, params: Params, batch: Batch, key: Tensor | None = None
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        self._check(batch.arrays)
+        self._check_batch(batch)
         self._reach().check(batch)
-        reports = self._survey.reports
+        shapes = self._findings.stats
         with written_out():
-            return outputs.loss(self._decoder, reports, self._balancing, params, batch, key)
+            return outputs.loss(self._decoder, shapes, self._balancing, params, batch, key)
 
     def log_probs(self, params: Params, batch: Batch, key: Tensor | None = None) -> Tensor:
-        self._check(batch.arrays)
+        self._check_batch(batch)
         self._reach().check(batch)
         return outputs.log_probs(self._decoder, params, batch, key)
 
     def hidden(self, params: Params, batch: Batch, key: Tensor | None = None) -> Tensor:
-        self._check(batch.arrays)
+        self._check_batch(batch)
         return outputs.hidden(self._decoder, params, batch, key)
 
     def logits(self, params: Params, batch: Batch) -> Tensor:
-        self._check(batch.arrays)
+        self._check_batch(batch)
         return outputs.logits(self._decoder, params, batch)
 
     def generate(
@@ -118,7 +130,7 @@ class Transformer(Model):
         tokens = torch.tensor([token for prompt in prompts for token in prompt])
         self._check({"tokens": tokens, "positions": torch.tensor([last])})
         axes, key = spec.row_axes(params["embed"].layout.mesh), fp.key(seed)
-        cached = not self._survey.habits.uncached
+        cached = not self._findings.limits.needs_whole_rows
         return generation.generate(
             self._decoder, params, prompts, axes, max_new_tokens, temperature, key, stop, cached
         )
@@ -151,10 +163,14 @@ class Transformer(Model):
                 moved[path] = fp.Sharded(bias.local + step_E, bias.layout)
         return with_leaves(params, moved)
 
+    def _check_batch(self, batch: Batch) -> None:
+        self._check(batch.arrays)
+        self._check_splits(sequence_of(batch).axes.size > 1)
+
     def _check(self, arrays: Mapping[str, Tensor]) -> None:
-        if self._awaited:
+        for path in self._still_to_replace + self._still_to_place:
             raise InputError(
-                f"these weights were trained with another {self._awaited[0]}, and files hold no "
+                f"these weights were trained with another {path}, and files hold no "
                 "code. Call `replace` on the model as you did then, or give that Python file."
             )
         check_ids(arrays, self._decoder.vocab)
@@ -170,29 +186,37 @@ class Transformer(Model):
         if table and arrays["positions"].numel():
             recording.check(judge, arrays["positions"].amax())
 
+    def _check_splits(self, splits_positions: bool, has_stages: bool = False) -> None:
+        limits = self._findings.limits
+        if limits.error and (splits_positions or has_stages):
+            raise InputError(
+                "split positions and pipelines need to try a new layer in float32 on the CPU. "
+                f"Give it a plain torch path for that. It failed at {limits.error}"
+            )
+        if limits.mixes_by_itself and splits_positions:
+            raise InputError(
+                "a new layer mixes positions by itself, and would see only this rank's. Have it "
+                'use `at.whole_rows`, or remove "sequence" from the spec.'
+            )
+
     def _layouts(self, spec: Spec, mesh: Mesh, precision: str | None) -> Tree:
-        habits, splits = self._survey.habits, spec._sequence(mesh).axes.size > 1
-        if habits.untried and (splits or spec.pipeline):
-            raise InputError(
-                f"{spec.source}: split positions and pipelines need to try a new layer in float32 "
-                f"on the CPU. Give it a plain torch path for that. It failed at {habits.untried}"
-            )
-        if habits.unsplit and splits:
-            raise InputError(
-                f"{spec.source}: a new layer mixes positions by itself, and would see only this "
-                'rank\'s. Have it use `at.whole_rows`, or remove "sequence" from the spec.'
-            )
+        with blame(spec.source):
+            self._check_splits(spec._sequence(mesh).axes.size > 1, bool(spec.pipeline))
         return super()._layouts(spec, mesh, precision)
 
-    def _reading(self, params: Tree) -> Model:
+    def _with_stored(self, params: Tree) -> Model:
         return dataclasses.replace(self, params=params, _read=True, _source=fp.leaves(params))
 
     def _reach(self, length: int = 0) -> Reach:
-        habits = self._survey.habits
-        return Reach() if habits.untried else Reach(habits.later_tokens, habits.other_documents)
+        limits = self._findings.limits
+        return (
+            Reach()
+            if limits.error
+            else Reach(limits.reads_later_tokens, limits.reads_other_documents)
+        )
 
     def _routers(self) -> Routers | None:
-        if not (count := sum(len(x.experts) for x in self._survey.reports.values())):
+        if not (count := sum(len(x.experts) for x in self._findings.stats.values())):
             return None
         biases = sum(path.endswith(".selection_bias") for path in self._paths)
         return dataclasses.replace(self._family.routers(count), biased=biases == count)
@@ -200,6 +224,10 @@ class Transformer(Model):
     @cached_property
     def _paths(self) -> list[str]:
         return list(fp.leaves(self.params))
+
+    def _has_fresh_experts(self) -> bool:
+        named = fp.leaves(self.params).items()
+        return any(not x.stored for path, x in named if ".experts." in path or "router" in path)
 
     def _flops(self, params: Any) -> flops.Flops | None:
         return flops.counter(self._decoder, params)
@@ -215,13 +243,14 @@ class Transformer(Model):
             narrower = narrower.balanced(**vars(self._balancing))
         except InputError:  # the heads no longer fit
             return None
-        return narrower if halved and not narrower._survey.habits.untried else None
+        return narrower if halved and not narrower._findings.limits.error else None
 
     def _notes(self) -> list[str]:
-        return self._family.notes()
+        error = self._findings.limits.error
+        return self._family.notes() + [f"a new layer failed on the CPU, at {error}"] * bool(error)
 
     def _about(self) -> dict[str, Any]:
-        if not (replaced := self._awaited + self._replaced):
+        if not (replaced := self._still_to_replace + self._replaced):
             return {}
         named = fp.leaves(self.params)
         return {
@@ -261,6 +290,6 @@ def from_config(config: Mapping[str, Any]) -> Model:
         _hf_config=copy.deepcopy(dict(config)),
         _family=family,
         _decoder=decoder,
-        _survey=replacing.survey(decoder, []),
+        _findings=layer_trial.try_layers(decoder, []),
     )
     return model.balanced(routers.asked) if (routers := model._routers()) else model

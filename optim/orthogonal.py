@@ -9,9 +9,8 @@ from torch import Tensor
 from fn_parallel.core import fast
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Layout, Sharded, as_sharded, mesh_of
-from fn_parallel.core.mesh import Mesh
 from fn_parallel.core.trees import Tree, hidden_matrices, leaves, select, with_leaves
-from fn_parallel.engine.fusion import elementwise, scaled, widened
+from fn_parallel.engine.fusion import elementwise
 from fn_parallel.optim.adam import adamw
 from fn_parallel.optim.rules import RuleState, Slots, leafwise
 from fn_parallel.optim.schedules import Schedule
@@ -45,13 +44,17 @@ def muon(
     >>> "layers.0.attn.q" in state.velocity, "embed" in state.adamw.mu
     (True, True)
     """
-
-    def sizes(step: Any, decay: bool) -> tuple[Any, Any]:
-        rate = lr(step) if callable(lr) else lr
-        return -rate, -rate * weight_decay * decay
-
     look_ahead = leafwise(_nesterov, ["velocity"], scalars=lambda *_: (momentum, 1 - momentum))
-    descend, rest = leafwise(_descend, scalars=sizes), adamw(lr, betas, eps, weight_decay)
+    rest = adamw(lr, betas, eps, weight_decay)
+
+    def descent(layout: Layout) -> Transformation:
+        """For matrices of one shape, which decides the size that matches AdamW's update."""
+
+        def scalars(step: Any, decay: bool) -> tuple[Any, ...]:
+            rate, size = lr(step) if callable(lr) else lr, 0.2 * max(layout.shape[-2:]) ** 0.5
+            return 1 - momentum, -rate * size, -rate * weight_decay * decay
+
+        return leafwise(_descend, ["velocity", "direction"], scalars=scalars)
 
     def init(params: Tree) -> MuonState:
         named, mesh = trainable(params), mesh_of(leaves(params))
@@ -65,14 +68,18 @@ def muon(
 
     def update(grads: Tree, state: MuonState, params: Tree) -> tuple[Tree, MuonState]:
         others, weights = trainable(grads), leaves(params)
-        own = {path: others.pop(path) for path in state.velocity}
-        before = RuleState(step=state.adamw.step, velocity=state.velocity)
-        # The look-ahead is computed at once, and the velocity by a second call. That one can wait
-        # for the update's pass, and so take the old velocity's memory.
-        directions = _directions(look_ahead.update(own, before, weights)[0], mesh_of(weights))
-        velocity = look_ahead.update(own, before, weights)[1].velocity
+        mesh, before = mesh_of(weights), RuleState(step=state.adamw.step, velocity=state.velocity)
+        alike: dict[tuple[Layout, Any], dict[str, Any]] = {}
+        for path in state.velocity:
+            layout = as_sharded(weights[path], mesh).layout
+            alike.setdefault((layout, layout.settings), {})[path] = others.pop(path)
         updates, adam = rest.update(others, state.adamw, weights)
-        updates |= descend.update(directions, before, weights)[0]
+        velocity = dict(state.velocity)
+        for (layout, _), own in alike.items():
+            directions = _directions(look_ahead.update(own, before, weights)[0], layout)
+            ready = RuleState(**vars(before), direction=directions)
+            some, after = descent(layout).update(own, ready, weights)
+            updates, velocity = updates | some, velocity | after.velocity
         return with_leaves(grads, updates), MuonState(velocity, adam)
 
     return Transformation(init, update)
@@ -86,30 +93,21 @@ def _nesterov(
     return grad.lerp(velocity, momentum), (velocity,)
 
 
-def _descend(
-    step: Tensor, weight: Tensor, _: Slots, scalars: Any, __: bool
-) -> tuple[Tensor, Slots]:
-    size, decay = scalars
-    return weight * decay + step * size, ()
+def _descend(grad: Tensor, weight: Tensor, slots: Slots, scalars: Any, _: bool) -> Any:
+    """The velocity is made again here, in the update's pass, so that it can reuse its memory."""
+    (velocity, direction), (rate, size, decay) = slots, scalars
+    return torch.addcmul(weight * decay, direction, size), (velocity.lerp(grad, rate), direction)
 
 
-def _directions(ahead: dict[str, Any], mesh: Mesh) -> dict[str, Any]:
-    """Each matrix orthogonalised, at the size of AdamW's update. It empties `ahead` as it goes."""
-    alike: dict[tuple[Layout, Any], list[str]] = {}
-    for path in ahead:
-        layout = as_sharded(ahead[path], mesh).layout
-        alike.setdefault((layout, layout.settings), []).append(path)
-    found = {}
-    for (layout, _), paths in alike.items():
-        narrow, size = layout.dtype.itemsize == 2, 0.2 * max(layout.shape[-2:]) ** 0.5
-        for some in rounds(paths, layout, stacked=len(layout.dims) == 3):
-            parts = [ahead.pop(path) for path in some]
-            parts = [elementwise(_in_bf16, [x])[0] if narrow else x for x in parts]
-            is_plain = isinstance(parts[0], Tensor)
-            parts = _orthogonalised([as_sharded(x, mesh).local for x in parts], layout)
-            for path, x in zip(some, parts, strict=True):
-                leaf: Any = x if is_plain else Sharded(x, layout)
-                found[path] = scaled(widened(leaf) if narrow else leaf, size)
+def _directions(ahead: dict[str, Any], layout: Layout) -> dict[str, Any]:
+    """Leaves that lie alike, orthogonalised. It empties `ahead`, to free each as it goes."""
+    found: dict[str, Any] = {}
+    for some in rounds(list(ahead), layout, stacked=len(layout.dims) == 3):
+        parts = [ahead.pop(path) for path in some]
+        parts = [elementwise(_in_bf16, [x])[0] if layout.dtype.itemsize == 2 else x for x in parts]
+        is_plain = isinstance(parts[0], Tensor)
+        parts = _orthogonalised([as_sharded(x, layout.mesh).local for x in parts], layout)
+        found |= zip(some, [x if is_plain else Sharded(x, layout) for x in parts], strict=True)
     return found
 
 

@@ -124,7 +124,7 @@ def _traced(
         weight = tensors[slots + 1]
         return tuple(x.to(weight.dtype) for x in _results(run(*tensors), weight, slots))
 
-    scalars = [numbers.scalar(x, dtype, mesh.device) for x in given]
+    scalars = [numbers.scalar(x, dtype, mesh.device).squeeze() for x in given]
     if fast.levels("Vmap") or fast.levels("Jvp"):  # they turn elementwise operators into others
         return as_written, scalars
     with _torch.without_transforms():

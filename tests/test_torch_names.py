@@ -45,7 +45,7 @@ def test_autograd_tells_which_mode_is_running():
     assert _torch.is_zero_tensor(torch._efficientzerotensor(2)) and not _torch.is_zero_tensor(X)
 
 
-def test_views_share_a_version_and_a_storage_which_keeps_its_attributes():
+def test_views_share_a_version_and_a_storage_that_keeps_its_attributes():
     x = torch.ones(4)
     x[:2].add_(1)
     x[2:].untyped_storage().note = 1
@@ -132,6 +132,7 @@ def test_torch_func_takes_a_registered_node():
 
     _torch.register_pytree_node(Box, lambda box: ([box.x], None), lambda xs, _: Box(*xs))
     assert torch.func.grad(lambda box: box.x.sum())(Box(X)).x.equal(X)
+    assert _torch.tree_map(torch.neg, Box(X)).x.equal(-X)
     assert Box in _torch.PYTREE_NODES and _torch.AttributeKey("x").get(Box(1)) == 1
 
 
@@ -162,7 +163,7 @@ def test_each_name_is_pinned_and_no_other_file_has_one():
     tree = ast.parse(inspect.getsource(_torch))
     own = {x.name for x in tree.body if isinstance(x, ast.FunctionDef)}
     assigned = (y for x in tree.body if isinstance(x, ast.Assign) for y in ast.walk(x.targets[0]))
-    own |= {x.id for x in assigned if isinstance(x, ast.Name)} - {"aten"}
+    own |= {x.id for x in assigned if isinstance(x, ast.Name)} - {"_aten"}
     assert not {name for name in own if f"_torch.{name}" not in tests}
 
     files = {

@@ -1,7 +1,8 @@
 """Which memory has been donated to a step.
 
-That is noted on the storage, and not on a leaf, so it holds for every leaf over that memory,
-however it was made. A step's results reuse the memory, so a leaf's age tells whose values it has.
+That is noted on the storage, and not on a leaf, so it holds for every leaf over that memory. A step
+writes the new weights over the old ones, so both leaves then have the same storage. The old leaf
+was made before the write and the new one after, and a counter of time tells them apart.
 """
 
 import sys
@@ -15,37 +16,37 @@ from torch import Tensor
 
 from fn_parallel import _torch
 
+UNKNOWN = sys.maxsize  # the time within a compiled graph. A leaf made there is never donated.
 _CLOCK = count()
 
 
 def now() -> int:
-    """Later than all times so far. A compiled graph has no clock, and its leaves never expire."""
-    return sys.maxsize if torch.compiler.is_compiling() else next(_CLOCK)
+    return UNKNOWN if torch.compiler.is_compiling() else next(_CLOCK)
 
 
 @contextmanager
-def offering(tensors: Sequence[Tensor]) -> Iterator[None]:
+def donating(tensors: Sequence[Tensor]) -> Iterator[None]:
     """For the length of a step that may overwrite these as it returns."""
     for x in tensors:
-        vars(x.untyped_storage())["offered"] = True
+        vars(x.untyped_storage())["is_donated"] = True
     try:
         yield
     finally:
         for x in tensors:
-            vars(x.untyped_storage())["offered"] = False
+            vars(x.untyped_storage())["is_donated"] = False
 
 
-def is_offered(x: Tensor) -> bool:
-    return getattr(x.untyped_storage(), "offered", False)
+def is_donated(x: Tensor) -> bool:
+    return getattr(x.untyped_storage(), "is_donated", False)
 
 
-def overwritten(x: Tensor) -> None:
-    """From now on, reading an older leaf over this memory is an error."""
-    vars(x.untyped_storage())["overwritten_at"] = now()
+def overwritten(x: Tensor, when: int) -> None:
+    """Make it an error to read a leaf over this memory that was made before `when`."""
+    vars(x.untyped_storage())["overwritten_at"] = when
 
 
-def check(x: Any, born: int) -> None:
+def check(x: Any, made_at: int) -> None:
     if torch.compiler.is_compiling() or type(x) is not Tensor or _torch.is_wrapped(x):
         return
-    if x.layout == torch.strided and getattr(x.untyped_storage(), "overwritten_at", 0) > born:
+    if x.layout == torch.strided and getattr(x.untyped_storage(), "overwritten_at", 0) > made_at:
         raise RuntimeError("this leaf was donated to a step: use what the step returned.")

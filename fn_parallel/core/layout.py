@@ -148,16 +148,17 @@ class Sharded:
 
     value: Tensor | Source
     layout: Layout
-    born: int = field(default_factory=donated.now)
+    made_at: int = field(default_factory=donated.now)  # see `core/donated.py`
 
     @property
     def local(self) -> Tensor:
         """This rank's part of the leaf."""
         # torch builds trees with other things for their tensors, such as `vmap`'s dimensions.
         given: Any = self.value
-        x = given if isinstance(given, Tensor) or not callable(given) else given()
-        donated.check(x, self.born)
-        return x
+        if isinstance(given, Tensor):
+            donated.check(given, self.made_at)
+            return given
+        return given() if callable(given) else given
 
     def axes(self, name: str) -> Axes:
         """The axes that split a named dimension."""

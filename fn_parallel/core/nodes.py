@@ -10,16 +10,18 @@ from functools import partial
 from typing import Any
 
 import optree
+import torch
 from torch import Tensor
 
 from fn_parallel import _torch
 
 Tree = Any
 NAMESPACE = "fn_parallel"
-Stop = Callable[[Any], bool] | None  # whether a node is to count as a leaf
+IsLeaf = Callable[[Any], bool] | None
 
-_FOR_GOOD = ExitStack()  # never closed
-_FOR_GOOD.enter_context(optree.dict_insertion_ordered(True, namespace=NAMESPACE))
+# optree sorts a dict's keys, except within this context. It is never left.
+_KEEP_DICT_ORDER = ExitStack()
+_KEEP_DICT_ORDER.enter_context(optree.dict_insertion_ordered(True, namespace=NAMESPACE))
 _FROM_TORCH: set[Any] = set()  # the kinds in torch's registry that optree has been told of
 
 
@@ -45,15 +47,17 @@ def register(
     )
 
 
-def flatten(tree: Tree, stop: Stop = None) -> tuple[list[Any], optree.PyTreeSpec]:
+def flatten(tree: Tree, is_leaf: IsLeaf = None) -> tuple[list[Any], optree.PyTreeSpec]:
     """The leaves, and the structure whose `unflatten` makes such a tree of others."""
     if len(_FROM_TORCH) != len(_torch.PYTREE_NODES):
         _register_torchs_nodes()
-    return optree.tree_flatten(tree, stop, none_is_leaf=True, namespace=NAMESPACE)
+    return optree.tree_flatten(tree, is_leaf, none_is_leaf=True, namespace=NAMESPACE)
 
 
-def map_trees(fn: Callable[..., Any], tree: Tree, *rest: Tree, stop: Stop = None) -> Tree:
-    found, structure = flatten(tree, stop)
+def map_trees(fn: Callable[..., Any], tree: Tree, *rest: Tree, is_leaf: IsLeaf = None) -> Tree:
+    if torch.compiler.is_compiling():  # torch 2.11 would cut the graph at optree
+        return _torch.tree_map(fn, tree, *rest, is_leaf=is_leaf)
+    found, structure = flatten(tree, is_leaf)
     return structure.unflatten(map(fn, found, *map(structure.flatten_up_to, rest)))
 
 

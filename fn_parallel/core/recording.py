@@ -25,7 +25,7 @@ class Run:
 
     room: Room
     # What the first run found, for the later runs of the same shapes: see `once` and `to_device`.
-    settled: list[Any] = field(default_factory=list)
+    remembered: list[Any] = field(default_factory=list)
     constants: dict[Hashable, Tensor] = field(default_factory=dict)
     capturing: bool = False  # kernels are being recorded, and no value exists
     watch: Any = None  # logs the operations: see `engine/jit/watch.py`
@@ -105,11 +105,11 @@ def once(find: Callable[[], T]) -> T:
     """`find()`, which only the shapes decide, such as a peer's. Later runs reuse the first's."""
     if (run := current()) is None:
         return find()
-    if run.asked == len(run.settled):
+    if run.asked == len(run.remembered):
         with unwatched():
-            run.settled.append(find())
+            run.remembered.append(find())
     run.asked += 1
-    return run.settled[run.asked - 1]
+    return run.remembered[run.asked - 1]
 
 
 def derived(name: Hashable, x: Tensor, make: Callable[[], T]) -> T:

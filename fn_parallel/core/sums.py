@@ -1,23 +1,25 @@
 """Float32 sums of weight gradients, which a backward pass adds into from inside its matmuls.
 
 A compiled graph carries tensors and not objects, so a weight names its sum by a *sink*: a host
-scalar whose storage points to the sum. An op that adds to the sum returns a token as the sink's
-gradient, which keeps the compiler from dropping the op, and no gradient for the weight itself.
+scalar that holds the sum's id, and so survives any copy, as by `save_on_cpu`. An op that adds to
+the sum returns a token as the sink's gradient, which keeps the compiler from dropping the op, and
+no gradient for the weight itself.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from weakref import ref
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
-from fn_parallel.core import fast
+from fn_parallel.core import fast, recording
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.mesh import Mesh
 
 Write = Callable[..., None]  # as `GradientSum.write` is
+_BY_ID: "WeakValueDictionary[int, GradientSum]" = WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,29 +42,35 @@ def sink_of(weight: Sharded) -> Tensor | None:
 class GradientSum:
     """It has no memory until the first gradient arrives, and that one is written, not added.
 
-    If only one is expected there is no sum to round, and `first` may be the weight's own dtype.
+    If only one is expected there is no sum to round, and `dtype` may be the weight's own dtype.
     """
 
-    def __init__(self, shape: tuple[int, ...], first: torch.dtype, mesh: Mesh) -> None:
-        self.shape, self.first, self.mesh = shape, first, mesh
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, mesh: Mesh) -> None:
+        self.shape, self.dtype, self.mesh = shape, dtype, mesh
         self.total: Tensor | None = None
-        self.sink = _pointing(token(), self, is_late=False).requires_grad_()
-        self.deferred: list[Callable[[], None]] | None = None  # where `write` puts off its work
-        self.late_writes: list[tuple[Any, ...]] = []
+        # Through NumPy, so that no operation of a step has an argument that differs between steps.
+        with recording.unwatched():
+            self.sink = torch.empty((), dtype=torch.float64, device="cpu")
+            self.sink.numpy()[...] = id(self)
+        self.sink.requires_grad_()
+        # A zero-bubble pipeline puts off the weights' gradients, and collects their matmuls here.
+        self.deferred: list[Callable[[], None]] | None = None
+        self.late_writes: list[tuple[Any, ...]] = []  # see `late`
+        _BY_ID[id(self)] = self
 
     @staticmethod
     def of(sink: Tensor) -> "GradientSum":
-        return vars(sink.untyped_storage())["sum"]()
+        return _BY_ID[abs(int(sink.item()))]
 
     def write(self, product: Callable[..., None], *factors: Tensor) -> None:
-        """Call `product(buffer, *factors, add)`: now, or in the weights' half of a split pass."""
+        """Call `product(buffer, *factors, add)`: now, or when the `deferred` work is done."""
 
         def run() -> None:
             if add := self.total is not None:
                 self.so_far()
             else:
                 with self.mesh._memory_for("gradients"):
-                    self.total = torch.empty(self.shape, dtype=self.first, device=self.mesh.device)
+                    self.total = torch.empty(self.shape, dtype=self.dtype, device=self.mesh.device)
             product(self.total, *factors, add)
 
         if self.deferred is None:
@@ -73,7 +81,7 @@ class GradientSum:
 
     def so_far(self) -> Tensor:
         """The sum, in float32 or wider, to be added to in place."""
-        dtype = fast.accumulation_dtype(self.first)
+        dtype = fast.accumulation_dtype(self.dtype)
         with self.mesh._memory_for("gradients"):
             if self.total is None:
                 self.total = torch.zeros(self.shape, dtype=dtype, device=self.mesh.device)
@@ -84,7 +92,7 @@ class GradientSum:
         """Add a gradient that the caller gives up, times a scalar."""
         if self.total is None:
             with self.mesh._memory_for("gradients"):
-                self.total = gradient.to(fast.accumulation_dtype(self.first)).contiguous()
+                self.total = gradient.to(fast.accumulation_dtype(self.dtype)).contiguous()
             if scale is not None:
                 self.total *= scale
         elif scale is None:
@@ -101,24 +109,25 @@ class GradientSum:
 def late(weight: Sharded) -> Sharded:
     """The weight, with writes to its sum put off until the backward pass is back at this call.
 
-    It is for a `writer` outside compiled graphs, which would reuse the memory of its factors.
+    Split experts hide an all-to-all behind those matmuls. It is for a `writer` outside compiled
+    graphs, which would reuse the memory of its factors.
     """
     if (sink := sink_of(weight)) is None:
         return weight
-    total = GradientSum.of(sink)
 
     def write_all(_: Tensor) -> None:
+        total = GradientSum.of(sink)
         while total.late_writes:
             total.write(*total.late_writes.pop())
 
-    if (marked := _pointing(sink.clone(), total, is_late=True)).requires_grad:
+    if (marked := -sink).requires_grad:
         marked.register_hook(write_all)
     return Sharded(WithSink(weight.local, marked), weight.layout)
 
 
 def writer(sink: Tensor) -> Write:
     """The `write` of a sink's sum, put off if the weight is `late`."""
-    total, is_late = GradientSum.of(sink), vars(sink.untyped_storage())["is_late"]
+    total, is_late = GradientSum.of(sink), sink.item() < 0
     return (lambda *write: total.late_writes.append(write)) if is_late else total.write
 
 
@@ -130,8 +139,3 @@ def overwriting(buffer: Tensor) -> Write:
 def token() -> Tensor:
     """The gradient of a sink."""
     return torch.zeros((), dtype=torch.float64, device="cpu")
-
-
-def _pointing(sink: Tensor, total: GradientSum, is_late: bool) -> Tensor:
-    vars(sink.untyped_storage()).update(sum=ref(total), is_late=is_late)
-    return sink

@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import optree
+import torch
 
 from fn_parallel.core import host, nodes
 from fn_parallel.core.errors import InputError, suggest
@@ -61,7 +62,8 @@ def tree_map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     True
     """
     # So that a function which closes over a norm or a loss works on offloaded leaves too.
-    offloaded = any(x.layout.device != x.layout.mesh.device for x in sharded_leaves(tree))
+    found = [] if torch.compiler.is_compiling() else sharded_leaves(tree)
+    offloaded = any(x.layout.device != x.layout.mesh.device for x in found)
     with host.WithScalars() if offloaded else nullcontext():
         return nodes.map_trees(fn, tree, *rest)
 
@@ -90,7 +92,7 @@ def sharded_leaves(tree: Tree) -> list[Sharded]:
 
 def map_leaves(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     """Like `tree_map`, but `fn` gets each `Sharded` whole."""
-    return nodes.map_trees(fn, tree, *rest, stop=_is_sharded)
+    return nodes.map_trees(fn, tree, *rest, is_leaf=_is_sharded)
 
 
 def with_leaves(tree: Tree, new: Mapping[str, Any]) -> Tree:

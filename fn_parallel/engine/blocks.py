@@ -136,7 +136,7 @@ def run_block(
 
 
 @contextmanager
-def aside(tree: Tree) -> Iterator[None]:
+def without_backward(tree: Tree) -> Iterator[None]:
     """For a use of some weights that has no backward pass, and must not keep them gathered."""
     source = next((x.value for x in sharded_leaves(tree) if isinstance(x.value, LazyWeight)), None)
     if source is None:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any, NamedTuple, TypeVar, cast
 
+import torch
 from torch import Tensor
 
 from fn_parallel import _torch
 from fn_parallel.core import donated, fast, recording
 from fn_parallel.core.layout import Sharded
-from fn_parallel.core.trees import flatten, map_leaves, sharded_leaves
+from fn_parallel.core.trees import flatten, sharded_leaves
 from fn_parallel.engine.fusion import Pending, compute, peek, pending, trace
 
 Step = TypeVar("Step", bound=Callable[..., Any])
@@ -32,6 +33,7 @@ def donate(step: Step, argnum: int = 0) -> Step:
     """
 
     @wraps(step)
+    @torch.compiler.disable
     def run(*args: Any, **kwargs: Any) -> Any:
         if fast.transformed() or recording.current():  # `jit` says what is donated, and when
             return step(*args, **kwargs)
@@ -49,18 +51,13 @@ class Donation(NamedTuple):
 
     def finish(self) -> Any:
         """The step's result, with the leaves that it overwrote given up."""
-        put_off = set(filter(pending, sharded_leaves(self.result)))
-        for leaf in self.overwrite():
-            donated.overwritten(peek(leaf))
-
-        def renewed(x: Any) -> Any:
-            """A leaf that is younger than the overwriting, and so can be read."""
-            return Sharded(x.value, x.layout) if isinstance(x, Sharded) and x in put_off else x
-
-        return map_leaves(renewed, self.result) if put_off else self.result
+        when = donated.now()  # before the results are made, so that those can be read
+        for x in [peek(leaf) for leaf in self.overwrite()]:
+            donated.overwritten(x, when)
+        return self.result
 
     def overwrite(self) -> set[Sharded]:
-        """Compute the results that were put off, and return the leaves whose memory they took."""
+        """Compute the pending results, and return the leaves whose memory they took."""
         return _compute_over(_leaves(self.result), self.leaves)
 
 
@@ -68,8 +65,8 @@ def begin(step: Callable[..., Any], argnum: int | None, args: Any, kwargs: Any) 
     """Run the step. A leaf is donated if no other argument shares its memory."""
     owners = Counter(map(_memory, _leaves((args, kwargs))))
     given = [] if argnum is None else sharded_leaves(args[argnum])
-    leaves = {x for x in given if owners[_memory(x)] == 1}
-    with donated.offering([peek(leaf) for leaf in leaves]):
+    leaves = {x for x in given if owners[_memory(x)] == 1 and x.made_at != donated.UNKNOWN}
+    with donated.donating([peek(leaf) for leaf in leaves]):
         return Donation(step(*args, **kwargs), leaves)
 
 

@@ -50,13 +50,18 @@ class Pending:
     index: int
     working_dtype: torch.dtype | None = None  # an offloaded pass leaves the GPU a copy in this type
     working: Tensor | None = None  # that copy
+    made_at: int = 0  # when it was computed
 
     def __call__(self) -> Tensor:
         self.working = None  # whoever gets the tensor may write to it, in ways that leave no trace
         if isinstance(self.state, Call):
             compute([self])
         assert isinstance(self.state, Tensor)
+        donated.check(self.state, self.made_at)
         return self.state
+
+    def keep(self, result: Tensor) -> None:
+        self.state, self.made_at = result, donated.now()
 
 
 def elementwise(rule: Rule, leaves: Sequence[Any], *scalars: Scalar, results: int = 1) -> list[Any]:
@@ -106,7 +111,7 @@ def added(weight: Any, update: Any) -> Any:
     new = _replacing(weight, elementwise(_add, [weight, update])[0])
     if not pending(new):
         return new
-    if pending(weight) or not donated.is_offered(peek(weight)):
+    if pending(weight) or not donated.is_donated(peek(weight)):
         return Sharded(new.local, new.layout)
     if weight.layout.offload == "optimizer":
         new.value.working_dtype = weight.layout.dtype
@@ -180,7 +185,7 @@ def peek(leaf: Sharded) -> Tensor:
     """`leaf.local`, for code that neither writes to it nor hands it out: a working copy stays."""
     source = leaf.value
     if isinstance(source, Pending) and isinstance(source.state, Tensor):
-        donated.check(source.state, leaf.born)
+        donated.check(source.state, source.made_at)
         return source.state
     return leaf.local
 
@@ -221,13 +226,15 @@ def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None
     tensors = list({id(x): x for x in scalars if not numbers.is_number(x)}.values())
     given = tuple(filter(numbers.is_number, scalars))
     program, registers = _assemble(calls, [*leaves, *tensors], len(given))
-    passing = {x.value for call in calls for x in call.operands if pending(x)}
-    wanted = [x for x in registers if x in sources or (x.index and x not in passing)]
+    # To store: the results that were asked for, and any state that no later rule consumes.
+    consumed = {x.value for call in calls for x in call.operands if pending(x)}
+    wanted = [x for x in registers if x in sources or (x.index and x not in consumed)]
     layout, values = leaves[0].layout, [leaf.local for leaf in leaves]
     if layout.offload == "none" and _on_host(calls, wanted, spare):
         return
     first = values[0]
     dtype = fast.accumulation_dtype(first.dtype)
+    # A result takes the memory of the donated leaf that it replaces, if that suits it.
     free = {x: i for i, x in enumerate(leaves) if x in spare and values[i].dtype == dtype}
     homes: dict[Pending, int] = {}
     for source in wanted if _alike(values) else ():
@@ -253,7 +260,7 @@ def compute(sources: Sequence[Pending], spare: Collection[Sharded] = ()) -> None
         else:
             results += run(reused, values)
     for source, result in zip(wanted, results, strict=False):
-        source.state = result
+        source.keep(result)
     for source, copy in zip(copied, results[len(wanted) :], strict=True):
         source.working = copy
 
@@ -290,7 +297,9 @@ def _on_host(calls: list[Call], wanted: list[Pending], spare: Collection[Sharded
     `rule.in_place(grad, factors, *state, weight, scalars)` overwrites the state, and adds the
     update to the weight. Returns whether that was all the work, and so is done.
     """
-    call, last = calls[-2:] if calls[1:] else calls * 2
+    if len(calls) < 2:
+        return False
+    call, last = calls[-2:]  # the optimizer's rule, and the addition of its update
     kernel = getattr(call.rule, "in_place", None)
     if kernel is None or last.rule is not _add or pending(last.operands[1]) is not call:
         return False
@@ -307,7 +316,7 @@ def _on_host(calls: list[Call], wanted: list[Pending], spare: Collection[Sharded
     vector = partial(_vector, dtype=torch.float64, device=x.device)
     kernel(x, vector(factors), *tensors, vector(scalars))
     for result, tensor in zip(wanted, tensors, strict=True):
-        result.state = tensor
+        result.keep(tensor)
     return True
 
 

@@ -119,6 +119,8 @@ def linear(
         thin_TR = linear(x_TI, w.a, bounds=bounds) * w.scale
         return linear(x_TI, w.base, wide, bounds=bounds) + linear(thin_TR, w.b, wide, bounds=bounds)
     if x_TI.ndim != 2:
+        if bounds is not None:
+            raise ValueError("with `bounds`, `x` must be [T, I].")
         rows = linear(x_TI.reshape(math.prod(x_TI.shape[:-1]), x_TI.shape[-1]), weight_OI, wide)
         return rows.view(*x_TI.shape[:-1], rows.shape[-1])
     if sink_of(weight_OI) is None:

@@ -99,7 +99,7 @@ def _given(value: Any, default: Any) -> Any:
 
 def _balancing(moe: Moe, model: models.Model) -> Moe:
     routers = model._routers()
-    fresh = model._has_experts() and not model._read
+    fresh = model._has_fresh_experts()
     if fresh and routers is None and moe.balance is None:
         raise InputError(
             "the module has fresh experts, and no auxiliary loss that would keep some from "

@@ -5,8 +5,9 @@ a run also holds a lease: a file that it keeps touching, and that another may ta
 """
 
 import os
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, LeaseCompromise, SoftFileLease, Timeout
@@ -26,19 +27,27 @@ def holding(folder: Path) -> Iterator[None]:
 
     lock = FileLock(folder / ".lock", blocking=False, fallback_to_soft=False)
     lease = SoftFileLease(
-        folder / ".lease",
+        file := folder / ".lease",
         lease_duration=SILENT_SECONDS,
         heartbeat_interval=SILENT_SECONDS / 30,
         timeout=1.1 * SILENT_SECONDS,
         on_compromise=end,
     )
     with ExitStack() as stack:
-        for each in lock, lease:
-            try:
-                stack.enter_context(each)
-            except Timeout:
-                raise InputError(BUSY) from None
-            except OSError:
-                if each is lease:
-                    raise
+        try:
+            stack.enter_context(lock)
+        except Timeout:
+            raise InputError(BUSY) from None
+        except OSError:
+            pass  # this file system has no flock
+        # A kill in the midst of writing the lease leaves it empty, and such a one never expires.
+        with suppress(FileNotFoundError):
+            if not file.stat().st_size:
+                time.sleep(SILENT_SECONDS / 10)
+                if not file.stat().st_size:
+                    file.unlink()
+        try:
+            stack.enter_context(lease)
+        except Timeout:
+            raise InputError(f"{BUSY} If none is, remove {file}.") from None
         yield

@@ -35,6 +35,10 @@ class Heads:
     std: float = 0.02  # of the initial matrices
     output_gain: float = 1.0  # on the initial `o`
 
+    def __post_init__(self) -> None:
+        if (self.window is not None and self.window < 1) or not 0 <= self.dropout < 1:
+            raise InputError("attention needs a window of 1 or more, and a dropout below 1.")
+
     def __call__(self, p: Weights, x_TD: Tensor, at: Context) -> tuple[Tensor, None]:
         x_BSD = self.rows(p, x_TD, at)
         y_BSHK = self.attend(p, *self.project(p, x_BSD, at), at)
@@ -72,7 +76,7 @@ class Heads:
         if self.rotary is None:
             return None
         angles = at.angles.get(self.rotary.name)
-        if angles is None:  # this layer is in no field of a dataclass, so the model never saw it
+        if angles is None:  # the decoder makes the tables only for layers that `walk` finds
             angles = self.rotary.angles(at.row_positions_BS.to(x_BSD.device), x_BSD.dtype)
         if at.sequence.axes.size == 1:
             return angles
@@ -92,6 +96,7 @@ class Attention(Heads):
     qk_norm: float | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.heads % self.kv_heads:
             raise InputError(
                 f"num_key_value_heads ({self.kv_heads}) must divide the {self.heads} heads."

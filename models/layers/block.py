@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fn_parallel import InputError
 from fn_parallel.models.layers.context import Context
-from fn_parallel.models.layers.layer import Layer
+from fn_parallel.models.layers.layer import Layer, call
 from fn_parallel.models.layers.mlp import MLP
 from fn_parallel.models.layers.moe import MoE
 from fn_parallel.models.layers.norms import RMSNorm
@@ -40,7 +40,9 @@ class Block:
             if type(norm) is RMSNorm:  # one kernel then adds the two gradients of `x`
                 x_TD, y_TD = norm_with_residual(x_TD, p[norm_name].local, norm.eps)
             else:
-                y_TD, stats[norm_name] = norm(p[norm_name], x_TD, here.inside(norm))
-            y_TD, stats[name] = layer(p[name], y_TD, here.inside(layer, MLP, MoE))
+                y_TD, stats[norm_name] = call(norm_name, norm, p[norm_name], x_TD, here.part(1))
+            y_TD, stats[name] = call(
+                name, layer, p[name], y_TD, here.part(2, type(layer) in (MLP, MoE))
+            )
             x_TD = x_TD + here.dropout(y_TD, self.dropout)
         return x_TD, stats

@@ -6,17 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fn_parallel import Axes, all_gather, fold_in
+from fn_parallel import Axes, InputError, all_gather, fold_in
 from fn_parallel.core import keys, recording
 from fn_parallel.core.sequence import Sequence
 from fn_parallel.models.layers.rotary import Angles
 from fn_parallel.ops.attention.cache import Cache
 
 OWN_DRAWS = 2**16  # keeps the keys of `Context.key` apart from those of dropout
-
-
-class NeedsWholeRows(Exception):
-    """A layer asked for whole rows, and was given one new token of each."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +35,7 @@ class Context:
     # only if a layer draws.
     seeds: tuple[Tensor, Tensor, Tensor] | None = None
     branch: int = 0  # of the block
+    draws: int = 0  # tells the layers of one branch apart
     ends_block: bool = False  # whether the layer's result is only added to its block's output
     balancing: bool = False  # whether routers' statistics are wanted for a loss
     cache: Cache | None = None
@@ -46,15 +43,19 @@ class Context:
     @property
     def key(self) -> Tensor | None:
         """[T]: a random key for each token, the same under every spec. None in evaluation."""
-        return None if self.seeds is None else self._token_keys(OWN_DRAWS + self.branch)
+        return (
+            None
+            if self.seeds is None
+            else self._token_keys(OWN_DRAWS * (1 + self.draws) + self.branch)
+        )
 
     def whole_rows(self, x_T: Tensor) -> Tensor:
         """[T, ...] as [B, S, ...] with all of each row, for a layer that mixes positions.
 
-        A row may end in padding. `own_tokens` is the way back.
+        A row may end in padding. Pass the result to `own_tokens`, to get this rank's part.
         """
         if self.cache is not None:
-            raise NeedsWholeRows
+            raise InputError("in generation, a layer must use `at.whole_rows` always or never.")
         x_BS = x_T.unflatten(0, self.positions.shape)
         return x_BS if self.sequence.axes.size == 1 else _in_order(x_BS, self.sequence)
 
@@ -74,9 +75,14 @@ class Context:
         features_D = torch.arange(x_TD.shape[1], device=x_TD.device)
         return keys.dropout(x_TD, rate, self._token_keys(self.branch)[:, None], features_D)
 
-    def inside(self, layer: object, *kinds: type) -> "Context":
-        """The context for a part. Only exactly these `kinds` are known to end as they began."""
-        return replace(self, ends_block=self.ends_block and type(layer) in kinds)
+    def part(self, number: int, is_built_in: bool = False) -> "Context":
+        """The context for a layer's part 1 or 2, which gets keys of its own.
+
+        A recomputation skips the result of a layer that `ends_block`. A user's layer might read
+        that result, so only a part that `is_built_in` keeps the flag.
+        """
+        ends_block = self.ends_block and is_built_in
+        return replace(self, draws=3 * self.draws + number, ends_block=ends_block)
 
     def _token_keys(self, use: int) -> Tensor:
         return fold_in(fold_in(self.row_keys(), -1 - use)[:, None], self.columns_S).flatten()

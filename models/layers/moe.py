@@ -9,7 +9,7 @@ from torch import Tensor
 from fn_parallel import Dim, InputError, ops
 from fn_parallel.core import fast
 from fn_parallel.models.layers.context import Context
-from fn_parallel.models.layers.layer import Layer
+from fn_parallel.models.layers.layer import Layer, call
 from fn_parallel.models.layers.leaves import matrix
 from fn_parallel.models.layers.mlp import MLP
 from fn_parallel.models.layers.router import Choices
@@ -53,15 +53,21 @@ class MoE:
     def __call__(self, p: Any, x_TD: Tensor, at: Context) -> tuple[Tensor, dict[str, Any]]:
         stats: dict[str, Any] = {}
         w = p["experts"]
-        chosen, stats["router"] = self.router(p, x_TD, at.inside(self.router))
-        if not isinstance(chosen, Choices):
+        found = self.router(p, x_TD, at.part(1))
+        if not (isinstance(found, tuple) and isinstance(found[0], Choices)):
             raise InputError("a router must return (layers.Choices(...), stats).")
+        chosen, stats["router"] = found
+        if chosen.logits_TE.shape[1] != self.experts:
+            scored = chosen.logits_TE.shape[1]
+            raise InputError(f"an MoE has {self.experts} experts, but its router scores {scored}.")
         routed = chosen.experts_TK, chosen.weights_TK.to(fast.accumulation_dtype(x_TD.dtype))
         y_TD = ops.routed_experts(
             x_TD, *routed, w["gate"], w["up"], w["down"], at.axes, ends_block=at.ends_block
         )
         if self.shared is not None:
-            shared_TD, stats["shared"] = self.shared(p["shared"], x_TD, at.inside(self.shared, MLP))
+            shared_TD, stats["shared"] = call(
+                "shared", self.shared, p["shared"], x_TD, at.part(2, type(self.shared) is MLP)
+            )
             y_TD = y_TD + shared_TD
         stats["routing"] = self._routing(chosen, at)
         return y_TD, stats

@@ -39,7 +39,9 @@ class LayerNorm:
         return Biased(ones(self.width), zeros(self.width))
 
     def __call__(self, p: Biased, x_TD: Tensor, at: Context) -> tuple[Tensor, None]:
-        if fast.transformed():  # with no rows, torch's own has constants for its gradients
+        # On a rank with no rows, torch's gradient is a constant, so a second derivative would skip
+        # collectives that the other ranks join.
+        if fast.transformed():
             centred_TD = x_TD - x_TD.mean(-1, keepdim=True)
             return rms_norm(centred_TD, p.weight, self.eps) + p.bias.local, None
         return F.layer_norm(x_TD, x_TD.shape[-1:], p.weight.local, p.bias.local, self.eps), None

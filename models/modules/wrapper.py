@@ -17,7 +17,7 @@ import fn_parallel as fp
 from fn_parallel import Batch, InputError, Mesh, Sharded, _torch
 from fn_parallel.core import fast, nodes, recording
 from fn_parallel.core.trees import Tree
-from fn_parallel.engine.blocks import aside
+from fn_parallel.engine.blocks import without_backward
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.models import probe
 from fn_parallel.models.balancing import Balancing, Routers, Scope
@@ -220,7 +220,7 @@ class Module(Model):
         if training not in tried and len(batch):
             run = partial(self._run, self._copies.unused(), params)
             dtype = min((x.layout.dtype for x in params.values()), key=lambda d: d.itemsize)
-            with recording.outside(), aside(params):
+            with recording.outside(), without_backward(params):
                 tried[training] = random_draws.shared_draws(run, training, batch, dtype)
         return tried.get(training)
 

@@ -3,7 +3,7 @@
 import json
 import runpy
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ import fn_parallel as fp
 from fn_parallel import models, optim, tools
 from fn_parallel.models import families, layers
 from fn_parallel.models.families.llama_like import LlamaLike
+from fn_parallel.train import defaults, run_file
 from tests import draws, jobs, oracle, runs
 from tests.commands import ROOT, in_process
 from tests.engine.test_fast_path import GPU, HALF, LENGTH, MOE, fast_path
@@ -136,7 +137,7 @@ def test_kept_leaves_are_read_and_new_ones_are_drawn_and_named(reference, capsys
     assert "layers.*.attn.gate, layers.*.mlp.gate" in note and "attn.q" not in note
     prompts = [[1, 2, 3], [4]]
     texts = [x.generate(x.load(ONE, MESH, "fp64"), prompts, ONE) for x in (base, gated)]
-    assert texts[0] == texts[1] and not gated._survey.habits.uncached
+    assert texts[0] == texts[1] and not gated._findings.limits.needs_whole_rows
 
 
 def test_a_model_made_of_anothers_params_reads_them_wherever_they_are(reference, capsys):
@@ -179,6 +180,32 @@ class Mute(Wrapper):
         return self.old(p, x, at)[0], None
 
 
+class PlainMute:
+    def __init__(self, old):
+        self.old, self.params = old, old.params
+
+    __call__ = Mute.__call__
+
+
+class NoStats(Wrapper):
+    def __call__(self, p, x, at):
+        return self.old(p, x, at)[0]
+
+
+class ByToken(Wrapper):
+    def __call__(self, p, x, at):
+        return self.old(p, x, at)[0], x.sum(1)
+
+
+class NearlyClosed(Wrapper):
+    @property
+    def params(self):
+        return self.old.params | {"gain": fp.Param((24,), 1e-6)}
+
+    def __call__(self, p, x, at):
+        return self.old(p, x, at)[0] + p["gain"].local * x.roll(1, 0), None
+
+
 def on_a_gpu_only(y, at):
     raise RuntimeError("no kernel for the CPU")
 
@@ -193,7 +220,19 @@ SPLIT, STAGED = {"sequence": {"a": "ring"}}, {"pipeline": {"axis": "a"}}
         ("layers.*.moe", lambda old: print, {}, "is no layer"),
         ("layers.*.moe", Mute, {}, "must return the stats of its MoE"),
         ("layers.*.moe.router", lambda old: layers.MLP(24, 4), {}, "Choices"),
-        ("layers.0.moe", lambda x: replace(x, experts=7), {}, "same number of experts"),
+        (
+            "layers.0.moe",
+            lambda x: layers.MoE(24, 7, 4, layers.Router(24, 7, 2)),
+            {},
+            "same number",
+        ),
+        ("*.moe", lambda old: replace(old, experts=4), {}, "its router scores 6"),
+        ("*.moe", PlainMute, {}, "must return the stats of its MoE"),
+        ("*.attn", NoStats, {}, "attn must return \\(y, stats\\)"),
+        ("*.attn", ByToken, {}, "shapes of its stats"),
+        ("*.attn", lambda old: replace(old, window=0), {}, "a window of 1 or more"),
+        ("*.attn", lambda old: Shifted(ShiftedByHand(old)), SPLIT, "mixes positions by itself"),
+        ("*.attn", NearlyClosed, SPLIT, "mixes positions by itself"),
         ("layers.*", wrapper(lambda y, at: y[:, :1]), {}, "the shape that it is given"),
         ("*.attn", wrapper(lambda y, at: F.dropout(y)), {}, "draws from torch's generator"),
         ("*.attn", wrapper(lambda y, at: y.flip(0)), {}, "reads later tokens"),
@@ -208,6 +247,61 @@ def test_what_would_give_wrong_numbers_is_refused(reference, pattern, make, spec
         spec = fp.Spec.from_dict({"mesh": {"a": 2 if spec else 1}} | spec)
         params, (ids, *rest) = model.load(spec, fp.Mesh(spec.mesh)), oracle.rows(2, packed=True)
         model.loss(params, fp.data.batch(ids, ONE, params["embed"].layout.mesh, *rest))
+
+
+def test_split_positions_are_refused_through_a_model_of_ones_own_too(reference):
+    model = models.from_pretrained(reference("llama").folder).replace("*.mlp", ShiftedByHand)
+    spec, mesh = fp.Spec(mesh={"a": 2}, **SPLIT), fp.Mesh({"a": 2})
+    params = models.from_function(model.params, model.loss)._blank(spec, mesh, "fp32")
+    with pytest.raises(fp.InputError, match="mixes positions by itself"):
+        model.loss(params, fp.data.batch(oracle.rows(2)[0], spec, mesh))
+
+
+class Twice(NamedTuple):
+    old: Any
+
+    @property
+    def params(self):
+        return self.old.params
+
+    def __call__(self, p, x, at):
+        return self.old(p, x, at)[0] - self.old(p, x / 2, at)[0], None
+
+
+def test_a_layer_may_attend_twice_and_equal_looking_layers_are_each_tried(reference):
+    base = models.from_pretrained(reference("llama").folder)
+    limits = base.replace("*.attn", Twice).replace("norm", Twice)._findings.limits
+    assert limits.needs_whole_rows and not (limits.mixes_by_itself or limits.error)
+    model = base.replace("layers.0.mlp", wrapper(lambda y, at: y.tanh()))
+    assert model.replace("layers.1.mlp", wrapper(lambda y, at: y.flip(0)))._reach().later_tokens
+
+
+def test_an_export_computes_only_once_all_its_layers_and_leaves_are_back(reference, tmp_path):
+    def again(model):
+        return model.replace("*.mlp", Squashed).replace("*.mlp", NearlyClosed)
+
+    def loss(model):
+        return model.loss(
+            model.load(ONE, MESH, "fp64"), fp.data.batch(oracle.rows(2)[0], ONE, MESH)
+        )[0]
+
+    model = again(models.from_pretrained(reference("gpt2").folder))
+    model.export(model.load(ONE, MESH, "fp64"), tmp_path / "export")
+    bare = models.from_pretrained(tmp_path / "export")
+    for wrong in bare.replace("*.mlp", Squashed), bare.replace("layers.*", NearlyClosed):
+        with pytest.raises(fp.InputError, match="files hold no code"):
+            loss(wrong)
+    assert loss(again(bare)) == loss(model)
+
+
+def test_new_leaves_are_trained_in_full_under_lora_and_new_experts_are_balanced(reference):
+    base = models.from_pretrained(reference("llama").folder)
+    model = base.replace("*.mlp", lambda _: layers.MoE(24, 4, 8, layers.Router(24, 4, 2)))
+    trained = [path for path, x in models.lora(model).params.items() if not x.frozen]
+    assert "layers.0.mlp.router" in trained and "layers.0.attn.q_lora_a" in trained
+    assert "layers.0.attn.q" not in trained and "layers.0.mlp.experts.up_lora_a" not in trained
+    run = run_file.read(None, ["model=mine.py", "data.path=a.txt"])
+    assert defaults.for_model(run, model).moe.balance == 0.01
 
 
 GAIN = 1.0

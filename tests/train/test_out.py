@@ -119,6 +119,13 @@ def test_a_lease_holds_while_its_run_lives_on_any_machine(tmp_path, monkeypatch)
             far.kill()
 
 
+def test_a_lease_that_a_kill_left_empty_is_taken(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "SILENT_SECONDS", 3.0)
+    (tmp_path / ".lease").touch()
+    with lock.holding(tmp_path):
+        assert (tmp_path / ".lease").stat().st_size
+
+
 def test_the_cache_is_private_and_folders_keep_their_modes(file, monkeypatch):
     old = write(f"shared/tokens-v1-0/{cache.MANIFEST}", "{}").parent
     for name, bits in ("shared", 0o755), (old, 0o755), ("hf", 0o710):

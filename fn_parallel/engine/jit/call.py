@@ -117,11 +117,11 @@ class Trace:
                     run.watch.found(f"returns a {type(x).__name__}. Make it a tree, with fp.node.")
         self.readings = Readings(run, [plain(x) for x in self.outputs if isinstance(x, Number)])
 
-    def finish(self) -> list[Any]:
-        """Update the donated leaves, and give the outputs."""
+    def finish(self) -> None:
+        """Update the donated leaves, and compute any other pending result."""
         self.run.watch = None
         with recording.running(self.run):
-            return self.donation._replace(result=self.outputs).finish()
+            self.donation.finish()
 
     def capture_update(self) -> set[Sharded]:
         """The same while no kernel runs, so no leaf is given up. Returns those that it will be."""

@@ -28,7 +28,7 @@ class Graph:
     def capture(self, work: Callable[[], T]) -> T:
         """Run `work` in Python, with its kernels recorded and not run."""
         mode = torch.cuda.get_sync_debug_mode()
-        with aside(self.device), warnings.catch_warnings():
+        with on_capture_stream(self.device), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty|Synchronization debug mode")
             self.cut(1)
             try:
@@ -71,7 +71,7 @@ def available(device: torch.device) -> bool:
 
 
 @contextmanager
-def aside(device: torch.device) -> Iterator[None]:
+def on_capture_stream(device: torch.device) -> Iterator[None]:
     """Run on the stream that captures, where libraries then have their workspaces ready."""
     with ExitStack() as afterwards, host.beside(device, "jit") as wait:
         afterwards.callback(wait)

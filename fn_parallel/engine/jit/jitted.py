@@ -54,12 +54,12 @@ class Program:
 
     key: Any
     surroundings: list[Any]
-    born: int  # the function's calls until then, by which ranks tell that they mean the same one
+    first_call: int  # its number among the function's, by which ranks know the same program
     calls: int = FIRST
     unrecorded: bool = False
     loops: bool = True  # over its micro-batches; if not, each is recorded
     log: list[Any] | None = None
-    settled: list[Any] = field(default_factory=list)
+    remembered: list[Any] = field(default_factory=list)
     constants: dict[Any, Tensor] = field(default_factory=dict)
     recording: Recording | None = None
     copied: set[int] = field(default_factory=set)
@@ -130,12 +130,14 @@ class Jitted(Generic[P, R]):
                 program.drop()
         captures = program and graphs.available(given.device) and not program.recording
         mine = (
-            (program.born, min(program.calls, SECOND if captures else LATER)) if program else None
+            (program.first_call, min(program.calls, SECOND if captures else LATER))
+            if program
+            else None
         )
         found = self._exchange(mine, given)
         if program:
             self._programs.remove(program)
-        if program is None or any(x is None or x[0] != program.born for x in found):
+        if program is None or any(x is None or x[0] != program.first_call for x in found):
             program.drop() if program else self._missed(given, key)
             program, found = Program(key, values, self._calls), [(self._calls, FIRST)]
             self.recordings += 1
@@ -184,15 +186,15 @@ class Jitted(Generic[P, R]):
         graphs.before_running(given.device)
         inputs = {i: given.on_device(i) for i in given.inputs}
         run = self._new_run(program, given, inputs, watched=call < LATER)
-        with graphs.aside(given.device):
+        with graphs.on_capture_stream(given.device):
             trace = Trace(given, inputs, run)
         faults = self._after(program, given, run)
 
         def finish(numbers: list[Any]) -> tuple[Any, list[Any]]:
-            with graphs.aside(given.device):
-                outputs = trace.finish()
+            with graphs.on_capture_stream(given.device):
+                trace.finish()
             unchanged = {id(x): given.leaves[i] for i, x in inputs.items() if type(x) is Tensor}
-            outputs = [unchanged.get(id(x), x) for x in outputs]
+            outputs = [unchanged.get(id(x), x) for x in trace.outputs]
             return result_of(trace.structure, outputs, numbers), outputs
 
         return trace.readings, faults, finish
@@ -235,7 +237,7 @@ class Jitted(Generic[P, R]):
     ) -> recording.Run:
         known = [*map(tensor_of, inputs.values()), *given.surroundings.tensors]
         watch = Watch(given.device, known, program.log) if watched else None
-        kept = program.settled, program.constants
+        kept = program.remembered, program.constants
         return recording.Run(self._room, *kept, watch=watch, may_loop=program.loops)
 
     def _after(self, program: Program, given: Arguments, run: recording.Run) -> Faults:
@@ -262,7 +264,7 @@ class Jitted(Generic[P, R]):
             return False
         program.drop()
         if looped and not obstacle:  # its Python may only need to know which micro-batch it has
-            program.loops, program.log, program.settled = False, None, []
+            program.loops, program.log, program.remembered = False, None, []
             return True
         if not (obstacle or self._fallback):
             self._programs.remove(program)

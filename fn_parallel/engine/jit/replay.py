@@ -80,8 +80,9 @@ class Recording:
         """Replay the update. Returns the step's result, and its leaves."""
         self.update.replay()
         torch.autograd.graph.increment_version([given.parts[i] for i in self.overwritten])
+        when = donated.now()
         for i in self.overwritten:
-            donated.overwritten(given.parts[i])
+            donated.overwritten(given.parts[i], when)
         outputs: list[Any] = []
         for layout, x, place in self.outputs:
             if place is not None:

@@ -1,7 +1,8 @@
 """Replaced layers, held to transformers' models with the same change made by hooks."""
 
+import importlib
 import json
-import runpy
+import sys
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
@@ -62,7 +63,9 @@ class ShiftedByHand(Wrapper):
 
 
 def example(name):
-    return runpy.run_path(str(ROOT / f"examples/{name}.py"))
+    """Run anew, as a module that the compiler can find by its name."""
+    sys.modules.pop(f"examples.{name}", None)
+    return vars(importlib.import_module(f"examples.{name}"))
 
 
 def changed(folder):

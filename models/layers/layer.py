@@ -24,13 +24,13 @@ class Layer(Protocol):
 
 
 def call(name: str, layer: Layer, p: Any, x_TD: Tensor, at: Context) -> tuple[Tensor, Any]:
-    """`layer(p, x_TD, at)`, with its result checked."""
+    """`layer(p, x_TD, at)`, with its result checked, and in the type of its input."""
     found = layer(p, x_TD, at)
     if not (isinstance(found, tuple) and len(found) == 2):
         raise InputError(f"the layer {name} must return (y, stats), where stats may be None.")
     if not (isinstance(found[0], Tensor) and found[0].shape == x_TD.shape):
         raise InputError(f"the layer {name} must return a tensor of the shape that it is given.")
-    return found
+    return found[0].to(x_TD.dtype), found[1]
 
 
 def is_layer(x: object) -> bool:

@@ -33,14 +33,18 @@ def donate(step: Step, argnum: int = 0) -> Step:
     """
 
     @wraps(step)
-    @torch.compiler.disable
     def run(*args: Any, **kwargs: Any) -> Any:
         if fast.transformed() or recording.current():  # `jit` says what is donated, and when
             return step(*args, **kwargs)
-        check_position(argnum, args)
-        return begin(step, argnum, args, kwargs).finish()
+        return _run_donating(step, argnum, args, kwargs)
 
     return cast(Step, run)
+
+
+@torch.compiler.disable
+def _run_donating(step: Callable[..., Any], argnum: int, args: Any, kwargs: Any) -> Any:
+    check_position(argnum, args)
+    return begin(step, argnum, args, kwargs).finish()
 
 
 class Donation(NamedTuple):

@@ -283,18 +283,17 @@ def test_an_export_computes_only_once_all_its_layers_and_leaves_are_back(referen
     def again(model):
         return model.replace("*.mlp", Squashed).replace("*.mlp", NearlyClosed)
 
-    def loss(model):
-        return model.loss(
-            model.load(ONE, MESH, "fp64"), fp.data.batch(oracle.rows(2)[0], ONE, MESH)
-        )[0]
+    def logits(model):
+        batch = fp.data.batch(oracle.rows(2)[0], ONE, MESH)
+        return model.logits(model.load(ONE, MESH, "fp64"), batch)
 
     model = again(models.from_pretrained(reference("gpt2").folder))
     model.export(model.load(ONE, MESH, "fp64"), tmp_path / "export")
     bare = models.from_pretrained(tmp_path / "export")
     for wrong in bare.replace("*.mlp", Squashed), bare.replace("layers.*", NearlyClosed):
         with pytest.raises(fp.InputError, match="files hold no code"):
-            loss(wrong)
-    assert loss(again(bare)) == loss(model)
+            logits(wrong)
+    assert logits(again(bare)).equal(logits(model))
 
 
 def test_new_leaves_are_trained_in_full_under_lora_and_new_experts_are_balanced(reference):

@@ -161,6 +161,7 @@ for turn in range(6):
 """
 
 
+@pytest.mark.slow
 def test_ranks_started_by_hand_open_one_mesh_after_another():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])

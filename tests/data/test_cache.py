@@ -139,6 +139,7 @@ fp.data.read("b.jsonl", 8, progress=die, **options)
 """
 
 
+@pytest.mark.slow
 def test_workers_keep_order_and_lines_and_a_kill_leaves_no_process_or_entry(text, cache):  # noqa: F811
     (text.parent / "bad.jsonl").write_text(text.read_text() + "{\n")
     (killed := text.with_name("b.jsonl")).write_text(text.read_text() * 2)

@@ -94,7 +94,7 @@ def changed_gradients(spec, mesh, folder, arrays, micro_batches):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 1)) for n in range(12)]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 0)) for n in range(12)]
 )
 def test_replaced_layers_have_transformers_gradients_under_random_specs(ranks, reference, seed):
     family, config, spec, arrays, micro_batches = draws.draw(seed)

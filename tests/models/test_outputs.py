@@ -26,7 +26,7 @@ def outputs(spec, mesh, folder, arrays):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 1)) for n in range(10)]
+    "seed", [pytest.param(n, marks=[pytest.mark.slow] * (n > 0)) for n in range(10)]
 )
 def test_log_probs_and_hidden_states_are_transformers_under_random_specs(ranks, reference, seed):
     family, config, spec, (ids, labels, positions), _ = draws.draw(seed)

@@ -64,6 +64,7 @@ def test_each_matrix_and_each_experts_moves_as_under_torch_optim(ranks, referenc
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWS", 4))))
+@pytest.mark.slow
 def test_every_mesh_gives_the_same_steps_and_does_each_matrix_once(ranks, reference, seed):
     family, config, spec, *_ = draw(2000 + seed)
     folder = reference(family, **config).folder

@@ -22,6 +22,7 @@ def file(tmp_path, reference, monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [None, 3])
+@pytest.mark.slow
 def test_eval_loss_counts_each_held_out_target_once(ranks, reference, file, rows):
     ids, labels, _ = oracle.rows(7)
     held = file.parent / "held.jsonl"

@@ -18,6 +18,7 @@ from fn_parallel import _torch
 
 UNKNOWN = sys.maxsize  # the time within a compiled graph. A leaf made there is never donated.
 _CLOCK = count()
+_latest_overwrite = 0  # a leaf that was made after this needs no look at its storage
 
 
 def now() -> int:
@@ -42,11 +43,14 @@ def is_donated(x: Tensor) -> bool:
 
 def overwritten(x: Tensor, when: int) -> None:
     """Make it an error to read a leaf over this memory that was made before `when`."""
+    global _latest_overwrite
     vars(x.untyped_storage())["overwritten_at"] = when
+    _latest_overwrite = max(_latest_overwrite, when)
 
 
 def check(x: Any, made_at: int) -> None:
-    if torch.compiler.is_compiling() or type(x) is not Tensor or _torch.is_wrapped(x):
+    if torch.compiler.is_compiling() or made_at > _latest_overwrite:
         return
-    if x.layout == torch.strided and getattr(x.untyped_storage(), "overwritten_at", 0) > made_at:
+    has_storage = type(x) is Tensor and x.layout == torch.strided and not _torch.is_wrapped(x)
+    if has_storage and getattr(x.untyped_storage(), "overwritten_at", 0) > made_at:
         raise RuntimeError("this leaf was donated to a step: use what the step returned.")

@@ -1,7 +1,7 @@
 """An optimizer from a rule for one leaf."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
@@ -90,8 +90,10 @@ def leafwise(
                 given = [numbers.scalar(x, dtype, mesh.device) for x in given]
                 found |= _on_whole_leaves(partial(call, decay), some, given, mesh)
                 continue
-            run, given = _traced(partial(call, decay), len(names), given, dtype, mesh)
-            vars(run)["in_place"] = getattr(rule, "in_place", None)  # see `fusion._on_host`
+            if getattr(rule, "__module__", "").startswith(f"{__package__}."):
+                run = _untraced(rule, len(names))
+            else:
+                run, given = _traced(partial(call, decay), len(names), given, dtype, mesh)
             for path, operands in some.items():
                 found[path] = elementwise(run, operands, *given, results=1 + len(names))
         updates, *kept = ({p: found[p][i] for p in named} for i in range(1 + len(names)))
@@ -113,6 +115,18 @@ def _results(found: Any, weight: Tensor, count: int) -> tuple[Tensor, ...]:
     if not all(isinstance(x, Tensor) and x.shape == weight.shape for x in (found[0], *found[1])):
         raise InputError("a rule's update and slots must be tensors of the weight's shape.")
     return found[0], *found[1]
+
+
+@cache  # the same function for the same rule, so that it is compiled once
+def _untraced(rule: Rule, slots: int) -> Flat:
+    """Our own rules are elementwise, close over nothing, and have the decay among their scalars."""
+
+    @wraps(rule)  # which keeps any kernel for the host: see `fusion._on_host`
+    def run(grad: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+        update, kept = rule(grad, rest[slots], rest[:slots], rest[slots + 1 :], True)
+        return update, *kept
+
+    return run
 
 
 def _traced(

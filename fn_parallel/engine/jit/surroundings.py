@@ -9,6 +9,7 @@ import dataclasses
 import dis
 import enum
 import inspect
+import site
 import sysconfig
 from functools import lru_cache, partial
 from pathlib import PurePath
@@ -27,6 +28,7 @@ from fn_parallel.engine.jit.trees import flatten
 VALUES = (type(None), int, str, bytes, range, enum.Enum, PurePath, torch.dtype, torch.device)
 MOST_ITEMS = 2**16  # of a container or an array, past which it counts as one object
 INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+INSTALLED += (site.getusersitepackages(), *torch.__path__)
 MISSING = object()
 
 

@@ -74,7 +74,10 @@ def leaves(tree: Tree) -> dict[str, Any]:
     >>> fp.leaves({"layers": [{"up": 1}, {"up": 2}]})
     {'layers.0.up': 1, 'layers.1.up': 2}
     """
-    found, structure = flatten(tree)
+    return _by_path(*flatten(tree))
+
+
+def _by_path(found: list[Any], structure: optree.PyTreeSpec) -> dict[str, Any]:
     named = dict(zip(map(_path, structure.accessors()), found, strict=True))
     if len(named) < len(found):
         raise InputError("two leaves of the tree have the same dotted path; rename one.")
@@ -97,7 +100,8 @@ def map_leaves(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
 
 def with_leaves(tree: Tree, new: Mapping[str, Any]) -> Tree:
     """The tree with the leaves at some paths replaced."""
-    return flatten(tree)[1].unflatten([new.get(path, x) for path, x in leaves(tree).items()])
+    found, structure = flatten(tree)
+    return structure.unflatten([new.get(p, x) for p, x in _by_path(found, structure).items()])
 
 
 def match(pattern: str, paths: Collection[str], where: str) -> set[str]:

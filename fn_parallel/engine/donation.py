@@ -84,8 +84,11 @@ def _compute_over(outputs: list[Any], offered: set[Sharded]) -> set[Sharded]:
     # Results that read the same leaf are computed together, before it is overwritten.
     groups: dict[frozenset[Sharded], list[Pending]] = {}
     readers: dict[Sharded, frozenset[Sharded]] = {}
+    traced: dict[Any, frozenset[Sharded]] = {}  # a call's results all read the same leaves
     for leaf in filter(pending, outputs):
-        reads, sources = frozenset(trace([leaf.value])[1]), [leaf.value]
+        if (call := pending(leaf)) not in traced:
+            traced[call] = frozenset(trace([leaf.value])[1])
+        reads, sources = traced[call], [leaf.value]
         for other in {readers[x] for x in reads if x in readers}:
             reads, sources = reads | other, groups.pop(other) + sources
         groups[reads] = sources

@@ -80,14 +80,14 @@ def elementwise(rule: Rule, leaves: Sequence[Any], *scalars: Scalar, results: in
     operands = (*leaves, *scalars)
     for state in filter(pending, leaves[1:results]):  # or updates that nobody reads would pile up
         compute([state.value])
-    tensors = [_value(x) for x in operands if not pending(x)]
-    if fast.transformed() or any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
+    ready = {leaf: leaf.local for leaf in leaves if not pending(leaf)}
+    if fast.transformed() or any(
+        getattr(x, "requires_grad", 0) for x in (*ready.values(), *scalars)
+    ):
         values = [leaf.local.to(layout.device) for leaf in leaves]
         return [Sharded(x, layout) for x in _at_once(rule, values, scalars, layout.device)]
-    ready = [x for x in leaves if not pending(x)]
-    call = Call(
-        rule, operands, [(x, _torch.version(x.local)) for x in ready], [None, *leaves[1:results]]
-    )
+    versions = [(leaf, _torch.version(x)) for leaf, x in ready.items()]
+    call = Call(rule, operands, versions, [None, *leaves[1:results]])
     sources = [Pending(call, index) for index in range(results)]
     call.results = [ref(source) for source in sources]
     return [Sharded(source, layout) for source in sources]
@@ -378,10 +378,6 @@ def _vector(scalars: tuple[Scalar, ...], dtype: torch.dtype, device: torch.devic
 @lru_cache(maxsize=8)
 def _on_device(given: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     return recording.to_device(torch.tensor(given, dtype=dtype), device)
-
-
-def _value(operand: Operand) -> Scalar:
-    return operand.local if isinstance(operand, Sharded) else operand
 
 
 def _multiply(x: Tensor, factor: Scalar) -> tuple[Tensor]:

@@ -37,7 +37,7 @@ class WeightGroup:
     @cached_property
     @torch.compiler.disable
     def buckets(self) -> list[Bucket]:
-        """Made when first needed, by when the GPU has work."""
+        """Made when first needed, so that the GPU already has work to do meanwhile."""
         # They outlive any transform within the loss.
         with _torch.without_transforms(), recording.unwatched():
             return into_buckets(self.masters, self.micro_batches)
@@ -78,14 +78,12 @@ class Pass:
     input: Tensor | None = None  # from the chunk before
     output: Tensor | None = None  # for the chunk after
     scans: int = 0
-    blocks: list[list[WeightGroup]] = field(
-        default_factory=list
-    )  # that ran, and have a backward pass
-    first_read: dict[WeightGroup, int] = field(
-        default_factory=dict
-    )  # the blocks that had run by then
+    # The blocks that have a backward pass, and how many had run when each group was first read.
+    blocks: list[list[WeightGroup]] = field(default_factory=list)
+    first_read: dict[WeightGroup, int] = field(default_factory=dict)
     position: int | None = None  # the block that the backward pass is in
-    deferred: list[Callable[[], None]] | None = None  # the weights' half, if the pass is split
+    # Under a zero-bubble schedule, the matmuls for the weights' gradients, which `finish` runs.
+    deferred: list[Callable[[], None]] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,11 +171,8 @@ class Workspace:
 
         If `split`, the matmuls for the weights' gradients and the reductions wait for `finish`.
         """
-        self.current, current.position, current.deferred = (
-            current,
-            len(current.blocks),
-            [] if split else None,
-        )
+        self.current = current
+        current.position, current.deferred = len(current.blocks), [] if split else None
         buckets = [bucket for group in current.groups for bucket in group.buckets]
         for total in (total for bucket in buckets for total in bucket.sums.values()):
             total.deferred = current.deferred

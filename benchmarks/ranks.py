@@ -10,6 +10,7 @@ from torch._C._distributed_c10d import FakeProcessGroup
 
 import fn_parallel as fp
 from benchmarks.links import Link
+from fn_parallel.core import recording
 
 SIGNS = 16
 
@@ -53,7 +54,8 @@ class _Echo:
         """Weights get other signs for each peer, or a router would choose an expert of each."""
         if x.itemsize != 2 or x.numel() % SIGNS:
             return self.fake._allgather_base(out, x)
-        signs = _signs(self.fake.size(), x.dtype, x.device)
+        with recording.unwatched():  # they are made in the first call alone
+            signs = _signs(self.fake.size(), x.dtype, x.device)
         torch.mul(x.view(-1, SIGNS), signs, out=out.view(len(signs), -1, SIGNS))
         return None
 

@@ -22,7 +22,7 @@ _latest_overwrite = 0  # a leaf that was made after this needs no look at its st
 
 
 def now() -> int:
-    return UNKNOWN if torch.compiler.is_compiling() else next(_CLOCK)
+    return next(_CLOCK)
 
 
 @contextmanager

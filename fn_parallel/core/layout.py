@@ -148,7 +148,12 @@ class Sharded:
 
     value: Tensor | Source
     layout: Layout
-    made_at: int = field(default_factory=donated.now)  # see `core/donated.py`
+    # See `core/donated.py`. As a field it would be guarded at a graph break, and compile anew.
+    made_at = donated.UNKNOWN
+
+    def __post_init__(self) -> None:
+        if not torch.compiler.is_compiling():
+            object.__setattr__(self, "made_at", donated.now())
 
     @property
     def local(self) -> Tensor:
@@ -156,7 +161,8 @@ class Sharded:
         # torch builds trees with other things for their tensors, such as `vmap`'s dimensions.
         given: Any = self.value
         if isinstance(given, Tensor):
-            donated.check(given, self.made_at)
+            if not torch.compiler.is_compiling():
+                donated.check(given, self.made_at)
             return given
         return given() if callable(given) else given
 

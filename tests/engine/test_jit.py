@@ -11,6 +11,7 @@ import torch
 
 import fn_parallel as fp
 from fn_parallel import models, optim
+from fn_parallel.core import recording
 from tests import jobs, oracle
 from tests.replays import replaying
 
@@ -255,3 +256,16 @@ def test_an_average_of_the_weights_may_start_as_the_weights():
     for _ in range(4):
         state = step(state)
     torch.testing.assert_close([x["w"].local for x in state], [start + 4, start + 3.0625])
+
+
+def test_a_capture_that_fails_is_told_by_its_own_cause():
+    def step(x):
+        with torch.enable_grad():
+            if recording.current().capturing:
+                raise RuntimeError("on purpose")
+            return x + 1
+
+    jitted = fp.jit(step, None)
+    with pytest.raises(fp.InputError, match="cannot be captured: RuntimeError: on purpose"):
+        for _ in range(4):
+            assert jitted(vector(1)) == 2

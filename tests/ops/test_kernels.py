@@ -90,7 +90,8 @@ class Drain(torch.autograd.Function):
 
 def as_head(w):
     described = fp.Param((fp.Dim("vocab", len(w)), w.shape[1]), 0.0)
-    return fp.Sharded(w, fp.Spec(mesh={"a": 1}).resolve(described, fp.Mesh({"a": 1}), w.dtype))
+    mesh = fp.Mesh({"a": 1}, 0, w.device)
+    return fp.Sharded(w, fp.Spec(mesh=mesh.shape).resolve(described, mesh, w.dtype))
 
 
 @pytest.mark.parametrize(("tokens", "vocab"), [(5, 3), (37, 1001), (9, 40_003)])

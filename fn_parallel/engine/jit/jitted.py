@@ -219,7 +219,8 @@ class Jitted(Generic[P, R]):
             run.obstacle = "leaves too little memory for a recording."
         except Exception as error:
             failure = f"cannot be captured: {type(error).__name__}: {error}"
-        run.watch = watch
+        # An error's way out of the step is no second call, though the watch took it for one.
+        run.watch = None if failure else watch
         found = self._exchange([failure, self._after(program, given, run)], given)
         failure = next((x[0] for x in found if x[0]), None)
         # Once may be chance, such as a kernel that had yet to be compiled.

@@ -18,8 +18,9 @@ first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
 # A run that fails ends the script here, since it might fail again for ever. After a preemption or
 # the loss of a node, Slurm queues the job again itself.
-srun torchrun --nnodes 2 --nproc-per-node auto \
-    --rdzv-backend c10d --rdzv-endpoint "$first:29500" --rdzv-id "$SLURM_JOB_ID" \
+# The rendezvous is static: with c10d, a torchrun that has lost the first node waits for minutes.
+srun --kill-on-bad-exit sh -c 'exec torchrun --node-rank "$SLURM_NODEID" "$@"' torchrun \
+    --nnodes 2 --nproc-per-node auto --master-addr "$first" --master-port 29500 \
     -m fn_parallel train "$@" out="$out" time_limit=3h50m
 
 [ -e "$out/done" ] || scontrol requeue "$SLURM_JOB_ID"

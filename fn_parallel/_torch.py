@@ -1,6 +1,7 @@
 """Every private name of torch that we use. `tests/test_torch_names.py` pins what each one does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -47,6 +48,11 @@ def storage_id(x: Tensor) -> int:
     return x.untyped_storage()._cdata
 
 
+def storage_without_memory(size: int) -> Any:
+    """A host's storage of so many bytes, at address 0."""
+    return torch._C._construct_storage_from_data_pointer(0, torch.device("cpu"), size)
+
+
 def is_zero_tensor(x: Tensor) -> bool:
     """Forward mode's zeros, which have no memory."""
     return x._is_zerotensor()
@@ -64,6 +70,15 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 function_mode = overrides._get_current_function_mode
 without_function_mode = overrides._pop_mode_temporarily
 without_subclasses = torch._C.DisableTorchFunctionSubclass
+
+
+class BareDispatchMode(DispatchMode):
+    """Without torch's guard against the compiler, which is a fifth of an operator's time."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
 
 # Operators
 
@@ -116,6 +131,16 @@ def default_store() -> dist.Store:
 
 def set_timeout(options: Any, timeout: timedelta) -> None:
     options._timeout = timeout
+
+
+@contextmanager
+def nccl_calls_together(group: Any) -> Iterator[None]:
+    """ncclGroupStart and ncclGroupEnd, which hold for every group of this thread."""
+    group._group_start()
+    try:
+        yield
+    finally:
+        group._group_end()
 
 
 def all_gather_into(group: Any, out: Tensor, x: Tensor) -> Any:

@@ -1,6 +1,7 @@
 """LoRA: a model whose matrices are frozen, each with a trainable product of two thin ones."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,12 +13,12 @@ from torch import Tensor
 import fn_parallel as fp
 from fn_parallel import Batch, InputError, Mesh, Param, Sharded, Spec
 from fn_parallel.core import fast
-from fn_parallel.core.trees import Tree, hidden_matrices, is_table, select, with_leaves
+from fn_parallel.core.trees import Tree, block_of, hidden_matrices, is_table, select, with_leaves
 from fn_parallel.models import peft
 from fn_parallel.models.balancing import Routers, Scope
 from fn_parallel.models.flops import Flops
 from fn_parallel.models.layers import Layer
-from fn_parallel.models.model import Model, Wholes
+from fn_parallel.models.model import Model, Wholes, narrowed
 from fn_parallel.models.probe import Reach
 from fn_parallel.models.transformer import Transformer
 from fn_parallel.ops.weights import Adapted
@@ -157,6 +158,9 @@ class Lora(Model):
     def _draws(self) -> bool:
         return self._base._draws()
 
+    def _needs_all_rows(self) -> bool:
+        return self._base._needs_all_rows()
+
     def _routers(self) -> Routers | None:
         routers = self._base._routers()
         return routers and replace(routers, biased=False)
@@ -178,6 +182,14 @@ class Lora(Model):
         base = self._base._narrower()
         return base and lora(base, self._rank, self._alpha, self._targets)
 
+    def _shallower(self, blocks: int) -> Model | None:
+        last = [x for x in self._targets if block_of(x) == block_of(self._targets[-1])]
+        targets = [re.sub(r"\.\d+\.", ".*.", path, count=1) for path in last]
+        base = self._base._shallower(blocks)
+        if not base or {x.replace("*", "0") for x in targets} - set(fp.leaves(base.params)):
+            return None
+        return lora(replace(base, _read=False), self._rank, self._alpha, targets)
+
     def _drawn_note(self) -> str | None:
         return self._base._drawn_note()
 
@@ -186,7 +198,7 @@ class Lora(Model):
 
     def _about(self) -> dict[str, Any]:
         own = {"rank": self._rank, "alpha": self._alpha, "targets": self._targets}
-        return self._base._about() | {"lora": own}
+        return self._base._about() | {"lora": own, "origin": self._base._origin}
 
     def _writer(self, dtype: torch.dtype, adapter: bool) -> Callable[[Wholes, Path], None]:
         base = self._base
@@ -198,9 +210,10 @@ class Lora(Model):
         places = peft.places(base._family, self._targets)
 
         def write_adapter(wholes: Wholes, folder: Path) -> None:
-            thin = {p: x.to(dtype) for p, x in wholes if p.endswith(ENDS)}
+            thin = {p: narrowed(p, x, dtype) for p, x in wholes if p.endswith(ENDS)}
             pairs = {path: (thin[path + A], thin[path + B]) for path in self._targets}
-            peft.write(folder, places, pairs, self._rank, self._alpha, bool(base._routers()))
+            sparse = bool(base._routers())
+            peft.write(folder, places, pairs, self._rank, self._alpha, sparse, base._origin)
 
         return write_adapter
 

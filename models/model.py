@@ -1,6 +1,7 @@
 """A model as users hold it: a description, the functions over its weights, and its files."""
 
 import json
+import math
 import re
 import sys
 from collections import Counter
@@ -23,7 +24,7 @@ from fn_parallel.core.params import Reader, Stored, empty
 from fn_parallel.core.trees import Tree, map_leaves, with_leaves
 from fn_parallel.data.rows import check_ids, safe_ids
 from fn_parallel.engine.written_out import written_out
-from fn_parallel.models import hub_names, probe
+from fn_parallel.models import companions, hub_names, probe
 from fn_parallel.models.balancing import Routers, Scope
 from fn_parallel.models.flops import Flops
 from fn_parallel.models.layers import Layer
@@ -58,6 +59,7 @@ class Model:
     _pipelines: bool = True  # whether its loss can run on a stage
     _read: bool = False  # whether its weights come from files, as far as is known
     _folder: Path | None = None  # with its config and tokenizer
+    _origin: dict[str, str | None] = field(default_factory=dict)  # its weights, as peft names them
     _files: dict[str, bytes] = field(default_factory=dict, repr=False)  # as they were when read
     _probed: list[probe.Reach] = field(default_factory=list)  # once known; its copies share it
     _printed: set[str] = field(default_factory=set, init=False)  # notes, so that each comes once
@@ -284,6 +286,10 @@ class Model:
         """Whether it draws from torch's generator as it trains."""
         return False
 
+    def _needs_all_rows(self) -> bool:
+        """Whether its loss may look at other ranks' rows of a batch."""
+        return True
+
     def _routers(self) -> Routers | None:
         """None unless it has experts that `balanced` can balance."""
         return None
@@ -301,6 +307,10 @@ class Model:
 
     def _narrower(self) -> "Model | None":
         """A fresh model with the same leaves and smaller widths, if there is one."""
+        return None
+
+    def _shallower(self, blocks: int) -> "Model | None":
+        """A fresh model of its last block so many times, with hardly any vocabulary, if it can."""
         return None
 
     def _notes(self) -> list[str]:
@@ -339,10 +349,9 @@ class Model:
 
         def write(wholes: Wholes, folder: Path) -> None:
             leaves, wide = fp.leaves(self.params), fast.accumulation_dtype(dtype)
-            cast = ((p, x.to(wide if leaves[p].buffer else dtype)) for p, x in wholes)
+            cast = ((p, narrowed(p, x, wide if leaves[p].buffer else dtype)) for p, x in wholes)
             hub_names.write(folder, chain(self._named(cast), constants.items()))
-            for name, content in files.items():
-                (folder / name).write_bytes(content)
+            companions.write(folder, files)
 
         return write
 
@@ -385,6 +394,12 @@ def stored_in(params: Tree, read: Reader) -> Tree:
 
 def drawn(params: dict[str, fp.Param], layouts: dict[str, Layout], seed: int) -> dict[str, Sharded]:
     return fp.initialize(params, layouts, fp.fold_in(fp.key(seed), "weights"))
+
+
+def narrowed(path: str, x: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.numel() and math.inf > max(-x.min(), x.max()) > torch.finfo(dtype).max:
+        raise InputError(f"{path} has a value that {dtype} cannot hold. Export in a wider type.")
+    return x.to(dtype)
 
 
 def default_precision(mesh: Mesh) -> Any:

@@ -40,10 +40,11 @@ def write(
     rank: int,
     alpha: float,
     sparse: bool,
+    origin: Mapping[str, str | None],
 ) -> None:
     """Matrices that transformers keeps as one get one adapter, of the sum of their ranks.
 
-    `sparse` says that the model has experts.
+    `sparse` says that the model has experts, and `origin` where its weights are.
     """
     joined: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for path, (a, b) in pairs.items():
@@ -67,6 +68,7 @@ def write(
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
+        **origin,
         "r": rank,
         "lora_alpha": alpha,
         "target_modules": [name for name in joined if name not in experts + mlps],

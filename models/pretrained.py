@@ -7,6 +7,7 @@ from typing import Any
 
 import fn_parallel as fp
 from fn_parallel import InputError, Mesh, Sharded
+from fn_parallel.core import settings
 from fn_parallel.core.settings import UPGRADE, blame
 from fn_parallel.models import hub_names
 from fn_parallel.models.low_rank import ENDS, lora
@@ -17,10 +18,11 @@ from fn_parallel.storage import checkpoint, copies, hub
 FILES = hub.MODEL_FILES + hub.TOKENIZER_FILES
 
 
-def from_pretrained(name: str | Path) -> Model:
+def from_pretrained(name: str | Path, revision: str | None = None) -> Model:
     """A model from a hub id, a Hugging Face folder, a checkpoint, or a run's `out`.
 
     A folder with a config.json and no weights starts fresh. No weight is read until `load`.
+    `revision` is a branch, a tag or a commit of a hub model.
 
     >>> model.export(params, folder / "mine")
     >>> again = models.from_pretrained(folder / "mine").load(spec, mesh)
@@ -28,22 +30,31 @@ def from_pretrained(name: str | Path) -> Model:
     True
     """
     name = os.path.expanduser(name)
-    folder = hub.locate(name, (*FILES, ABOUT))
+    folder = hub.locate(name, (*FILES, ABOUT), revision)
     if (saved := checkpoint.of_run(folder)) or checkpoint.is_one(folder):
         return _from_checkpoint([folder, *saved.values()][-1])
     model = _from_files(folder, _about(folder))
+    is_local = Path(name).is_dir()
     shapes = {path: param.sizes for path, param in fp.leaves(model.params).items()}
 
     def read(leaves: dict[str, Sharded], mesh: Mesh) -> None:
         with mesh.agree():
-            found = folder if Path(name).is_dir() else hub.locate(name, (hub.SHARDS, hub.INDEX))
+            # From the config's own commit, though the branch may have moved since.
+            found = folder if is_local else hub.locate(name, (hub.SHARDS, hub.INDEX), folder.name)
             if not hub.has_weights(found):
                 raise InputError(f"{name} has no safetensors weights, and pickles are never read.")
             hub_names.read(found, model._family, shapes, leaves)
         copies.check_same([found / file for file in hub.weight_files(found)], mesh)
 
-    fresh = Path(name).is_dir() and not hub.has_weights(folder)
-    return model if fresh else model._with_stored(stored_in(model.params, read))
+    if is_local and not hub.has_weights(folder):
+        return model
+    model = replace(model, _origin=_origin_of(name, revision))
+    return model._with_stored(stored_in(model.params, read))
+
+
+def _origin_of(name: str, revision: str | None) -> dict[str, str | None]:
+    path = os.path.abspath(name) if os.path.isdir(name) else name
+    return {"base_model_name_or_path": path, "revision": revision}
 
 
 def _about(folder: Path) -> dict[str, Any]:
@@ -72,13 +83,24 @@ def _from_checkpoint(folder: Path) -> Model:
     def read(leaves: dict[str, Sharded], mesh: Mesh) -> None:
         checkpoint.fill(fp.leaves({"params": leaves}), folder, mesh)
 
-    about = _about(files := folder / "model")
+    if not (files := folder / "model").is_dir():
+        raise InputError(
+            f"{folder} was saved by `fp.save`, with no model in it. Read it with `fp.load`, or "
+            "export it with --model."
+        )
+    about = _about(files)
     model = _weights_alone(folder, about) if about.get("own") else _from_files(files, about)
     model = model._with_stored(stored_in(model.params, read))
     if "lora" not in about:
         return model
-    model = lora(model, **about["lora"])
+    model = lora(replace(model, _origin=about.get("origin", _origin_in(folder))), **about["lora"])
     return model._with_stored(stored_in(model.params, read))
+
+
+def _origin_in(folder: Path) -> dict[str, str | None]:
+    """Of a checkpoint that has only its run's keys to tell."""
+    name = settings.read(file)["model"] if (file := folder / "run.yaml").exists() else None
+    return _origin_of(os.path.expanduser(name), None) if name and not name.endswith(".py") else {}
 
 
 def _weights_alone(folder: Path, about: dict[str, Any]) -> Model:

@@ -215,6 +215,9 @@ class Transformer(Model):
             else Reach(limits.reads_later_tokens, limits.reads_other_documents)
         )
 
+    def _needs_all_rows(self) -> bool:
+        return False
+
     def _routers(self) -> Routers | None:
         if not (count := sum(len(x.experts) for x in self._findings.stats.values())):
             return None
@@ -244,6 +247,18 @@ class Transformer(Model):
         except InputError:  # the heads no longer fit
             return None
         return narrower if halved and not narrower._findings.limits.error else None
+
+    def _shallower(self, blocks: int) -> Model | None:
+        layers = self._decoder.layers[-1:] * blocks
+        decoder = dataclasses.replace(self._decoder, layers=layers, vocab=64, padding_token=None)
+        findings = layer_trial.try_layers(decoder, [])
+        return (
+            None
+            if self._about()
+            else dataclasses.replace(
+                self, params=decoder.params, _decoder=decoder, _findings=findings
+            )
+        )
 
     def _notes(self) -> list[str]:
         error = self._findings.limits.error

@@ -4,6 +4,7 @@ import ast
 import inspect
 import re
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -145,6 +146,27 @@ def test_a_bare_group_gathers_and_scatters_into_tensors():
     assert options._timeout.seconds == 3
     with pytest.raises(ValueError, match="not been initialized"):
         _torch.default_store()
+
+
+def test_a_storage_may_have_a_size_and_no_memory():
+    x = torch.empty(0).set_(_torch.storage_without_memory(2**50), 0, (2**48,), (1,))
+    assert x.is_cpu and x[3:].nbytes == 2**50 - 12 and not x.untyped_storage().data_ptr()
+
+
+def test_a_bare_modes_method_is_not_wrapped():
+    def method(self, func, types, args=(), kwargs=None):
+        pass
+
+    for base in (_torch.DispatchMode, _torch.BareDispatchMode):
+        mode = type("Mode", (base,), {"__torch_dispatch__": method})
+        assert (mode.__torch_dispatch__ is method) == (base is _torch.BareDispatchMode)
+
+
+def test_nccls_calls_are_grouped_by_two_methods_of_any_group():
+    group = mock.Mock(spec=dist.ProcessGroupNCCL if dist.is_nccl_available() else None)
+    with _torch.nccl_calls_together(group):
+        group.abort()
+    assert [call[0] for call in group.method_calls] == ["_group_start", "abort", "_group_end"]
 
 
 def test_modules_keep_their_weights_hooks_and_calls_where_we_look():

@@ -1,18 +1,22 @@
 """The `generate` command."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import fn_parallel as fp
 from fn_parallel import InputError
 from fn_parallel.core import settings
-from fn_parallel.data.chat import Template
+from fn_parallel.core.errors import printable
+from fn_parallel.data.chat import Encoder
 from fn_parallel.data.tokenizer import Tokenizer
+from fn_parallel.models import companions
 from fn_parallel.train import own_model, peers
 
 
 def generate(
     name: str,
+    revision: str | None,
     prompt: str,
     chat: bool,
     precision: str | None,
@@ -21,12 +25,11 @@ def generate(
     mesh: fp.Mesh,
 ) -> None:
     with mesh.agree():
-        model = own_model.named(name, options["seed"])
+        model = own_model.named(name, options["seed"], revision)
         tokenizer = Tokenizer(model._folder)
         if prompt != prompt.encode(errors="replace").decode():
             raise InputError("--prompt is not UTF-8 text.")
-        text = Template(tokenizer).prompt(prompt) if chat else prompt
-        ids = tokenizer.backend.encode(text, add_special_tokens=not chat).ids
+        ids = (Encoder(tokenizer) if chat else tokenizer).prompt(prompt)
         stop = _ends(tokenizer)
     given = {"the prompt": ids, "the spec": settings.dump(spec), "precision": precision, **options}
     mesh.same(given, peers.ADVICE)
@@ -34,15 +37,13 @@ def generate(
     (new,) = model.generate(params, [ids], spec, stop=stop, **options)
     if mesh.rank == 0:
         # Decoded with the prompt, since some tokenizers drop the space that a text starts with.
-        decode = tokenizer.backend.decode
+        decode = partial(tokenizer.backend.decode, skip_special_tokens=False)
         whole = decode(ids + [token for token in new if token not in stop])
-        print(whole[len(decode(ids)) :])
+        print(printable(whole[len(decode(ids)) :]))
 
 
 def _ends(tokenizer: Tokenizer) -> set[int]:
-    """The tokens that the model's configs stop at, and the one that training ends a text with."""
-    named = [tokenizer.backend.token_to_id(tokenizer.special.get("eos_token", ""))]
-    for file in ("generation_config.json", "config.json"):
-        found = tokenizer.config(file).get("eos_token_id")
-        named += found if isinstance(found, list) else [found]
-    return {token for token in named if isinstance(token, int)}
+    """The tokens that the model's config stops at, and those that training teaches it to."""
+    configs = map(tokenizer.config, (companions.GENERATION, "config.json"))
+    given = next(filter(None, (companions.listed(x.get("eos_token_id")) for x in configs)), [])
+    return {*given, *companions.stops(tokenizer)}

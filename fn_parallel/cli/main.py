@@ -18,11 +18,10 @@ from fn_parallel import InputError, Spec
 from fn_parallel.cli import plan as planning
 from fn_parallel.cli.generate import generate as generate_text
 from fn_parallel.cli.verify import verify as verify_run
-from fn_parallel.core.errors import Failure
 from fn_parallel.data import cache
 from fn_parallel.launch import failure
 from fn_parallel.launch.ranks import available, launch
-from fn_parallel.train import demo, inputs, run_file
+from fn_parallel.train import demo, inputs, run_file, stop
 from fn_parallel.train.command import Command
 from fn_parallel.train.export import export as export_run
 from fn_parallel.train.held_out import check_apart
@@ -78,7 +77,7 @@ def train(
     layout = Spec.load(spec) if spec else EVERYWHERE
     began = time.monotonic() - time.process_time()  # the imports took seconds
     work = partial(train_run, job, layout, command=Command(words or (), spec, is_demo), began=began)
-    raise typer.Exit(launch(work, layout))
+    raise typer.Exit(launch(work, layout, stop.seconds(job.timeout, "timeout")))
 
 
 @app.command()
@@ -155,10 +154,13 @@ def export(
         typer.Option(metavar="T", help="fp64, fp32, bf16, fp16 or master. Default: as it ran."),
     ] = None,
     adapter: Annotated[bool, typer.Option("--adapter", help="LoRA alone, for peft.")] = False,
+    model: Annotated[
+        str | None, typer.Option("--model", metavar="MODEL", help="If OUT is from `fp.save`.")
+    ] = None,
 ) -> None:
     """Write a checkpoint as a Hugging Face folder."""
     if os.environ.get("RANK", "0") == "0":
-        export_run(out, folder, step, dtype, adapter)
+        export_run(out, folder, step, dtype, adapter, model)
 
 
 @app.command()
@@ -175,12 +177,13 @@ def generate(
     precision: Annotated[
         str | None, typer.Option(metavar="P", help="Default: bf16 on a GPU, else fp32.")
     ] = None,
+    revision: Annotated[str | None, typer.Option(metavar="R", help="Of a hub model.")] = None,
 ) -> None:
     """Print a model's continuation of a prompt."""
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     layout = Spec.load(spec) if spec else Spec(mesh={"dp": ranks}, batch=["dp"])
     sampling = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-    work = partial(generate_text, model, prompt, chat, precision, sampling, layout)
+    work = partial(generate_text, model, revision, prompt, chat, precision, sampling, layout)
     raise typer.Exit(launch(work, layout))
 
 
@@ -233,9 +236,10 @@ def _require(package: str, extra: str) -> None:
 
 
 def main() -> None:
+    failure.outlive_readers()
     try:
         app(prog_name="fn-parallel")
-    except (InputError, Failure) as error:
+    except Exception as error:
         # torchrun ends all ranks when one exits, so where all refuse only the first speaks.
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(10)

@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fn_parallel import InputError
+from fn_parallel.core.errors import printable
 from fn_parallel.core.settings import blame
 from fn_parallel.train import metrics
 
@@ -28,14 +29,18 @@ def draw(outs: list[Path]) -> Figure:
     keys = [key for key in PANELS if any(key in lines[-1] for lines in runs.values())]
     figure = Figure(figsize=(10, 2.8 * len(keys)), layout="constrained")
     panels = figure.subplots(len(keys), sharex=True, squeeze=False)[:, 0]
+    curves = {}
     for key, panel in zip(keys, panels, strict=True):
         for i, (out, lines) in enumerate(runs.items()):
-            panel.plot(*_series(lines, key), f"C{i}", linewidth=1, label=str(out))
+            (curves[out],) = panel.plot(*_series(lines, key), f"C{i}", linewidth=1)
             if key == "loss":
                 panel.plot(*_series(lines, "eval_loss"), f"C{i}o", markeredgecolor="black")
         panel.set(title=PANELS[key], yscale="log" if key == "grad_norm" else "linear")
         panel.grid(alpha=0.3)
-    panels[0].legend()
+    # Names are set afterwards, as a legend leaves out a label that starts with "_".
+    legend = panels[0].legend(list(curves.values()), ["-"] * len(curves))
+    for text, out in zip(legend.get_texts(), curves, strict=True):
+        text.set(text=printable(str(out)), parse_math=False, usetex=False)
     panels[-1].set_xlabel("step")
     panels[-1].locator_params("x", integer=True)
     return figure
@@ -48,7 +53,7 @@ def report(outs: list[Path], picture: Path) -> None:
         if picture.suffix[1:].lower() not in kinds:
             raise InputError("give the picture a name that ends in .png, .svg or .pdf.")
         figure.savefig(picture)
-    print(f"Drew {picture}.")
+    print(printable(f"Drew {picture}."))
 
 
 def _series(lines: list[dict], key: str) -> tuple[list[int], list[float]]:

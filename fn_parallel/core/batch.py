@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
@@ -12,6 +12,21 @@ from fn_parallel.core.mesh import Axes
 from fn_parallel.core.sequence import Sequence
 
 IGNORE = -100  # the label of a token that is no target
+
+
+class Held(NamedTuple):
+    """A step's rows in micro-batches of a size, of which a rank holds only its share of each."""
+
+    rows: int
+    size: int
+
+    @classmethod
+    def of(cls, rows: int, micro_batches: int) -> Self:
+        return cls(rows, max(1, -(-rows // micro_batches)))
+
+    def own(self, axes: Axes) -> list[int]:
+        starts = range(0, self.rows, self.size)
+        return [at + i for at in starts for i in axes.span(min(self.size, self.rows - at))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +44,7 @@ class Batch:
     first_row: Any = 0
     real_tokens: int | Tensor | None = None  # in the whole step, if known
     sequence: Sequence | None = None  # how a model may split the positions; the arrays are whole
+    held: Held | None = None  # if the arrays have only this rank's rows, after all
 
     def __post_init__(self) -> None:
         rows = {name: len(array) for name, array in self.arrays.items()}
@@ -36,17 +52,29 @@ class Batch:
             raise InputError(f"a batch's arrays must have the same number of rows, not {rows}.")
 
     def __len__(self) -> int:
-        return len(next(iter(self.arrays.values())))
+        return self.held.rows if self.held else len(next(iter(self.arrays.values())))
 
     def __getitem__(self, name: str) -> Tensor:
         return recording.to_device(self.host(name), self.axes.mesh.device)
 
     def host(self, name: str) -> Tensor:
         """This rank's rows, left where they are."""
+        if self.held:
+            self.check_cut(len(self))
+            return self.arrays[name]
         rows = self.axes.span(len(self))
         return self.arrays[name][rows.start : rows.stop]
 
     def rows(self, start: int, stop: int) -> Self:
         """Some consecutive rows, split over the same axes."""
+        self.check_cut(0)
         arrays = {name: array[start:stop] for name, array in self.arrays.items()}
         return replace(self, arrays=arrays, first_row=self.first_row + start)
+
+    def check_cut(self, size: int) -> None:
+        """Refuse to be taken so many rows at a time, if this rank would lack some of its own."""
+        if self.held and size != self.held.size:
+            raise InputError(
+                f"this batch was built for micro-batches of {self.held.size} rows, and is used in "
+                "another way. Call `fp.data.batches` without `micro_batches`."
+            )

@@ -5,7 +5,7 @@ import mmap
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -24,7 +24,8 @@ def pinned(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Te
     if device.type != "cuda" or not math.prod(shape) or fast.transformed():
         return torch.empty(shape, dtype=dtype)
     pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
-    pages.madvise(mmap.MADV_HUGEPAGE)
+    with suppress(OSError):  # a kernel without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
     x = torch.frombuffer(pages, dtype=dtype).zero_()  # touched on all cores, not the driver's one
     with torch.cuda.device(device):
         torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(x.data_ptr(), x.nbytes, 0))

@@ -39,6 +39,11 @@ def fold_in(key: Tensor, data: int | str | Tensor) -> Tensor:
     return _mix(_mix(data ^ 0 if torch.compiler.is_compiling() else data) ^ key)
 
 
+def folded_in(key: Tensor, result: Tensor) -> Tensor:
+    """The `data` for which `fold_in` gives a result."""
+    return _unmix(_unmix(result) ^ key)
+
+
 def uniform(key: Tensor, positions: Tensor) -> Tensor:
     """A float64 draw from (0, 1) for each position.
 
@@ -78,6 +83,12 @@ def _mix(x: Any) -> Any:
     x = _signed((x ^ _shift(x, 30)) * _signed(0xBF58476D1CE4E5B9))
     x = _signed((x ^ _shift(x, 27)) * _signed(0x94D049BB133111EB))
     return x ^ _shift(x, 31)
+
+
+def _unmix(x: Tensor) -> Tensor:
+    x = (x ^ _shift(x, 31) ^ _shift(x, 62)) * _signed(pow(0x94D049BB133111EB, -1, 2**64))
+    x = (x ^ _shift(x, 27) ^ _shift(x, 54)) * _signed(pow(0xBF58476D1CE4E5B9, -1, 2**64))
+    return (x ^ _shift(x, 30) ^ _shift(x, 60)) - _signed(0x9E3779B97F4A7C15)
 
 
 def _shift(x: Any, bits: int) -> Any:

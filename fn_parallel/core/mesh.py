@@ -18,13 +18,10 @@ import torch
 import torch.distributed as dist
 
 from fn_parallel import _torch
-from fn_parallel.core import fast
+from fn_parallel.core import fast, meeting
 from fn_parallel.core.errors import Failure, InputError, suggest
 
 Shape = Mapping[str, int | str]
-# Without torchrun, rank 0 serves the store. Were it to close with a mesh, a rank that opens the
-# next one could reach it just before it went. So each stays until the process ends.
-_STORES: dict[tuple[str | None, ...], tuple[dist.Store, int, int]] = {}
 
 
 @dataclass(frozen=True)
@@ -99,33 +96,30 @@ class Mesh:
         ranks: Sequence[int] | None = None,
         device: torch.device | str | None = None,
         timeout: timedelta = timedelta(minutes=30),
+        patience: timedelta | None = None,
     ) -> Self:
         """Connect the ranks that torchrun started, or a lone process. Use it in a `with`.
 
         One size may be "auto". `ranks` picks and orders some of the ranks, and only those call. The
-        device defaults to this rank's GPU (NCCL) if there is one, else the CPU (Gloo).
+        device defaults to this rank's GPU (NCCL) if there is one, else the CPU (Gloo). A collective
+        fails after `timeout`, and so does the wait for all ranks to call, unless given `patience`.
 
         >>> with fp.Mesh.open({"dp": 1, "tp": "auto"}, ranks=[0, 1]) as other:
         ...     other.shape
         {'dp': 1, 'tp': 2}
         """
-        store, me, world = _join(timeout)
+        store, me, world = meeting.join(timeout)
         ranks = list(range(world) if ranks is None else ranks)
         if me not in ranks or len(set(ranks)) < len(ranks) or not set(ranks) <= set(range(world)):
             raise InputError(f"ranks {ranks} must be distinct, below {world}, and include {me}.")
-        # The same ranks may open many meshes, and each needs keys of its own in the store.
-        prefix = f"fn_parallel/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{hash(tuple(ranks))}"
-        prefix += f"/{store.add(f'{prefix}/opened/{me}', 1)}"
-        store = dist.PrefixStore(prefix, store)
+        store, shapes = meeting.meet(store, me, ranks, json.dumps(dict(shape)), patience or timeout)
         # Ranks with different shapes would wait for each other in groups that never fill.
-        store.set(f"shape/{me}", json.dumps(dict(shape)))
-        shapes = [text.decode() for text in store.multi_get([f"shape/{rank}" for rank in ranks])]
         sizes = [list(fit(json.loads(text), len(ranks)).items()) for text in shapes]
-        for rank, text, found in zip(ranks, shapes, sizes, strict=True):
+        for (text, rank), found in zip(shapes.items(), sizes, strict=True):
             if found != sizes[0]:
                 raise InputError(
-                    f"the mesh is {text} on rank {rank}, but {shapes[0]} on rank {ranks[0]}. "
-                    "Give every machine the same spec."
+                    f"the mesh is {text} on rank {rank}, but {next(iter(shapes))} on rank "
+                    f"{ranks[0]}. Give every machine the same spec."
                 )
         mesh = cls(dict(sizes[0]), ranks.index(me), _device(device))
         mesh._connect(store, ranks, timeout)
@@ -160,8 +154,12 @@ class Mesh:
         while self._closers:
             if closer := self._closers.pop()():
                 closer(self)
-        for group in self._groups.values():
-            (group.abort if error_type else group.shutdown)()
+        groups = list(self._groups.values())
+        on_gpu = error_type and groups and self.device.type == "cuda"
+        # One by one, an abort could wait for a kernel that only another group's abort would end.
+        with _torch.nccl_calls_together(groups[-1]) if on_gpu else nullcontext():
+            for group in groups:
+                (group.abort if error_type else group.shutdown)()
         self._groups.clear()
 
     def before_closing(self, method: Callable[[Mesh], None]) -> None:
@@ -252,18 +250,6 @@ def fit(shape: Shape, ranks: int) -> dict[str, int]:
             'Change the number of ranks or a size, or make one size "auto".'
         )
     return sizes
-
-
-def _join(timeout: timedelta) -> tuple[dist.Store, int, int]:
-    if dist.is_initialized():
-        return _torch.default_store(), dist.get_rank(), dist.get_world_size()
-    if "WORLD_SIZE" in os.environ:
-        launch = tuple(map(os.environ.get, ("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE")))
-        if launch not in _STORES:
-            _STORES[launch] = next(dist.rendezvous("env://", timeout=timeout))
-        _STORES[launch][0].set_timeout(timeout)
-        return _STORES[launch]
-    return dist.HashStore(), 0, 1
 
 
 def _device(wanted: torch.device | str | None) -> torch.device:

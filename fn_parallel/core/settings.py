@@ -3,14 +3,14 @@
 import codecs
 import io
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import msgspec
-from msgspec import Meta
-from ruamel.yaml import YAML, YAMLError
+from msgspec import Meta, inspect
+from ruamel.yaml import YAML, MappingNode, ScalarNode, SequenceNode, YAMLError
 from ruamel.yaml.constructor import DuplicateKeyError
 
 from fn_parallel.core.errors import InputError, suggest
@@ -21,6 +21,14 @@ UPGRADE = "Upgrade fn-parallel."
 FORMAT = 2
 HEADER = f"# Resolved by fn-parallel. Format version {FORMAT}.\n"
 T = TypeVar("T")
+TAG = "tag:yaml.org,2002:"
+# For what YAML may take a bare word to be, the types that want it so.
+TAKERS: dict[str, set[type]] = {
+    "int": {inspect.IntType, inspect.FloatType},
+    "float": {inspect.FloatType},
+    "bool": {inspect.BoolType},
+    "timestamp": set(),
+}
 
 Count = Annotated[int, Meta(ge=1, le=2**40)]
 Whole = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -47,15 +55,15 @@ def blame(source: object) -> Iterator[None]:
         raise InputError(f"{source}: {error.strerror or error}.") from None
 
 
-def read(path: str | Path) -> dict[Any, Any]:
-    """The mapping in a YAML file."""
+def read(path: str | Path, kind: Any = Any) -> dict[Any, Any]:
+    """The mapping in a YAML file, for a `Struct` of that kind."""
     with open(path, "rb") as file:
         text = file.read(MAX_BYTES + 1)
     if len(text) > MAX_BYTES:
         raise InputError("larger than 1 MiB, the limit for a settings file.")
     if (found := _format(text) or FORMAT) > FORMAT:
         raise InputError(f"it has format {found}, and this release reads up to {FORMAT}. {UPGRADE}")
-    data = parse(text)
+    data = parse(text, _options(inspect.type_info(kind)))
     if not isinstance(data, dict | None):
         raise InputError("expected lines of `key: value`.")
     return data or {}
@@ -73,10 +81,28 @@ def _format(text: bytes) -> int | None:
     return int(found[1] or 1) if found else None
 
 
-def parse(text: str | bytes) -> Any:
-    """YAML 1.2, in which `1e-4` is a number and `no` is a word."""
+def parse_value(text: str, kind: Any, path: Sequence[str]) -> Any:
+    """The value of `key=text` on a command line. To a key that takes text, `#` and `:` are text."""
+    options = _options(inspect.type_info(kind))
+    for name in path:
+        options = _inside(options, name)
+    ends, admitted = text.strip()[:1] + text.strip()[-1:], {type(x) for x in options}
+    is_nested = ends in ("[]", "{}") and admitted & {inspect.ListType, inspect.StructType}
+    if inspect.StrType in admitted and not (is_nested or ends in ('""', "''")):
+        with suppress(InputError):
+            value = parse(text, options)
+            if "#" not in text and not isinstance(value, str | list | dict):
+                return value
+        return text
+    return parse(text, options)
+
+
+def parse(text: str | bytes, options: Sequence[inspect.Type] = ()) -> Any:
+    """YAML 1.2, in which `1e-4` is a number and `no` is a word, for a value of some types."""
     try:
-        return YAML(typ="safe", pure=True).load(text)
+        yaml = YAML(typ="safe", pure=True)
+        node = yaml.compose(text)
+        return node and yaml.constructor.construct_document(_keeping_text(node, options))
     except (YAMLError, ValueError, TypeError, RecursionError) as error:
         mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         cause = cause or str(error).partition("\n")[0]
@@ -86,6 +112,31 @@ def parse(text: str | bytes) -> Any:
             cause += "; put quotes around a value that starts with * or !"
         line = f"line {mark.line + 1}: " if mark else ""
         raise InputError(f"{line}not valid YAML: {cause}.") from None
+
+
+def _keeping_text(node: Any, options: Sequence[inspect.Type]) -> Any:
+    """The node, with `2026-12-26` or `007` as it was typed wherever only text would do."""
+    if isinstance(node, ScalarNode):
+        admitted, takers = {type(x) for x in options}, TAKERS.get(str(node.tag)[len(TAG) :])
+        if inspect.StrType in admitted and takers is not None and not admitted & takers:
+            return ScalarNode(TAG + "str", node.value)
+    elif options and isinstance(node, SequenceNode):
+        node.value = [_keeping_text(x, _inside(options, None)) for x in node.value]
+    elif options and isinstance(node, MappingNode):
+        node.value = [(k, _keeping_text(x, _inside(options, k.value))) for k, x in node.value]
+    return node
+
+
+def _options(info: inspect.Type) -> list[inspect.Type]:
+    return list(info.types) if isinstance(info, inspect.UnionType) else [info]
+
+
+def _inside(options: Sequence[inspect.Type], name: Any) -> list[inspect.Type]:
+    """The types of a Struct's field, or with no name those of a list's items."""
+    found = [x.item_type for x in options if isinstance(x, inspect.ListType) and name is None]
+    structs = (x for x in options if isinstance(x, inspect.StructType))
+    found += [field.type for x in structs for field in x.fields if field.name == name]
+    return [option for x in found for option in _options(x)]
 
 
 def dump(settings: Settings) -> str:
@@ -100,15 +151,18 @@ def convert(data: Any, kind: type[T]) -> T:
     try:
         return msgspec.convert(data, kind)
     except msgspec.ValidationError as error:
-        cause, _, place = str(error).replace("`", '"').partition(" - at ")
+        found = re.fullmatch(r"(.*?)(?: - at (`(?:key` in `)?\$[^`]*`))?", str(error), re.DOTALL)
+        assert found
+        said, place = found[1], (found[2] or "").replace("`", '"')
+        cause = said.replace("`", '"')
         if place.startswith('"key" in '):
             cause, place = "a name must be text, so put quotes around it", place[9:]
         where = place.strip('"').removeprefix("$").lstrip(".").replace("[...]", ".*")
-        cause = cause[0].lower() + cause[1:].replace('"object', '"mapping').replace(
-            '"array', '"list'
-        )
+        if cause.startswith("Expected"):  # no word of the user's is in it
+            cause = re.sub(r"\barray\b", "list", re.sub(r"\bobject\b", "mapping", cause))
+        cause = cause[0].lower() + cause[1:]
         field = _field(kind, where)
-        if unknown := re.fullmatch('object contains unknown field "(.*)"', cause):
+        if unknown := re.fullmatch("Object contains unknown field `(.*)`", said, re.DOTALL):
             known = field.__struct_fields__
             raise InputError(
                 f'unknown key "{where}{"." * bool(where)}{unknown[1]}". '

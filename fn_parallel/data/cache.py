@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ from filelock import FileLock
 from fn_parallel.core.errors import Failure
 from fn_parallel.storage import durable
 
-FORMAT = 1  # raise it when the same input would give other files
+FORMAT = 2  # raise it when the same input would give other files
 MANIFEST = "manifest.json"
 
 Facts = dict[str, Any]
@@ -47,6 +48,7 @@ def entry(kind: str, key: Any, build: Callable[[Path], Facts]) -> tuple[Path, Fa
                     stack.enter_context(
                         FileLock(folder.with_suffix(".lock"), fallback_to_soft=False)
                     )
+                durable.refresh(folder)
                 if folder.exists() and _facts(folder) is None:
                     shutil.rmtree(folder)  # damaged since it was made
                 if not folder.exists():
@@ -57,6 +59,12 @@ def entry(kind: str, key: Any, build: Callable[[Path], Facts]) -> tuple[Path, Fa
             "Set FN_PARALLEL_CACHE to a writable folder with room."
         ) from None
     return folder, facts
+
+
+def discard(folder: Path) -> None:
+    """Have an entry made again by whoever next asks for it."""
+    with suppress(OSError):
+        (folder / MANIFEST).unlink()
 
 
 def mapped(file: Path, dtype: str) -> np.ndarray:
@@ -78,12 +86,14 @@ def _make(folder: Path, build: Callable[[Path], Facts]) -> None:
     try:
         draft.mkdir(0o700)
         facts = build(draft)
-        sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
-        (draft / MANIFEST).write_text(json.dumps({"sizes": sizes, "facts": facts}))
+        checksums = {file.name: _checksum(file) for file in draft.iterdir()}
+        (draft / MANIFEST).touch()
         for file in draft.iterdir():
             file.chmod(0o600)
+        (draft / MANIFEST).write_bytes(_manifest(draft, checksums, facts))
         durable.publish(draft, folder)
     except OSError:
+        durable.refresh(folder)
         if not folder.exists():  # else another writer was faster
             raise
     finally:
@@ -93,8 +103,30 @@ def _make(folder: Path, build: Callable[[Path], Facts]) -> None:
 
 
 def _facts(folder: Path) -> Facts | None:
-    with suppress(FileNotFoundError, ValueError, KeyError):
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        if all((folder / name).stat().st_size == n for name, n in manifest["sizes"].items()):
-            return manifest["facts"]
+    """None unless the entry is sound. Its files are read again only if they have been touched."""
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        manifest = json.loads(text := (folder / MANIFEST).read_bytes())
+        checksums, facts = manifest["checksums"], manifest["facts"]
+        if (now := _manifest(folder, checksums, facts)) == text:
+            return facts
+        is_whole = manifest["digest"] == digest([checksums, facts])
+        if is_whole and all(_checksum(folder / name) == x for name, x in checksums.items()):
+            with suppress(OSError):  # a cache that is only read
+                durable.write(folder / MANIFEST, [now])
+            return facts
     return None
+
+
+def _manifest(folder: Path, checksums: dict[str, int], facts: Facts) -> bytes:
+    stats = [(folder / name).stat() for name in checksums]
+    stamps = [[x.st_size, x.st_mtime_ns, x.st_ctime_ns] for x in stats]
+    fields = {"checksums": checksums, "facts": facts, "digest": digest([checksums, facts])}
+    return json.dumps(fields | {"stamps": stamps}).encode()
+
+
+def _checksum(file: Path) -> int:
+    found = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**22):
+            found = zlib.crc32(block, found)
+    return found

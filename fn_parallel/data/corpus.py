@@ -21,9 +21,10 @@ import numpy as np
 
 from fn_parallel.core.errors import Failure, InputError
 from fn_parallel.core.settings import blame
-from fn_parallel.data import cache, sources
+from fn_parallel.data import arrays, cache, formats
+from fn_parallel.data.formats import Item
 from fn_parallel.data.records import Reader, Record
-from fn_parallel.data.sources import File, Item
+from fn_parallel.data.sources import ARRAYS, File
 from fn_parallel.data.tokenizer import Tokenizer
 
 BLOCK = 2**22  # bytes or ids that are looked at at a time
@@ -32,22 +33,23 @@ WORKER_BYTES = 2**22  # less than this is done before a process has started
 SETTLED = 2.0  # seconds after which a file cannot change without its times changing
 
 # A line of the file "documents": the array that holds the ids, where they start in it, how many
-# they are, and where the labels start. The array is a .npy's number, or OWN for the file "tokens".
+# they are, and where the labels start. The array is a file's number, or OWN for the file "tokens".
 DOCUMENT = struct.Struct("<4q")
-OWN = RUNS_ON = -1  # text and .npy have RUNS_ON for labels: they are learnt whole, over many rows
+OWN = RUNS_ON = -1  # running text has RUNS_ON for labels: it is learnt whole, over many rows
 
 Progress = Callable[[str, float], None]  # what is being done, and the fraction that is done
-Result = tuple[int, float, list[Record]]
+Result = tuple[int, int, list[Record]]
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """The documents of some files. Those of a .npy stay where they are."""
+    """The documents of some files. Those of an array of ids stay where they are."""
 
     folder: Path
-    paths: Sequence[Path]
+    files: Sequence[File]
     documents: int
     skipped: int
+    dropped: int  # turns whose reasoning the template leaves out by design
 
 
 def tokenise(
@@ -56,9 +58,9 @@ def tokenise(
     stamps = _stamps(files)
 
     def unchanged(facts: cache.Facts) -> cache.Facts:
-        for file, before, now in zip(files, stamps, _stamps(files), strict=True):
+        for path, before, now in zip(_paths(files), stamps, _stamps(files), strict=True):
             if now != before:
-                raise InputError(f"{file.path}: it changed while it was read. Try again.")
+                raise InputError(f"{path}: it changed while it was read. Try again.")
         return facts
 
     def contents(_: Path | None = None) -> cache.Facts:
@@ -67,32 +69,37 @@ def tokenise(
     # The key is the contents, so that files may move. They are read again only if touched.
     settled = time.time() - max(stamp[-1] for stamp in stamps) / 1e9 > SETTLED
     digest = cache.entry("files", stamps, contents)[1] if settled else contents()
-    arrays = {file.suffix == ".npy" for file in files}
-    key = [digest, [(file.suffix, file.field) for file in files], reader.vocab]
-    key += [eos if True in arrays else None, reader.tokenizer.identity if False in arrays else None]
+    suffixes = {file.suffix for file in files}
+    key = [digest, [file[1:] for file in files], reader.vocab, eos if ".npy" in suffixes else None]
+    key += [reader.tokenizer.identity if suffixes - {*ARRAYS} else None]
     write = partial(_write, files, reader, eos, workers, progress)
     folder, facts = cache.entry("tokens", key, lambda draft: unchanged(write(draft)))
     documents = (folder / "documents").stat().st_size // DOCUMENT.size
-    return Corpus(folder, [Path(stamp[0]) for stamp in stamps], documents, facts["skipped"])
+    files = [file._replace(path=file.path.absolute()) for file in files]
+    return Corpus(folder, files, documents, facts["skipped"], facts["dropped"])
+
+
+def _paths(files: Sequence[File]) -> list[Path]:
+    return [path for file in files for path in file.parts]
 
 
 def _stamps(files: Sequence[File]) -> list[tuple[str, int, int, int]]:
     found = []
-    for file in files:
-        with blame(file.path):
-            stat = file.path.stat()
-        found.append((str(file.path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    for path in _paths(files):
+        with blame(path):
+            stat = path.stat()
+        found.append((str(path.resolve()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
     return found
 
 
 def _size(files: Sequence[File]) -> int:
-    return sum(file.path.stat().st_size for file in files)
+    return sum(path.stat().st_size for path in _paths(files))
 
 
 def _digest(files: Sequence[File], progress: Progress) -> str:
     digest, done, total = hashlib.sha256(), 0, _size(files)
-    for file in files:
-        with blame(file.path), file.path.open("rb") as stream:
+    for path in _paths(files):
+        with blame(path), path.open("rb") as stream:
             while block := stream.read(BLOCK):
                 digest.update(block)
                 progress("reading", (done := done + len(block)) / max(done, total))
@@ -108,22 +115,22 @@ def _write(
     progress: Progress,
     folder: Path,
 ) -> cache.Facts:
-    text = _size([file for file in files if file.suffix != ".npy"])
-    start = end = skipped = 0
-    done, total = 0.0, _size(files) + 1
+    text = sum(formats.contents_size(file) for file in files if file.suffix not in ARRAYS)
+    start = end = skipped = dropped = 0
+    done, total = 0, text + _size([file for file in files if file.suffix in ARRAYS]) + 1
     with (
         (folder / "tokens").open("wb") as tokens,
         (folder / "documents").open("wb") as documents,
         closing(_read(files, reader, min(workers, text // WORKER_BYTES))) as results,
     ):
         for number, size, records in results:
-            if files[number].suffix == ".npy":
-                for size, lines in _scan(files[number].path, number, reader, eos):
+            if files[number].suffix in ARRAYS:
+                for size, lines in _scan(files[number], number, reader, eos):
                     documents.write(lines)
                     progress("tokenising", (done := done + size) / total)
                 continue
-            for ids, labels, last in records:
-                end += tokens.write(ids.tobytes()) // 4
+            for ids, labels, last, turns in records:
+                end, dropped = end + tokens.write(ids.tobytes()) // 4, dropped + turns
                 if last and end == start:
                     skipped += 1
                 elif last:
@@ -134,34 +141,35 @@ def _write(
                         end += tokens.write(labels.tobytes()) // 4
                     start = end
             progress("tokenising", (done := done + size) / total)
-    return {"skipped": skipped}
+    return {"skipped": skipped, "dropped": dropped}
 
 
-def _scan(path: Path, number: int, reader: Reader, eos: int | None) -> Iterator[tuple[int, bytes]]:
-    """Check a .npy block by block, giving each one's size and the documents that end in it."""
-    length, start = len(sources.array(path)), 0
-    for first in range(0, length, BLOCK):
-        ids = sources.array(path)[first : first + BLOCK]  # a new map lets go of the old one's pages
-        with blame(path):
+def _scan(file: File, number: int, reader: Reader, eos: int | None) -> Iterator[tuple[int, bytes]]:
+    """Check an array block by block, giving each one's size; then give its documents."""
+    for first in range(0, len(arrays.ids_of(file)), BLOCK):
+        ids = arrays.ids_of(file)[first : first + BLOCK]  # a new map lets go of the old one's pages
+        with blame(file.path):
             reader.checked(ids)
             reader.checked(np.array([eos or 0]), "data.eos")
-        ends = np.zeros(len(ids), bool) if eos is None else ids == eos
-        ends[-1] |= first + len(ids) == length
-        edges = np.concatenate([[start], first + 1 + np.flatnonzero(ends)])
-        columns = np.broadcast_arrays(number, edges[:-1], np.diff(edges), RUNS_ON)
-        yield ids.nbytes, np.stack(columns, 1).astype("<i8").tobytes()
+        yield ids.nbytes, b""
+    start, runs_on = 0, arrays.record_length(file) is None
+    for ends in arrays.edges(file, eos, BLOCK):
+        edges = np.unique(np.concatenate([[start], ends]))
+        labels = RUNS_ON if runs_on else edges[:-1]
+        columns = np.broadcast_arrays(number, edges[:-1], np.diff(edges), labels)
+        yield 0, np.stack(columns, 1).astype("<i8").tobytes()
         start = edges[-1]
 
 
-def _tasks(files: Sequence[File], tokenizer: Tokenizer) -> Iterator[tuple[int, float, list[Item]]]:
-    """A file's number, a size and that many bytes of its items. A .npy has none."""
+def _tasks(files: Sequence[File], tokenizer: Tokenizer) -> Iterator[tuple[int, int, list[Item]]]:
+    """A file's number, a size and that many bytes of its items. An array of ids has none."""
     for number, file in enumerate(files):
-        size, task = 0.0, []
-        for item in sources.items(file, tokenizer) if file.suffix != ".npy" else ():
+        size, task = 0, []
+        for item in formats.items(file, tokenizer) if file.suffix not in ARRAYS else ():
             task.append(item)
             if (size := size + item.size) >= TASK or len(task) >= 256:
                 yield number, size, task
-                size, task = 0.0, []
+                size, task = 0, []
         yield number, size, task
 
 
@@ -174,11 +182,11 @@ def _read(files: Sequence[File], reader: Reader, workers: int) -> Generator[Resu
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])  # import torch once for all workers
     tokenizer = reader.tokenizer.name and reader.tokenizer.folder
-    queue: deque[tuple[int, float, Future[list[Record]]]] = deque()
+    queue: deque[tuple[int, int, Future[list[Record]]]] = deque()
     try:
         with ProcessPoolExecutor(workers, context, _start_worker) as pool:
             while True:
-                while len(queue) < 4 * workers and (following := next(tasks, None)):
+                while _has_room(queue, workers) and (following := next(tasks, None)):
                     n, size, task = following
                     work = pool.submit(_work, tokenizer, reader.vocab, task, files[n].field)
                     queue.append((n, size, work))
@@ -188,6 +196,11 @@ def _read(files: Sequence[File], reader: Reader, workers: int) -> Generator[Resu
                 yield n, size, work.result()
     except BrokenProcessPool:
         raise Failure("a process that was tokenising died, perhaps for lack of memory.") from None
+
+
+def _has_room(queue: Sequence[tuple[int, int, Any]], workers: int) -> bool:
+    """Very long records go one at a time, so that the memory does not grow with the workers."""
+    return len(queue) < 4 * workers and sum(x[1] for x in queue) < max(BLOCK, 4 * workers * TASK)
 
 
 def _start_worker() -> None:

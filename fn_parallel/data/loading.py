@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, get_args
@@ -11,13 +12,13 @@ import torch
 from torch import Tensor
 
 from fn_parallel.core import keys
-from fn_parallel.core.batch import Batch
+from fn_parallel.core.batch import Batch, Held
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.mesh import Mesh
 from fn_parallel.core.settings import convert
 from fn_parallel.core.spec import Spec
 from fn_parallel.data.corpus import Progress, tokenise
-from fn_parallel.data.packing import Dataset, TooLong
+from fn_parallel.data.packing import Dataset, Pack, TooLong
 from fn_parallel.data.records import Reader
 from fn_parallel.data.rows import batch
 from fn_parallel.data.sources import Source, files
@@ -32,16 +33,17 @@ def read(
     *,
     tokenizer: str | Path | None = None,
     vocab: int | None = None,
-    pack: bool = True,
+    pack: Pack = True,
     too_long: TooLong | None = None,
     eos: int | None = None,
     workers: int = 1,
     progress: Progress = lambda what, done: None,
 ) -> Dataset:
-    """Rows from files, globs or {"path", "weight", "field"}. An id from `vocab` up is refused.
+    """Rows from files, folders, globs, hub datasets, or mappings with a "path": see docs/data.md.
 
-    Each row has `seq_len` tokens. With `pack`, several documents share one. `tokenizer` is a hub id
-    or a folder, and `eos` the id that ends the documents of a .npy file.
+    Each row has `seq_len` tokens. With `pack`, several documents share one: in file order, or if it
+    is "tight" fitted to fill it. `tokenizer` is a hub id or a folder, and `eos` the id that ends
+    the documents of a flat .npy file. An id from `vocab` up is refused.
 
     Text runs on from row to row. A chat or a record of ids that is longer than a row is refused,
     unless `too_long` is "cut" or "skip".
@@ -57,6 +59,8 @@ def read(
     given = listed(path)
     if seq_len < 1 or not given:
         raise InputError("rows need a file, and a seq_len of at least 1.")
+    if pack not in (True, False, "tight"):
+        raise InputError(f'pack is True, False or "tight", not "{pack}".')
     if too_long not in (None, *get_args(TooLong)):
         raise InputError(f'too_long is "refuse", "cut" or "skip", not "{too_long}".')
     if len({source.weight is None for source in given}) > 1:
@@ -83,6 +87,7 @@ def batches(
     seed: int | None = None,
     start: int = 0,
     skip: int = 0,
+    micro_batches: int | None = None,
 ) -> Iterator[Batch]:
     """The batch of each step after `start`, for ever, from a dataset or from [rows, positions] ids.
 
@@ -92,6 +97,9 @@ def batches(
     mix, each source gives its share of them and goes round on its own. `skip` passes over that many
     more rows, such as those read with another size of batch.
 
+    Given the step's `micro_batches`, a rank builds only its own rows of a dataset, so its cost does
+    not grow with the mesh. Such a batch is for a built-in model's loss, in that many parts.
+
     >>> steps = fp.data.batches(torch.arange(64).view(8, 8), spec, mesh, rows=4, seed=0)
     >>> next(steps)["tokens"].shape
     torch.Size([2, 8])
@@ -100,8 +108,20 @@ def batches(
         raise InputError("a step needs at least one row.")
     source = data if isinstance(data, Dataset) else len(data)
     for chosen in schedule(source, rows, seed, start * rows + skip):
-        ids, *rest = data.take(chosen) if isinstance(data, Dataset) else (data[chosen],)
-        yield batch(ids, spec, mesh, *rest)
+        if isinstance(data, Dataset):
+            yield batch_of(data, chosen, spec, mesh, micro_batches)
+        else:
+            yield batch(data[chosen], spec, mesh)
+
+
+def batch_of(
+    data: Dataset, rows: Sequence[int], spec: Spec, mesh: Mesh, micro_batches: int | None
+) -> Batch:
+    held, axes = Held.of(len(rows), micro_batches) if micro_batches else None, spec.row_axes(mesh)
+    ids, *rest = data.take([rows[i] for i in held.own(axes)] if held else rows)
+    targets, real_tokens = data._counts(rows)
+    built = batch(ids, spec, mesh, *rest)
+    return replace(built, targets=targets, real_tokens=real_tokens, held=held)
 
 
 def schedule(
@@ -125,12 +145,23 @@ def schedule(
             return firsts[source] + row
         if source not in orders or orders[source][0] != epoch:
             key = keys.fold_in(keys.fold_in(keys.key(seed), "shuffle"), epoch)
-            numbers = torch.arange(firsts[source], firsts[source + 1])
-            orders[source] = epoch, keys.fold_in(key, numbers).argsort().numpy()
-        return firsts[source] + int(orders[source][1][row])
+            orders.pop(source, None)  # before the next takes its memory
+            orders[source] = epoch, _shuffled(key, firsts[source], sizes[source])
+        return int(orders[source][1][row])
 
     for first in itertools.count(skip, rows):
         yield [draw(n) for n in range(first, first + rows)]
+
+
+def _shuffled(key: Tensor, first: int, count: int) -> np.ndarray:
+    """Some numbers in the order of their random keys, in no more memory than the result's."""
+    numbers = torch.arange(first, first + count)
+    for block in numbers.split(2**15):
+        block.copy_(keys.fold_in(key, block))
+    numbers.numpy().sort()
+    for block in numbers.split(2**15):
+        block.copy_(keys.folded_in(key, block))
+    return numbers.numpy()
 
 
 def listed(path: Given | Sequence[Given]) -> list[Source]:

@@ -1,7 +1,6 @@
 """The items of data files as records of token ids."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,9 +10,11 @@ import numpy as np
 from fn_parallel.core.batch import IGNORE
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.settings import blame
-from fn_parallel.data.chat import Template
-from fn_parallel.data.sources import KEYS, Item, Piece
-from fn_parallel.data.tokenizer import Tokenizer
+from fn_parallel.data import shapes
+from fn_parallel.data.chat import Encoder
+from fn_parallel.data.formats import PIECE, Item
+from fn_parallel.data.messages import chat_of
+from fn_parallel.data.tokenizer import Piece, Tokenizer
 from fn_parallel.storage.hub import parse_json
 
 
@@ -23,6 +24,7 @@ class Record(NamedTuple):
     ids: np.ndarray
     labels: np.ndarray | None = None
     last: bool = True
+    dropped: int = 0  # turns whose reasoning the template leaves out by design
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,17 @@ class Reader:
     vocab: int | None  # ids must be below this
 
     def read(self, items: Sequence[Item], field: str | None) -> list[Record]:
-        """A record for each item. One to be skipped has no ids."""
+        """The items' records, a long text's in several parts. One to be skipped has no ids."""
         records = []
         for place, content, _ in items:
             with blame(place):
-                if isinstance(content, Piece):
-                    records.append(self._text(content))
-                else:
-                    parsed = _parse(content) if isinstance(content, str) else content
-                    records.append(self._record(parsed, field))
+                try:
+                    if isinstance(content, Piece):
+                        records.append(self._text(content))
+                    else:
+                        records += self._record(_parsed(content), field)
+                except RecursionError:
+                    raise InputError("the record is nested too deeply.") from None
         return records
 
     def checked(self, ids: np.ndarray, what: str = "token id") -> np.ndarray:
@@ -51,69 +55,83 @@ class Reader:
         return ids.astype("<i4")
 
     @cached_property
-    def _template(self) -> Template:
-        return Template(self.tokenizer)
+    def _encoder(self) -> Encoder:
+        return Encoder(self.tokenizer)
 
-    def _record(self, record: Any, field: str | None) -> Record:
-        if not isinstance(record, dict):
-            raise InputError('expected an object with "text", "messages" or "input_ids".')
-        wanted = [field] if field else KEYS
-        if not (key := next((name for name in wanted if record.get(name) is not None), None)):
-            names = [name for name, value in record.items() if value is not None]
-            raise InputError(
-                f"expected a value for {' or '.join(wanted)}, but the record has "
-                f'{", ".join(names) or "nothing"}. Remove it, or name the key to read in "field".'
-            )
-        value, kind = record[key], key
-        if key not in KEYS:
-            chat = isinstance(value, list) and value and isinstance(value[0], dict)
-            kind = "messages" if chat else "input_ids" if isinstance(value, list) else "text"
-        # Other keys are metadata, but for those that look meant to change the loss.
-        for name in ("label", "position_ids", *["labels"] * (kind != "input_ids")):
-            if isinstance(record.get(name), list) and not field:
-                raise InputError(f'"{name}" would be ignored: use "input_ids" and "labels".')
-        if kind == "input_ids":
-            return self._ids(record, key)
-        if kind == "messages":
-            if record.get("chat_template_kwargs"):
-                raise InputError('"chat_template_kwargs" would be ignored: edit the template.')
-            ids, learnt = self._template.encode(value, record.get("tools"))
-            ids = self.checked(ids)
-            return Record(ids, np.where(learnt, ids, IGNORE).astype("<i4"))
-        if not isinstance(value, str):
+    def _record(self, record: dict[str, Any], field: str | None) -> Iterator[Record]:
+        value = record[key := shapes.key_to_read(record, field)]
+        if field == "prompt":
+            record.pop("completion", None)
+        is_list, is_pair = isinstance(value, list), key == "prompt" and not field
+        if field:
+            is_chat = is_list and (key == "messages" or (value and isinstance(value[0], dict)))
+        else:
+            is_plain = is_pair and type(value) is type(record["completion"]) is str
+            is_chat = key not in ("input_ids", "text") and not is_plain
+        if is_chat:
+            chat, read = chat_of(record, key)
+            shapes.check_rest(record, read, "chat", bool(field))
+            ids, learnt, dropped = self._encoder.encode(chat)
+            yield self._labelled(ids, learnt)._replace(dropped=dropped)
+        elif key == "input_ids" or (field and is_list):
+            read = [key, "labels", "attention_mask", *shapes.MASKS]
+            shapes.check_rest(record, read, "ids", bool(field))
+            yield self._ids(record, key)
+        elif is_pair:
+            shapes.check_rest(record, [key, "completion"], "text", False)
+            yield self._labelled(*self.tokenizer.completion(value, record["completion"]))
+        elif isinstance(value, str):
+            shapes.check_rest(record, [key], "text", bool(field))
+            blocks = (value[i : i + PIECE] for i in range(0, len(value), PIECE))
+            yield from map(self._text, self.tokenizer.pieces(blocks))
+        else:
             raise InputError(f'"{key}" must be a string.')
-        if re.search("[\ud800-\udfff]", value):
-            raise InputError("the text holds half of a surrogate pair. Remove it.")
-        return self._text(Piece(value))
 
     def _text(self, piece: Piece) -> Record:
-        ids = self.tokenizer.document(*piece) if piece.text else []
+        ids = self.tokenizer.document(piece) if piece.text or not piece.first else []
         return Record(self.checked(np.array(ids, np.int64)), last=piece.last)
+
+    def _labelled(self, ids: np.ndarray, learnt: np.ndarray) -> Record:
+        ids = self.checked(ids)
+        return Record(ids, np.where(learnt, ids, IGNORE).astype("<i4"))
 
     def _ids(self, record: dict[str, Any], key: str) -> Record:
         ids = labels = self.checked(_integers(record, key))
-        if record.get("labels") is not None:
-            labels = _integers(record, "labels")
-            if len(labels) != len(ids):
-                raise InputError(f"{len(labels)} labels for {len(ids)} {key}: they must line up.")
+
+        def lined_up(name: str) -> np.ndarray:
+            if len(found := _integers(record, name)) != len(ids):
+                raise InputError(f"{len(found)} {name} for {len(ids)} {key}: they must line up.")
+            if name in shapes.MASKS and not np.isin(found, (0, 1)).all():
+                raise InputError(f'"{name}" must have only 0 and 1.')
+            return found
+
+        if "labels" in record:
+            labels = lined_up("labels")
             self.checked(labels[labels != IGNORE], "label")
-        if record.get("attention_mask") is not None:
-            real = _integers(record, "attention_mask") != 0
-            if len(real) != len(ids):
-                raise InputError(f"attention_mask must line up with {key}.")
-            ids, labels = ids[real], labels[real]
+        for name in (name for name in shapes.MASKS if name in record):
+            labels = np.where(lined_up(name), labels, IGNORE)
+        if "attention_mask" in record:
+            if (mask := lined_up("attention_mask")).max(initial=0) > 1:
+                raise InputError('"attention_mask" numbers several documents. Give each a record.')
+            ids, labels = ids[mask != 0], labels[mask != 0]
         return Record(ids, labels.astype("<i4"))
 
 
-def _parse(line: str) -> Any:
+def _parsed(content: str | dict[str, Any]) -> dict[str, Any]:
+    """Null counts as absent."""
     try:
-        return parse_json(line)
+        record = parse_json(content) if isinstance(content, str) else content
+        if not isinstance(record, dict):
+            raise InputError("not an object.")
     except InputError as error:
-        raise InputError(f"{error} Each line must be one JSON object.") from None
+        raise InputError(f"{error} Each record must be one JSON object.") from None
+    return {name: value for name, value in record.items() if value is not None}
 
 
 def _integers(record: dict[str, Any], name: str) -> np.ndarray:
-    values = record[name]
-    if not isinstance(values, list) or not all(type(v) is int and abs(v) < 2**63 for v in values):
+    def is_whole(x: Any) -> bool:
+        return (type(x) is int and abs(x) < 2**63) or ("mask" in name and x in (0, 1))
+
+    if not isinstance(values := record[name], list) or not all(map(is_whole, values)):
         raise InputError(f'"{name}" must be a list of whole numbers.')
     return np.array(values, dtype=np.int64)

@@ -1,147 +1,162 @@
-"""Data files, read in small items."""
+"""From what a user names to the files that are read: a file, a glob, a folder or a hub dataset."""
 
+import functools
 import glob
+import importlib
+import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.settings import Positive, Settings, Text, blame
-from fn_parallel.data.tokenizer import CUT, Tokenizer
+from fn_parallel.data import cache
+from fn_parallel.storage import hub
 
-SUFFIXES = ".txt", ".jsonl", ".parquet", ".npy"
-KEYS = "input_ids", "messages", "text"  # a record is read from the first that it has
-LOSS_KEYS = "labels", "attention_mask", "tools", "label", "position_ids", "chat_template_kwargs"
-MAX_TEXT = 2**28  # characters tokenised in one piece, at some 130 bytes of memory each
-PIECE = 2**16  # characters of a .txt that are read at a time
+TEXTS = ".txt", ".jsonl", ".json", ".csv", ".tsv"
+TABLES, ARRAYS, PACKINGS = (".parquet", ".arrow"), (".npy", ".idx"), (".gz", ".zst")
+SUFFIXES = *TEXTS, *TABLES, *ARRAYS
+HUB = "hf://datasets/"
+# The files beside a dataset's own that only describe it.
+ABOUT = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_(infos?|dict)|state)\.json")
+SPLITS = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|test|val|valid|validation|dev|eval)(?![a-z])")
 
 
-class Source(Settings, frozen=True):
-    """A file or a glob, its share of the rows, and the key that its records are read from."""
+class Source(Settings, frozen=True, omit_defaults=True):
+    """Some data, its share of the rows, and the key that its records are read from."""
 
     path: Text
     weight: Positive | None = None
     field: Text | None = None
+    split: Text | None = None  # of a hub dataset, as is `name`
+    name: Text | None = None
 
 
 class File(NamedTuple):
     path: Path
     suffix: str
+    packing: str  # the suffix of its compression, if any
     field: str | None
 
-
-class Piece(NamedTuple):
-    """Text, and whether it starts and ends its document."""
-
-    text: str
-    first: bool = True
-    last: bool = True
-
-
-class Item(NamedTuple):
-    place: str  # for messages
-    content: Piece | str | dict[str, Any]  # of a .txt, a .jsonl and a .parquet
-    size: float  # in bytes, roughly
+    @property
+    def parts(self) -> list[Path]:
+        """Megatron's index comes with its tokens."""
+        return [self.path, self.path.with_suffix(".bin")] if self.suffix == ".idx" else [self.path]
 
 
 def files(source: Source) -> list[File]:
-    path = Path(source.path).expanduser()
-    names = [str(path)] if path.exists() else sorted(glob.glob(str(path), recursive=True))
-    found = [File(p, p.suffix.lower(), source.field) for p in map(Path, names) if not p.is_dir()]
-    if not found:
-        raise InputError(
-            f'{source.path}: no such file. Give a file, or a glob such as "data/*.txt".'
-        )
-    for file in found:
-        with blame(file.path):
-            if file.suffix not in SUFFIXES:
-                raise InputError(f"data files must end in one of {', '.join(SUFFIXES)}.")
-            if not file.path.is_file():
-                raise InputError("a pipe or a broken link. Give a regular file.")
-            if file.field and file.suffix in (".txt", ".npy"):
-                raise InputError('it has no records, so "field" would be ignored. Remove the key.')
+    if source.path.startswith(HUB):
+        with blame(source.path):
+            paths = _from_hub(source.path.removeprefix(HUB), source.name, source.split or "train")
+        return [File(path, ".arrow", "", source.field) for path in paths]
+    for key in (key for key in ("split", "name") if getattr(source, key)):
+        raise InputError(f'{source.path}: "{key}" is only for a path that starts with {HUB}.')
+    named = _named(source.path)
+    found = []
+    for path in named:
+        if path.suffix == ".bin" and (index := path.with_suffix(".idx")).exists():
+            found += [] if index in named else [_file(index, source.field)]
+        else:
+            found.append(_file(path, source.field))
     return found
 
 
-def items(file: File, tokenizer: Tokenizer) -> Iterator[Item]:
-    """The contents of any file but a .npy."""
-    with blame(file.path):
-        if file.suffix == ".parquet":
-            yield from _rows(file)
-            return
-        with file.path.open(encoding="utf-8-sig") as text:
-            yield from _pieces(text, tokenizer) if file.suffix == ".txt" else _lines(text)
-
-
-def array(path: Path) -> np.ndarray:
-    """A .npy, memory-mapped."""
-    with blame(path):
-        try:
-            ids = np.asarray(np.lib.format.open_memmap(path, mode="r"))
-        except ValueError as error:
-            raise InputError(f"not a .npy array of token ids ({error}).") from None
-        if ids.ndim != 1 or ids.dtype.kind not in "iu":
-            raise InputError(f"expected a flat array of integers, not {ids.dtype} {ids.shape}.")
-    return ids
-
-
-def _pieces(file: TextIO, tokenizer: Tokenizer) -> Iterator[Item]:
-    held: list[str] = []
-    first = True
-    while text := file.read(PIECE):
-        if held and tokenizer.can_cut and (cut := CUT.search(text)):
-            piece = "".join([*held, text[: cut.end()]])
-            yield Item(file.name, Piece(piece, first, last=False), len(piece.encode()))
-            held, first, text = [], False, text[cut.end() :]
-        held.append(text)
-        if len(held) > MAX_TEXT // PIECE:
-            raise InputError(
-                f"over {MAX_TEXT:,} characters with no place where this tokenizer lets them be "
-                "cut, which is the limit. Split the file."
-            )
-    piece = "".join(held)
-    yield Item(file.name, Piece(piece, first), len(piece.encode()))
-
-
-def _lines(file: TextIO) -> Iterator[Item]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_TEXT + 1), ""), 1):
-        if len(line) > MAX_TEXT:
-            raise InputError(f"line {number}: over {MAX_TEXT:,} characters, the limit. Split it.")
-        # Files that were joined have a byte order mark at the start of each.
-        if record := line.removeprefix("\ufeff").strip():
-            yield Item(f"{file.name}: line {number}", record, len(line.encode()))
-
-
-def _rows(file: File) -> Iterator[Item]:
+def required(module: str, extra: str) -> Any:
     try:
-        import pyarrow
-        import pyarrow.parquet
+        return importlib.import_module(module)
     except ImportError:
-        raise InputError("Parquet needs pyarrow: install fn-parallel[parquet].") from None
+        needed = module.partition(".")[0]
+        raise InputError(f"it needs {needed}: pip install 'fn-parallel[{extra}]'") from None
+
+
+def _file(path: Path, field: str | None) -> File:
+    packing = path.suffix.lower() if path.suffix.lower() in PACKINGS else ""
+    file = File(path, (Path(path.stem) if packing else path).suffix.lower(), packing, field)
+    with blame(path):
+        if file.suffix not in (TEXTS if packing else SUFFIXES):
+            raise InputError(
+                f"data files must end in one of {', '.join(SUFFIXES)}. "
+                f"Those up to {TEXTS[-1]} may be compressed, as {' or '.join(PACKINGS)}."
+            )
+        if not path.is_file():
+            raise InputError("a pipe or a broken link. Give a regular file.")
+        if not file.parts[-1].is_file():
+            raise InputError(f"its tokens must be beside it, in {file.parts[-1].name}.")
+        if field and file.suffix in (".txt", *ARRAYS):
+            raise InputError('it has no records, so "field" would be ignored. Remove the key.')
+    return file
+
+
+def _named(text: str) -> dict[Path, None]:
+    """The files in order of their names."""
+    path = Path(os.path.expanduser(text))
+    if os.path.isdir(path):
+        with blame(text):
+            return dict.fromkeys(_in_folder(path))
+    matches = _matches(Path(path.anchor), path.parts[bool(path.anchor) :])
+    found = [x for x in matches if not x.is_dir()]
+    if not found and os.path.exists(prefixed := f"{path}.idx"):  # as Megatron names its data
+        found = [Path(prefixed)]
+    if not found:
+        raise InputError(
+            f'{text}: no such file. Give a file, a folder, a glob such as "data/*.txt", or '
+            f"{HUB}OWNER/NAME."
+        )
+    return dict.fromkeys(sorted(found, key=str))
+
+
+def _matches(folder: Path, parts: tuple[str, ...]) -> Iterator[Path]:
+    """As `glob`, but a name that exists is no pattern."""
+    if not parts:
+        yield folder
+        return
+    exists = os.path.lexists(folder / parts[0])
+    names = [parts[0]] if exists else glob.glob(parts[0], root_dir=folder, recursive=True)
+    for name in ["", *names] if parts[0] == "**" else names:
+        yield from _matches(folder / name, parts[1:])
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    """A name with a data file's suffix within it, such as a.jsonl.xz, is kept, to be refused."""
+    below = sorted(map(Path, glob.glob("**", root_dir=folder, recursive=True)), key=str)
+    names = [x for x in below if {s.lower() for s in x.suffixes} & {*SUFFIXES, *PACKINGS}]
+    names = [x for x in names if not (ABOUT.fullmatch(x.name.lower()) or (folder / x).is_dir())]
+    if not names:
+        raise InputError(f"the folder has no file that ends in one of {', '.join(SUFFIXES)}.")
+    splits = {bool(found[1]): x for x in names if (found := SPLITS.search(str(x).lower()))}
+    if len(splits) > 1:
+        raise InputError(
+            f"the folder has held-out data, {splits[False]}, beside {splits[True]}. "
+            "Give a glob of the files that you mean."
+        )
+    return [folder / name for name in names]
+
+
+@functools.cache
+def _from_hub(place: str, name: str | None, split: str) -> list[Path]:
+    """The Arrow files that `datasets` keeps of it. It runs no code of the repository's."""
+    parts = re.fullmatch(r"([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?", place)
+    if not parts:
+        raise InputError(f"a hub dataset is {HUB}OWNER/NAME, or NAME@REVISION.")
+    datasets = required("datasets", "datasets")
     try:
-        # With a buffer and no read-ahead, memory does not grow with the size of a row group.
-        with pyarrow.parquet.ParquetFile(file.path, buffer_size=2**20, pre_buffer=False) as table:
-            wanted, names = [file.field] if file.field else KEYS, table.schema_arrow.names
-            if not set(wanted) & set(names):
-                raise InputError(
-                    f'no column {" or ".join(wanted)}. Set "field" to one of {", ".join(names)}.'
-                )
-            columns = [name for name in names if name in (*wanted, *LOSS_KEYS)]
-            size = file.path.stat().st_size / max(1, table.metadata.num_rows)
-            batches = table.iter_batches(64, columns=columns, use_threads=False)
-            rows = (row for batch in batches for row in batch.to_pylist())
-            for number, row in enumerate(rows, 1):
-                yield Item(f"{file.path}: row {number}", _without_nulls(row), size)
-    except pyarrow.ArrowException as error:
-        raise InputError(f"not a readable Parquet file ({error}).") from None
+        dataset = datasets.load_dataset(
+            parts[1], name, split=split, revision=parts[2], data_files=parts[3] or None
+        )
+    except Exception as error:  # its readers raise what they like
+        raise InputError(hub.reason(error)) from None
+    if dataset.cache_files and re.fullmatch(r"\w+", split):
+        return [Path(file["filename"]) for file in dataset.cache_files]
 
+    def write(folder: Path) -> cache.Facts:
+        batches = dataset.with_format("arrow").iter(1024)
+        writer = required("pyarrow", "parquet").ipc.new_stream
+        with writer(folder / "slice.arrow", dataset.data.schema) as stream:
+            for batch in batches:
+                stream.write(batch)
+        return {}
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives each mapping in a column the keys of all the others, set to null."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(x) for key, x in value.items() if x is not None}
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return [_without_nulls(x) for x in value]
-    return value
+    # A slice, such as train[:1%], is only a view of those files.
+    key = [place, name, split, dataset.cache_files, len(dataset)]
+    return [cache.entry("slice", key, write)[0] / "slice.arrow"]

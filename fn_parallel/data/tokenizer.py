@@ -3,10 +3,12 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import tokenizers
 
 from fn_parallel.core.errors import InputError
@@ -22,6 +24,15 @@ WORDS = [
     + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     for digits in (r"\p{N}{1,3}", r"\p{N}")
 ]
+MAX_TEXT = 2**23  # characters tokenised in one piece, at some 130 bytes of memory each
+
+
+class Piece(NamedTuple):
+    """Text, and whether it starts and ends its document."""
+
+    text: str
+    first: bool = True
+    last: bool = True
 
 
 class Tokenizer:
@@ -109,11 +120,59 @@ class Tokenizer:
         reach = any(x["rstrip"] or x["single_word"] or CUT.search(x["content"]) for x in added)
         return known and not reach and about["normalizer"] in (None, {"type": "NFC"})
 
-    def document(self, text: str, first: bool = True, last: bool = True) -> list[int]:
+    def pieces(self, blocks: Iterable[str]) -> Iterator[Piece]:
+        """One document's text, cut once in each block where that leaves its tokens as they are."""
+        held, length, first = list[str](), 0, True
+        for text in blocks:
+            if held and self.can_cut and (cut := CUT.search(text)):
+                yield Piece("".join([*held, text[: cut.end()]]), first, last=False)
+                held, length, first, text = [], 0, False, text[cut.end() :]
+            held.append(text)
+            if (length := length + len(text)) > MAX_TEXT:
+                raise InputError(
+                    f"over {MAX_TEXT:,} characters with no place where this tokenizer lets them be "
+                    "cut, which is the limit. Split the text."
+                )
+        yield Piece("".join(held), first)
+
+    def document(self, piece: Piece) -> list[int]:
         """The text with the tokenizer's own special tokens, ending in one EOS, or a piece of it."""
-        (encoding,) = self.backend.encode_batch_fast([text])
-        ids = encoding.ids
-        if not (first and last):
-            own = [i for i, sequence in enumerate(encoding.sequence_ids) if sequence is not None]
-            ids = ids[0 if first else own[0] : None if last else own[-1] + 1]
-        return [*ids, self.eos] if last and ids[-1:] != [self.eos] else ids
+        check_text(piece.text)
+        (encoding,) = self.backend.encode_batch_fast([piece.text])
+        ids = encoding.ids[_kept(encoding, piece.first, piece.last)]
+        return [*ids, self.eos] if piece.last and ids[-1:] != [self.eos] else ids
+
+    def completion(self, prompt: str, answer: str) -> tuple[np.ndarray, np.ndarray]:
+        """Their ids as one document, and which have any of the answer or come after it."""
+        check_text(prompt + answer)
+        encoding = self.backend.encode(prompt + answer)
+        ids = encoding.ids[(kept := _kept(encoding))]
+        learnt = [end > len(prompt) for _, end in encoding.offsets[kept]]
+        if ids[-1:] != [self.eos]:
+            ids, learnt = [*ids, self.eos], [*learnt, True]
+        learnt[-1] = True
+        size = len(ids) if prompt or answer else 0
+        return np.array(ids[:size], np.int64), np.maximum.accumulate(learnt)[:size]
+
+    def prompt(self, text: str) -> list[int]:
+        """The start of a document."""
+        encoding = self.backend.encode(text)
+        return encoding.ids[_kept(encoding, last=False)]
+
+
+def check_text(text: str) -> None:
+    if len(text) > MAX_TEXT:
+        raise InputError(f"over {MAX_TEXT:,} characters to tokenise at once, the limit. Split it.")
+    if re.search("[\ud800-\udfff]", text):
+        raise InputError("the text holds half of a surrogate pair. Remove it.")
+
+
+def _kept(encoding: tokenizers.Encoding, first: bool = True, last: bool = True) -> slice:
+    """Without the tokens that were put at an end, if that is no document's or has them already."""
+    ids, sequences = encoding.ids, encoding.sequence_ids
+    if 0 not in sequences:
+        return slice(None)
+    start, end = sequences.index(0), len(ids) - sequences[::-1].index(0)
+    own, after = ids[start:end], ids[end:]
+    begins = first and own[:start] != ids[:start]
+    return slice(0 if begins else start, None if last and own[-len(after) :] != after else end)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fn_parallel.core import nodes, recording
-from fn_parallel.core.batch import Batch
+from fn_parallel.core.batch import Batch, Held
 from fn_parallel.core.numbers import Number, plain
 from fn_parallel.core.trees import tree_map
 
@@ -18,10 +18,12 @@ class MicroBatches:
     def __init__(self, batch: Any, parts: int) -> None:
         self.batch, self.count, self.size = batch, 1, None
         self.arrays = nodes.flatten(dict(batch.arrays) if isinstance(batch, Batch) else batch)[0]
+        self.held = batch.held if isinstance(batch, Batch) else None
         if parts > 1:
-            rows = len(self.arrays[0])
-            self.size = max(1, -(-rows // parts))
+            rows, self.size = Held.of(len(batch if self.held else self.arrays[0]), parts)
             self.count = max(1, -(-rows // self.size))
+        if self.held:
+            batch.check_cut(self.size or len(batch))
 
     def all(self) -> list[Any]:
         return [self.at(i) for i in range(self.count)]
@@ -33,6 +35,10 @@ class MicroBatches:
         """The index of any but the last may be a `Number`, if the rows `are_on` its device."""
         if (size := self.size) is None:
             return self.batch
+        first_row, held = index * size, None
+        if self.held:  # the arrays have only this rank's share of each
+            count = size if isinstance(index, Number) else min(size, len(self.batch) - first_row)
+            held, size = Held(count, count), len(self.batch.axes.span(size))
         start = index * size
 
         def rows(x: Tensor) -> Tensor:
@@ -44,4 +50,5 @@ class MicroBatches:
         if not isinstance(self.batch, Batch):
             return tree_map(rows, self.batch)
         arrays = {name: rows(x) for name, x in self.batch.arrays.items()}
-        return replace(self.batch, arrays=arrays, first_row=self.batch.first_row + start)
+        first_row = self.batch.first_row + first_row
+        return replace(self.batch, arrays=arrays, first_row=first_row, held=held)

@@ -1,8 +1,6 @@
 """Any tree, saved in torch.distributed.checkpoint's safetensors form and loaded on any mesh.
 
 Format 1 is a folder of shards and a manifest; see docs/checkpoints.md. Nothing in it is pickled.
-DCP's planners would use the default process group and pickle, so its reader gets plans made here,
-from the layouts. Its writer would stall training: it copies each file twice, holding the GIL.
 """
 
 import hashlib
@@ -13,14 +11,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import msgspec
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from fn_parallel.core import host
 from fn_parallel.core.errors import InputError
@@ -28,9 +23,10 @@ from fn_parallel.core.layout import Layout, Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Mesh
 from fn_parallel.core.settings import UPGRADE, blame, convert
 from fn_parallel.core.trees import Tree, leaves, map_leaves, with_leaves
+from fn_parallel.storage import shards
 from fn_parallel.storage.copies import digest_of
 from fn_parallel.storage.durable import creating as creating
-from fn_parallel.storage.durable import drafting, hidden, publish, sync, writing
+from fn_parallel.storage.durable import drafting, hidden, publish, refresh, writing
 from fn_parallel.storage.hub import read_json
 
 FORMAT = 1
@@ -99,9 +95,9 @@ def save(
     shapes = {path: list(leaf.layout.shape) for path, leaf in tensors.items()}
     for device in {mesh.device, *(leaf.local.device for leaf in tensors.values())}:
         host.settle(device)  # it may still be writing a leaf that lives on the host
-    shards = [_shard(parts, background) for parts in _in_files(tensors)]
+    own = [_shard(parts, background) for parts in _in_files(tensors)]
     manifest = Manifest(FORMAT, values, shapes, {}, "")
-    stages = _stages(shards, manifest, dict(files or {}), Path(folder), mesh)
+    stages = _stages(own, manifest, dict(files or {}), Path(folder), mesh)
     saving = Saving(stages, mesh)
     if not background:
         saving.wait()
@@ -134,19 +130,21 @@ def _shard(parts: Parts, background: bool) -> Shard:
 
 
 def _stages(
-    shards: list[Shard], manifest: Manifest, files: dict[str, bytes], folder: Path, mesh: Mesh
+    own: list[Shard], manifest: Manifest, files: dict[str, bytes], folder: Path, mesh: Mesh
 ) -> Iterator[Future[Any]]:
     """A save, which pauses whenever its thread has work."""
 
     def write_shards() -> dict[str, str]:
         digests = {}
-        for number, (layouts, copies) in enumerate(shards, 1):
+        for number, (layouts, copies) in enumerate(own, 1):
             file = partial / f"shard-{mesh.rank + 1:05}-{number:05}.safetensors"
-            digests[file.name] = _write(layouts, copies(), file)
+            shards.write(layouts, copies(), file)
+            digests[file.name] = digest_of(file)
         return digests
 
     def commit() -> None:
         if mesh.rank == 0:
+            refresh(partial)
             for name, content in files.items():
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 (partial / name).write_bytes(content)
@@ -164,16 +162,7 @@ def _stages(
         yield (committed := thread.submit(commit))
         with writing(folder, mesh):
             committed.result()
-
-
-def _write(layouts: dict[str, Layout], parts: list[Tensor], file: Path) -> str:
-    """Write one shard as DCP would, and return its checksum."""
-    where = {p: {"saved_offsets": [cut.start for cut in x.box]} for p, x in layouts.items()}
-    about = {"DCP_SHARDING_INFO": json.dumps(where), "DCP_VERSION": "1.0", "format": "pt"}
-    save_file(dict(zip(layouts, parts, strict=True)), file, about)
-    file.chmod(file.parent.stat().st_mode & 0o666)  # it is made private
-    sync(file)
-    return digest_of(file)
+    refresh(folder)
 
 
 def load(like: Tree, folder: str | Path) -> Tree:
@@ -198,6 +187,7 @@ def fill(tensors: Mapping[str, Sharded], folder: Path, mesh: Mesh) -> None:
 
 
 def opened(folder: Path, mesh: Mesh) -> "Reader":
+    refresh(folder)
     with mesh.agree():
         reader = Reader(folder, mesh)
     mesh.same({"the checkpoint's checksum": reader.manifest.checksum}, "Give all the same files.")
@@ -223,6 +213,7 @@ def is_one(folder: Path) -> bool:
 
 def of_run(out: Path) -> dict[int, Path]:
     """A run's checkpoints by step, oldest first."""
+    refresh(out / "checkpoints")
     found = {folder.name[5:]: folder for folder in (out / "checkpoints").glob("step-*")}
     ours = {step: x for step, x in found.items() if is_one(x) or any(x.glob("shard-*.safetensors"))}
     return dict(sorted((int(step), folder) for step, folder in ours.items() if step.isdecimal()))
@@ -241,6 +232,7 @@ def remove(folder: Path) -> None:
     with suppress(InputError, OSError):  # what cannot be told apart is left
         own = [folder / name for name in read_json(folder / MANIFEST).get("sha256", ())]
         found = {path for path in folder.rglob("*") if not path.is_dir() or path.is_symlink()}
+        own += [path for path in found if path.name.startswith(("._", ".DS_Store"))]  # macOS's
         if folder.is_symlink():
             return
         if found <= {*own, folder / MANIFEST}:  # it loses its name first, so is never seen torn
@@ -267,21 +259,19 @@ class Reader:
             if self.manifest.checksum != self.manifest.digest():
                 raise damaged
         for i, (name, digest) in enumerate(self.manifest.sha256.items()):
-            with blame(folder / name):
-                (folder / name).stat()
-                if i % mesh.size == mesh.rank and digest_of(folder / name) != digest:
-                    raise damaged
-        self.storage = dcp.HuggingFaceStorageReader(str(folder))
+            if i % mesh.size == mesh.rank or not shards.is_one(name):
+                with blame(folder / name):
+                    if digest_of(folder / name) != digest:
+                        raise damaged
 
     @cached_property
-    def chunks(self) -> Any:
-        """Where each tensor's parts are. Read late, when the files are known to be sound."""
-        metadata = self.storage.read_metadata()
-        self.storage.set_up_storage_reader(metadata, is_coordinator=True)
-        return metadata.state_dict_metadata
+    def index(self) -> shards.Index:
+        """Where each tensor's parts are. Made late, when the files are known to be sound."""
+        files = [self.folder / name for name in self.manifest.sha256 if shards.is_one(name)]
+        return shards.Index(files, self.manifest.shapes, self.mesh)
 
     def dtype(self, path: str) -> torch.dtype:
-        return self.chunks[path].properties.dtype
+        return self.index.dtype(path)
 
     def misfit(self, tree: Tree) -> str | None:
         """The first way in which the tree and the checkpoint do not have just the same leaves."""
@@ -299,7 +289,7 @@ class Reader:
 
     def restore(self, tree: Tree) -> Tree:
         """The tree as it was saved, over its `Sharded` leaves' memory. All ranks must call it."""
-        new = {}
+        new, _ = {}, self.index  # which the ranks make together
         with self.mesh.agree():
             for path, leaf in leaves(tree).items():
                 if isinstance(leaf, Sharded):
@@ -318,26 +308,8 @@ class Reader:
         if saved != list(leaf.layout.shape):
             found = "no such tensor" if saved is None else f"shape {saved}"
             raise InputError(f'{self.folder}: "{path}" needs {leaf.layout.shape}, found {found}.')
-        if not leaf.local.numel():
-            return
-        offsets = torch.Size(cut.start for cut in leaf.layout.box)
-        wanted = dcp.ChunkStorageMetadata(offsets, leaf.local.shape)
-        items = create_read_items_for_chunk_list(path, self.chunks[path], [wanted])
-        self.storage.read_data(dcp.LoadPlan(items), cast(Any, _Planner(leaf.local))).wait()
-
-
-class _Planner:
-    """What DCP's reader asks of a planner once the plan is made."""
-
-    def __init__(self, local: Tensor) -> None:
-        self.local = local
-
-    def resolve_tensor(self, item: dcp.ReadItem) -> Tensor:
-        spans = zip(item.dest_offsets, item.lengths, strict=True)
-        return self.local[tuple(slice(a, a + n) for a, n in spans)]
-
-    def commit_tensor(self, item: dcp.ReadItem, tensor: Tensor) -> None:
-        """The reader has already filled the tensor in place."""
+        with blame(self.folder):
+            self.index.read(path, [cut.start for cut in leaf.layout.box], leaf.local)
 
 
 def _tensors(named: Mapping[str, Any]) -> tuple[Mesh, Parts]:

@@ -1,9 +1,11 @@
 """Files and folders that appear whole or not at all, whenever the process or the machine dies."""
 
 import errno
+import glob
 import os
+import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,9 +18,19 @@ DISK_FULL = errno.ENOSPC, errno.EDQUOT
 
 
 def hidden(path: Path) -> Path:
-    """The name of a file or folder while it is being written or removed."""
+    """A name for a file or folder while it is being written or removed.
+
+    It is never used twice. An NFS client remembers what a name led to, or that it led nowhere.
+    """
     path = path.resolve()
-    return path.with_name(f".{path.name}.partial")
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+
+def refresh(folder: Path) -> None:
+    """Open a folder and those above it, which makes NFS look again at what is in each."""
+    for each in (*reversed(folder.absolute().parents), folder):
+        with suppress(OSError):
+            os.close(os.open(each, os.O_RDONLY))
 
 
 @contextmanager
@@ -35,19 +47,23 @@ def creating(folder: Path, mesh: Mesh) -> Iterator[Path]:
 def drafting(folder: Path, mesh: Mesh) -> Iterator[Path]:
     """An empty hidden folder, which is removed afterwards unless it was published."""
     partial = hidden(folder)
+    partial = partial.with_name(mesh.exchange(partial.name)[0])
     with mesh.agree():
         try:
-            if folder.exists() and any(folder.iterdir()):
-                raise InputError(
-                    f"{folder}: already holds files, which are never overwritten. Use a new folder."
-                )
             if mesh.rank == 0:
-                shutil.rmtree(partial, ignore_errors=True)
+                if folder.exists() and any(folder.iterdir()):
+                    raise InputError(
+                        f"{folder}: already holds files, which are never overwritten. "
+                        "Use a new folder."
+                    )
+                for abandoned in _drafts(folder):
+                    shutil.rmtree(abandoned, ignore_errors=True)
                 partial.mkdir(parents=True)
                 _take_permissions(partial, folder)
         except OSError as error:
             kind = Failure if error.errno in DISK_FULL else InputError
             raise kind(f"{folder}: {error.strerror}.") from None
+    refresh(partial)
     try:
         yield partial
     finally:
@@ -69,16 +85,28 @@ def publish(draft: Path, path: Path) -> None:
     """Give a file or a folder its name, once all of it is on the disk."""
     for each in [*draft.rglob("*"), draft]:
         sync(each)
-    draft.rename(path.resolve())
+    inode = draft.stat().st_ino
+    try:
+        draft.rename(path.resolve())
+    except FileNotFoundError:  # NFS says so if it did the rename, and then had to ask again
+        if not path.exists() or path.stat().st_ino != inode:
+            raise
     sync(draft.parent)
 
 
-def write(file: Path, content: bytes) -> None:
+def write(file: Path, pieces: Iterable[bytes]) -> None:
     """Replace a file at one stroke."""
-    hidden(file).touch()
-    _take_permissions(hidden(file), file)
-    hidden(file).write_bytes(content)
-    publish(hidden(file), file)
+    for abandoned in _drafts(file):
+        abandoned.unlink()
+    with (draft := hidden(file)).open("wb") as stream:
+        _take_permissions(draft, file)
+        stream.writelines(pieces)
+    publish(draft, file)
+
+
+def _drafts(path: Path) -> list[Path]:
+    path = path.resolve()
+    return list(path.parent.glob(f".{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"))
 
 
 def _take_permissions(draft: Path, replaced: Path) -> None:

@@ -1,5 +1,6 @@
 """Hugging Face folders: finding one, and reading slices of its tensors."""
 
+import glob
 import json
 import os
 import re
@@ -16,15 +17,24 @@ from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Box
 from fn_parallel.core.settings import blame
 
+TEMPLATES = "additional_chat_templates/*.jinja"
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
-    "tokenizer.model",
+    "tokenizer.model*",
+    "tiktoken.model",
+    "*.tiktoken",
+    "tekken.json",
+    "spiece.model",
+    "sentencepiece.bpe.model",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
+    "vocab.txt",
     "merges.txt",
     "chat_template.jinja",
+    TEMPLATES,
+    "tokenization_*.py",  # which are only ever copied
 )
 # A module's integer buffers, as safetensors. An export takes them in.
 CONSTANTS = "fn_parallel.constants"
@@ -37,22 +47,41 @@ WEIGHTS = re.compile(
     r"|\.(part|incomplete|crdownload)\b",
     re.IGNORECASE,
 )
+LOG_IN = (
+    " If it is gated or private, get access on its page, then run `hf auth login` or set HF_TOKEN."
+)
 FLOATS = ("F16", "BF16", "F32", "F64")
+DATA = ".txt", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".npy", ".idx"
 FP8 = ("F8_E4M3", "F8_E5M2")
 
 
-def locate(name: str | Path, files: Sequence[str]) -> Path:
+def locate(name: str | Path, files: Sequence[str], revision: str | None = None) -> Path:
     """A local folder as it is, or a hub repository with these files downloaded."""
     name = os.path.expanduser(name)
     if Path(name).is_dir():
+        if revision:
+            raise InputError(f'{name} is a folder, and "revision" is only for a hub id.')
         return Path(name)
     if Path(name).exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(name)):
         raise InputError(f"{name}: not a folder. Give a folder, or a hub id such as owner/name.")
     try:
-        return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=list(files)))
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"{name}: no such folder, nor could the hub supply it ({cause})") from None
+        download = huggingface_hub.snapshot_download
+        return Path(download(str(name), revision=revision, allow_patterns=list(files)))
+    except Exception as error:  # which may be its HTTP library's own
+        raise InputError(
+            f"{name}: no such folder, nor could the hub supply it. {reason(error)}"
+        ) from None
+
+
+def reason(error: BaseException) -> str:
+    """All that the hub said, on one line, and how to log in if that might help."""
+    errors = [error]
+    while errors[-1].__cause__:
+        errors.append(errors[-1].__cause__)
+    said = " ".join(dict.fromkeys(" ".join(str(x).split()) for x in errors))
+    statuses = {getattr(getattr(x, "response", None), "status_code", None) for x in errors}
+    is_closed = statuses & {401, 403, 404} or re.search("gated|private|accessed", said)
+    return said + LOG_IN * bool(is_closed)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -81,9 +110,10 @@ def parse_json(text: str) -> Any:
 
 
 def read_files(folder: Path, names: Sequence[str]) -> dict[str, bytes]:
-    """Those of the named files that exist."""
+    """The files that have these names, which may be patterns."""
     with blame(folder):
-        return {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
+        found = (x for name in names for x in sorted(glob.glob(name, root_dir=folder)))
+        return {name: (folder / name).read_bytes() for name in found if (folder / name).is_file()}
 
 
 def has_weights(folder: Path) -> bool:
@@ -96,7 +126,8 @@ def has_weights(folder: Path) -> bool:
     below = [x for x in below if x.suffix != ".bin" or "model" in x.name]  # the others are tokens
     downloads = folder.glob(".cache/huggingface/**/*.incomplete")
     for file in [*sorted(folder.iterdir()), *below, *downloads]:
-        if WEIGHTS.search(file.name) and file.suffix not in (".txt", ".jsonl", ".parquet", ".npy"):
+        is_data = file.suffix in DATA or file.with_suffix(".idx").exists()
+        if WEIGHTS.search(file.name) and not is_data:
             raise InputError(
                 f"{folder} has {file.relative_to(folder)} but no {SINGLE} or {INDEX}. "
                 "Finish any download, or put the config beside the weights. Only "

@@ -4,14 +4,10 @@ import json
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
-
-from fn_parallel import InputError
-from fn_parallel.core import settings
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,6 @@ def unused(out: Path, ending: str) -> Path:
 def _as_yaml(value: Any) -> str:
     if not isinstance(value, Path):
         return json.dumps(value)
-    with suppress(InputError):
-        if settings.parse(str(value)) == str(value) and str(value).isprintable():
-            return str(value)
-    return json.dumps(str(value), ensure_ascii=False)
+    text = str(value)
+    as_typed = text.isprintable() and text[0] not in "[{'\"" and text.lower() not in ("null", "~")
+    return text if as_typed else json.dumps(text, ensure_ascii=False)

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 import fn_parallel as fp
 from fn_parallel import InputError, models
+from fn_parallel.data.arrays import record_length
 from fn_parallel.data.loading import listed
+from fn_parallel.data.sources import PACKINGS, TABLES, TEXTS, files
 from fn_parallel.models import probe
 from fn_parallel.train.run_file import Moe, Optimizer, Run, by_key
 
@@ -33,7 +36,8 @@ def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
     trained = [path for path, x in fp.leaves(model.params).items() if not (x.frozen or x.buffer)]
     tuned = model._read and not any("lora_" in path for path in trained)  # ours, or peft's
     lr = _given(run.optimizer.lr, FINE_TUNING_RATE if tuned else FRESH_RATE)
-    pack = _given(run.data.pack, reach.other_documents is False)
+    packing = "tight" if run.data.shuffle else True
+    pack = _given(run.data.pack, reach.other_documents is False and packing)
     run = replace(
         run,
         data=replace(run.data, pack=pack, too_long=run.data.too_long or "refuse"),
@@ -67,7 +71,10 @@ def faults(run: Run, model: models.Model, rows: fp.data.Dataset | None = None) -
     o = run.optimizer
     if run.data.pack and model._reach().other_documents and (not rows or rows._shares_rows()):
         kept = {"data.too_long": run.data.too_long} if rows and rows._over else {}
-        yield Fault(f"data.pack is true, but {probe.MIXES}", {"data.pack": False} | kept)
+        yield Fault(
+            f"data.pack is {str(run.data.pack).lower()}, but {probe.MIXES}",
+            {"data.pack": False} | kept,
+        )
     if o.schedule != "constant" and o.min_lr > (o.lr or 0):
         cause = f"optimizer.min_lr ({o.min_lr}) is above optimizer.lr ({o.lr}), so the rate rises"
         yield Fault(cause, {"optimizer.min_lr": 0})
@@ -137,6 +144,9 @@ def _idle(run: Run, model: models.Model) -> Iterator[tuple[str, str]]:
     if moe.balance_over != Moe().balance_over and not moe.balance:
         yield "moe.balance_over", "without moe.balance"
     sources = listed(run.data.path) + (listed(run.eval.path) if run.eval else [])
-    records = all(x.path.lower().endswith((".txt", ".jsonl", ".parquet")) for x in sources)
-    if run.data.eos is not None and records:
-        yield "data.eos", "without a .npy file"
+    sources = [x for x in sources if not x.path.lower().endswith((*TEXTS, *TABLES, *PACKINGS))]
+    found = (file for source in sources for file in files(source))
+    with suppress(InputError):  # `plan` needs no data, and any other command says what is wrong
+        flat = (x.suffix == ".npy" and record_length(x) is None for x in found)
+        if run.data.eos is not None and not any(flat):
+            yield "data.eos", "without a flat .npy file"

@@ -47,7 +47,7 @@ def write(folder: Path) -> dict[str, Any]:
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in _files().items():
         if not (folder / name).exists():
-            durable.write(folder / name, text.encode())
+            durable.write(folder / name, [text.encode()])
     return CONFIG
 
 

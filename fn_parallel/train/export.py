@@ -7,27 +7,39 @@ from torch import Tensor
 
 import fn_parallel as fp
 from fn_parallel import InputError, models
+from fn_parallel.core.errors import printable
 from fn_parallel.core.params import empty
 from fn_parallel.models.model import PRECISIONS
 from fn_parallel.storage import checkpoint
-from fn_parallel.train import run_file
+from fn_parallel.train import own_model, run_file
 
 
 def export(
-    out: Path, target: Path, step: int | None, dtype: str | None, adapter: bool = False
+    out: Path,
+    target: Path,
+    step: int | None,
+    dtype: str | None,
+    adapter: bool = False,
+    name: str | None = None,
 ) -> None:
-    """Write a checkpoint as a Hugging Face folder, holding one leaf and one file at a time."""
+    """Write a checkpoint as a Hugging Face folder, holding one leaf and one file at a time.
+
+    `name` is the model of a folder that `fp.save` wrote, from its weights or a whole state.
+    """
     if dtype is not None and dtype not in (*PRECISIONS, "master"):
         raise InputError(f'--dtype "{dtype}" is not one of {", ".join(PRECISIONS)}, master.')
     mesh = fp.Mesh({"dp": 1})
     reader = checkpoint.newest(_find(out, step), mesh, lambda x: f"--step {x.name[5:]}")
-    model = models.from_pretrained(reader.folder)
-    master = reader.dtype(f"params.{next(iter(fp.leaves(model.params)))}")
+    if name and (reader.folder / "model").is_dir():
+        raise InputError(f"{reader.folder} holds its model: leave out --model.")
+    model = own_model.named(name, 0) if name else models.from_pretrained(reader.folder)
+    prefix = _prefix(reader, model) if name else "params."
+    master = reader.dtype(prefix + next(iter(fp.leaves(model.params))))
     layouts = fp.Spec(mesh={"dp": 1}).resolve(model.params, mesh, master)
 
     def wholes() -> Iterator[tuple[str, Tensor]]:
         for path, layout in fp.leaves(layouts).items():
-            reader.fill(f"params.{path}", leaf := empty(layout))
+            reader.fill(prefix + path, leaf := empty(layout))
             yield path, leaf.local
 
     precision = master
@@ -35,7 +47,20 @@ def export(
         precision = PRECISIONS[run_file.read(reader.folder / "run.yaml", []).precision or "fp32"]
     wanted = (PRECISIONS | {"master": master}).get(dtype or "")
     model._export(wholes(), target, wanted or model._export_dtype(precision), adapter, mesh)
-    print(f"Exported {reader.folder} to {target}.")
+    print(printable(f"Exported {reader.folder} to {target}."))
+
+
+def _prefix(reader: checkpoint.Reader, model: models.Model) -> str:
+    """Where the model's weights are in the saved tree. None of them may be left out."""
+    saved, wanted = reader.manifest.shapes, fp.leaves(model.params)
+    prefix = "params." if any(path.startswith("params.") for path in saved) else ""
+    own = {path.removeprefix(prefix) for path in saved if path.startswith(prefix)}
+    for path in sorted(own ^ set(wanted)):
+        has, lacks = (reader.folder, "the model") if path in own else ("the model", reader.folder)
+        raise InputError(
+            f'{has} has "{path}", and {lacks} does not. Give the model that was saved.'
+        )
+    return prefix
 
 
 def _find(out: Path, step: int | None) -> list[Path]:

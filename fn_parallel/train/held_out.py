@@ -4,14 +4,15 @@ import filecmp
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import fn_parallel as fp
 from fn_parallel import InputError
 from fn_parallel.core.settings import blame
-from fn_parallel.data.loading import listed
-from fn_parallel.data.sources import KEYS, files
+from fn_parallel.data.loading import batch_of, listed
+from fn_parallel.data.shapes import KEYS
+from fn_parallel.data.sources import File, files
+from fn_parallel.launch import pulse
 from fn_parallel.train import inputs
 from fn_parallel.train.run_file import Run
 from fn_parallel.train.trainer import Trainer
@@ -28,15 +29,16 @@ def check_apart(run: Run) -> None:
         for file in trained[held.path.stat().st_size]:
             with blame(held.path):
                 apart = file.field != held.field and not {file.field, held.field} <= {None, *KEYS}
-                if not apart and (file.path.samefile(held.path) or _equal(file.path, held.path)):
+                if not apart and (file.path.samefile(held.path) or _equal(file, held)):
                     raise InputError(
                         f"it is in eval.path, and data.path has it too, as {file.path}. Its loss "
                         "would not be held out. Leave it out of one of them."
                     )
 
 
-def _equal(one: Path, other: Path) -> bool:
-    return bool(one.stat().st_size) and filecmp.cmp(one, other, shallow=False)
+def _equal(one: File, other: File) -> bool:
+    pairs = zip(one.parts, other.parts, strict=False)
+    return bool(one.path.stat().st_size) and all(filecmp.cmp(*x, shallow=False) for x in pairs)
 
 
 def evaluator(trainer: Trainer, spec: fp.Spec, mesh: fp.Mesh) -> Callable[[Any], float] | None:
@@ -53,8 +55,9 @@ def evaluator(trainer: Trainer, spec: fp.Spec, mesh: fp.Mesh) -> Callable[[Any],
 
     def batches() -> Iterator[fp.Batch]:
         for first in rows[:: run.batch]:
-            ids, *rest = dataset.take(list(rows[first : first + run.batch]))
-            if (batch := fp.data.batch(ids, spec, mesh, *rest)).targets:
+            pulse.moved()
+            some = rows[first : first + run.batch]
+            if (batch := batch_of(dataset, some, spec, mesh, trainer.own_rows)).targets:
                 yield batch
 
     def evaluate(params: Any) -> float:

@@ -1,5 +1,6 @@
 """A run's `data` keys, and the rows that they give."""
 
+import math
 import os
 import sys
 import threading
@@ -14,12 +15,14 @@ from msgspec import Meta
 
 import fn_parallel as fp
 from fn_parallel import InputError, models
+from fn_parallel.core.errors import printable
 from fn_parallel.core.settings import Settings, Text, Whole
-from fn_parallel.data import cache
+from fn_parallel.data import cache, preview
 from fn_parallel.data.corpus import Progress
 from fn_parallel.data.loading import schedule
-from fn_parallel.data.packing import TooLong
+from fn_parallel.data.packing import Pack, TooLong
 from fn_parallel.data.sources import Source
+from fn_parallel.data.tokenizer import Tokenizer
 
 CHECKED_ROWS = 2**24  # how far ahead a step with no targets is looked for: some seconds' work
 LINE_SECONDS = 5.0  # between plain lines of progress
@@ -31,7 +34,7 @@ Paths = Text | Source | Annotated[list[Text | Source], Meta(min_length=1)]
 class Data(Settings, frozen=True):
     path: Paths
     seq_len: Annotated[int, Meta(ge=2)] = 1024
-    pack: bool | None = None
+    pack: Pack | None = None
     too_long: TooLong | None = None
     shuffle: bool = True
     eos: Whole | None = None
@@ -56,26 +59,43 @@ def load(keys: Data, model: models.Model, tokenizer: str | None, mesh: fp.Mesh) 
 def prepare(keys: Data, model: models.Model, tokenizer: str | None) -> None:
     """The `prepare` command."""
     dataset = _read(keys, model, tokenizer)
+    for shown in preview.first_records(dataset, Tokenizer(tokenizer or model._folder)):
+        print(printable(shown))
+    padding = (positions := len(dataset) * keys.seq_len) - dataset.tokens
     print(
-        f"{dataset.tokens:,} tokens in {len(dataset):,} rows of {keys.seq_len}, "
-        f"ready in {cache.root()}"
+        f"{dataset.tokens:,} tokens in {len(dataset):,} rows of {keys.seq_len}, with "
+        f"{dataset.targets:,} targets and {padding:,} of padding ({padding / positions:.1%}). "
+        f"Ready in {printable(str(cache.root()))}"
     )
-    for note in notes(dataset):
+    for note in notes(dataset) + context_notes(keys, model):
         print(f"Note: {note}", file=sys.stderr)
 
 
+def context_notes(keys: Data, model: models.Model) -> list[str]:
+    config = model.hf_config
+    context = config.get("max_position_embeddings") or config.get("n_positions") or math.inf
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if "yarn" in (rope.get("rope_type"), rope.get("type")):  # which configs may leave it short of
+        original = rope.get("original_max_position_embeddings") or 0
+        context = max(context, int(original * (rope.get("factor") or 1)))
+    note = f"data.seq_len ({keys.seq_len:,}) is beyond the model's context of {context:,} tokens."
+    return [note] * (keys.seq_len > context)
+
+
 def notes(dataset: fp.data.Dataset) -> list[str]:
-    """A sentence for each way in which records were cut or skipped."""
+    """A sentence for each way in which records were cut, skipped or shortened."""
     counts = {
         "cut to data.seq_len": dataset.cut,
         "skipped: longer than data.seq_len": dataset._over - dataset.cut,
         "skipped: empty, or with no turn of the assistant": dataset._empty,
     }
-    return [
+    found = [
         f"{count:,} {'record was' if count == 1 else 'records were'} {what}."
         for what, count in counts.items()
         if count
     ]
+    turns = f"{dataset._dropped:,} earlier turn{'s' * (dataset._dropped != 1)}"
+    return found + [f"the chat template drops the reasoning of {turns}."] * bool(dataset._dropped)
 
 
 def check_targets(
@@ -102,7 +122,7 @@ def _read(
             keys.seq_len,
             tokenizer=tokenizer or model._folder,
             vocab=model.vocab,
-            pack=keys.pack is not False,
+            pack=True if keys.pack is None else keys.pack,
             too_long=keys.too_long,
             eos=keys.eos,
             workers=cores or 1,

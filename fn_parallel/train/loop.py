@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 import fn_parallel as fp
+from fn_parallel.core import host
 from fn_parallel.core.errors import Failure
+from fn_parallel.launch import pulse
 from fn_parallel.launch.ranks import catching
 from fn_parallel.storage import checkpoint
 from fn_parallel.train import stop
@@ -51,6 +53,15 @@ class Reading:
         return plain | {"seconds": seconds} | {name: x / seconds for name, x in self.work.items()}
 
 
+def _is_finite(state: fp.State, mesh: fp.Mesh) -> bool:
+    """Of all that is trained, on all ranks. A sound gradient can still give a bad update."""
+    host.settle(mesh.device)
+    named = fp.leaves(state).values()
+    parts = [x.local for x in named if isinstance(x, fp.Sharded) and x.layout.trainable]
+    ends = [torch.stack(x.aminmax()).isfinite().all().to(mesh.device) for x in parts if x.numel()]
+    return all(mesh.exchange(not ends or bool(torch.stack(ends).all())))
+
+
 def loop(
     trainer: Trainer,
     state: fp.State,
@@ -73,22 +84,27 @@ def loop(
     queued: list[Reading] = []
     previous = Reading({}, mesh.device)
     with ExitStack() as stack:
+        stack.enter_context(pulse.watched())
         caught = stack.enter_context(catching())
         if mesh.rank == 0:
             log = stack.enter_context(closing(Log(Path(run.out), state.step, run.tensorboard)))
             show = stack.enter_context(progress(state.step, run.steps))
         while True:
+            pulse.moved()
             state, metrics = trainer.step(state, batch := next(batches))
             if room := trainer.step.expert_room:
                 metrics["expert_room"] = room
             work: dict[str, Any] = {"tokens_per_second": run.batch * run.data.seq_len}
             work["real_tokens_per_second"] = batch.real_tokens
-            if flops:
-                work["tflops"] = flops(batch.arrays["positions"]) / 1e12 / mesh.size
             queued.append(Reading({"step": state.step} | metrics, mesh.device, work))
             saver.poll()
             mine = caught[0] if caught else "time_limit" if clock.is_up() else None
-            cause = next(filter(None, mesh.exchange(mine)), None)  # between hosts alone
+            own = flops(batch.arrays["positions"]) if flops else 0
+            causes, amounts = zip(*mesh.exchange([mine, own]), strict=True)  # between hosts alone
+            cause = next(filter(None, causes), None)
+            if flops:  # ranks that have the same rows share their work
+                sharing = mesh.size // batch.axes.size if batch.held else mesh.size
+                queued[-1].work["tflops"] = sum(amounts) / sharing / 1e12 / mesh.size
             last = state.step == run.steps
             saves = last or cause or state.step % run.checkpoint.every == 0
             evaluates = run.eval and (last or state.step % run.eval.every == 0)
@@ -111,6 +127,12 @@ def loop(
                     log.write(line)
                     show(line)
 
+            if saves and not _is_finite(state, mesh):
+                saver.wait()
+                raise Diverged(
+                    f"step {state.step} diverged: its update left numbers that are not finite. "
+                    "It was not saved."
+                )
             if saves:
                 if mesh.rank == 0:
                     log.sync()

@@ -1,34 +1,39 @@
 """A run's metrics.jsonl, with each step once, and its TensorBoard logs."""
 
+import codecs
 import json
 import math
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from fn_parallel.storage import durable
 
 FILE = "metrics.jsonl"
 OURS = re.compile(rb'\{"step": \d+, "loss": [^,]+, "grad_norm": [^,]+, "lr": [^,]+, "tokens": ')
 
 
-def read(out: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each step's metrics and the length of their line, up to any line that a kill tore."""
+def read(out: Path) -> Iterator[tuple[dict[str, Any], bytes]]:
+    """Each step's metrics and their line. One that is blank, or that a kill tore, is left out."""
+    for line in _lines(out):
+        with suppress(ValueError):
+            if isinstance(metrics := json.loads(line), dict) and type(metrics.get("step")) is int:
+                yield metrics, line.rstrip() + b"\n"
+
+
+def _lines(out: Path) -> Iterator[bytes]:
+    """Without the mark that an editor may put first, or the zeros that a crash may leave."""
     with (out / FILE).open("rb") as file:
-        for line in file:
-            try:
-                metrics = json.loads(line)
-            except ValueError:
-                return
-            if not (line.endswith(b"\n") and isinstance(metrics, dict) and "step" in metrics):
-                return
-            yield metrics, len(line)
+        yield from (line.removeprefix(codecs.BOM_UTF8).rpartition(b"\0")[2] for line in file)
 
 
 def is_ours(out: Path) -> bool:
     """Whether the file has only our lines, but for one that a kill tore or a crash left blank."""
     with (out / FILE).open("rb") as file:
-        for line in file:
+        for line in (line.removeprefix(codecs.BOM_UTF8) for line in file):
             torn = b'{"step": '.startswith(line[:9]) and not line.endswith(b"\n")
             if not (OURS.match(line) or torn or b"\0" in line or line.isspace()):
                 return False
@@ -39,8 +44,9 @@ class Log:
     """The metrics of the steps after `start`, in place of any that an earlier launch left."""
 
     def __init__(self, out: Path, start: int, tensorboard: bool) -> None:
+        (out / FILE).touch()
+        durable.write(out / FILE, (line for metrics, line in read(out) if metrics["step"] <= start))
         self.file = (out / FILE).open("a")
-        self.file.truncate(sum(size for metrics, size in read(out) if metrics["step"] <= start))
         self.board = None
         if tensorboard:
             from torch.utils.tensorboard import SummaryWriter

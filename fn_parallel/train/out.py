@@ -1,7 +1,9 @@
 """A run's `out` folder: claiming it, the files that describe the run, and its checkpoints."""
 
 import os
+import secrets
 import shutil
+import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -12,8 +14,11 @@ from pathlib import Path
 import fn_parallel as fp
 from fn_parallel import InputError, Mesh
 from fn_parallel.core import settings
+from fn_parallel.launch import pulse
 from fn_parallel.storage import checkpoint, durable
 from fn_parallel.train import lock, metrics
+
+SHARING_SECONDS = 10.0  # for a new folder to show on another machine
 
 
 @contextmanager
@@ -26,7 +31,30 @@ def claim(out: Path, mesh: Mesh) -> Iterator[None]:
                     raise InputError(f'the run would overwrite your {name}. Choose another "out".')
                 (out / "checkpoints").mkdir(parents=True, exist_ok=True)
                 stack.enter_context(lock.holding(out))
+        _check_shared(out, mesh)
         yield
+
+
+def _check_shared(out: Path, mesh: Mesh) -> None:
+    """Refuse an `out` in which some rank does not see a folder that rank 0 has just made."""
+    token = mesh.exchange(secrets.token_hex(8))[0]
+    folder = out / "checkpoints" / f".step-{token}.partial"
+    with mesh.agree(), settings.blame(out):
+        if mesh.rank == 0:
+            folder.mkdir()
+    deadline = time.monotonic() + SHARING_SECONDS
+    durable.refresh(folder)
+    while not folder.exists() and time.monotonic() < deadline:
+        time.sleep(0.5)
+        durable.refresh(folder)
+    seen = mesh.exchange(os.access(folder, os.W_OK) or socket.gethostname())
+    if mesh.rank == 0:
+        folder.rmdir()
+    for rank, host in ((rank, x) for rank, x in enumerate(seen) if x is not True):
+        raise InputError(
+            f"{out}: rank {rank}, on {host}, cannot write to the folder that rank 0 has there. "
+            'Give an "out" on a file system that all machines share.'
+        )
 
 
 def _foreign(out: Path) -> Iterator[str]:
@@ -48,7 +76,7 @@ def describe(out: Path, resolved: Mapping[str, settings.Settings]) -> dict[str, 
     """Write each as a YAML file, and return the files' contents."""
     files = {name: (settings.HEADER + settings.dump(x)).encode() for name, x in resolved.items()}
     for name, content in files.items():
-        durable.write(out / name, content)
+        durable.write(out / name, [content])
     return files
 
 
@@ -90,6 +118,7 @@ class Saver:
                 self.pruning = threading.Thread(target=prune, args=(self.out, self.keep))
                 self.pruning.start()
 
+    @pulse.watched(False)
     def wait(self) -> None:
         if self.saving:
             self.saving.wait()

@@ -16,10 +16,13 @@ from fn_parallel.data import cache
 from fn_parallel.models.modules.wrapper import Module
 
 
-def named(name: str, seed: int) -> models.Model:
+def named(name: str, seed: int, revision: str | None = None) -> models.Model:
     """The model of a Python file, or of anything that `from_pretrained` takes."""
-    is_code = name.endswith(".py")
-    return imported(Path(name).expanduser(), seed) if is_code else models.from_pretrained(name)
+    if not name.endswith(".py"):
+        return models.from_pretrained(name, revision)
+    if revision:
+        raise InputError(f'{name} is a file, and "revision" is only for a hub id.')
+    return imported(Path(name).expanduser(), seed)
 
 
 def imported(file: Path, seed: int) -> models.Model:

@@ -12,6 +12,7 @@ from typing import Any
 from rich.progress import BarColumn, Progress, TextColumn
 
 LINE_SECONDS = 2.0  # the least time between plain lines, the last and evaluations apart
+CENTURY = timedelta(days=36_525).total_seconds()
 
 
 @contextmanager
@@ -29,7 +30,8 @@ def progress(start: int, steps: int) -> Iterator[Callable[[Mapping[str, Any]], N
         step, now = metrics["step"], time.monotonic()
         recent.append(metrics["seconds"])
         # The median, so that a first step that compiles does not inflate the estimate.
-        left = timedelta(seconds=round(statistics.median_low(recent) * (steps - step)))
+        seconds = round(statistics.median_low(recent) * (steps - step))
+        left = timedelta(seconds=seconds) if seconds < CENTURY else "over 100 years"
         text = (
             f"loss {metrics['loss']:.4f}  norm {metrics['grad_norm']:.3g}  "
             f"{metrics['tokens_per_second']:,.0f} tokens/s  {left} left"

@@ -29,6 +29,7 @@ FREE = (
     "eval",
     "checkpoint",
     "time_limit",
+    "timeout",
     "deterministic",
     "tensorboard",
     "out",
@@ -126,9 +127,13 @@ def inherit_decay(run: Run, first: Run, is_own: bool) -> Run:
 def changes(run: Run, model: models.Model, fingerprint: str, saved: Saved) -> Iterator[Fault]:
     """Why this is not the run that made the checkpoint."""
     yield from (Fault(cause, {}) for cause in _changed_keys(run, saved.run).values())
+    is_old = settings.format_of(saved.folder / "run.yaml") == 1
     same_keys = (run.data.seq_len, run.data.pack) == (saved.run.data.seq_len, saved.run.data.pack)
     if saved.text(DATA) != fingerprint and same_keys:
-        yield Fault("data.path does not hold the data that it was trained on", {})
+        cause = "data.path does not hold the data that it was trained on"
+        yield Fault(
+            cause + ", or this release reads it into other rows (see CHANGELOG.md)" * is_old, {}
+        )
     if not run.model.endswith(".py"):
         return
     if saved.text(CODE) not in (None, own_model.digest(Path(run.model).expanduser())):
@@ -137,14 +142,13 @@ def changes(run: Run, model: models.Model, fingerprint: str, saved: Saved) -> It
     for key, value in described(model).items():
         if before.get(key, value) != value:
             yield Fault(f"the model's {key} is {value} but was {before[key]}", {})
-    is_old = settings.format_of(saved.folder / "run.yaml") == 1
     if is_old and run.steps != saved.step and model._draws():
         yield Fault("the module's random draws, such as dropout, depended on the spec", {})
 
 
 def described(model: models.Model) -> dict[str, object]:
     """Its config, without where it came from."""
-    about = "_name_or_path", "transformers_version", "_commit_hash"
+    about = "_name_or_path", "transformers_version", "_commit_hash", "architectures"
     return {key: value for key, value in model._hf_config.items() if key not in about}
 
 
@@ -159,6 +163,7 @@ def check(run: Run, faults: list[Fault], state: fp.State, saved: Saved, command:
         if plain and run.model == saved.run.model:
             # As weights that were read, they would get a fine-tune's rate and no balancing.
             anew |= {"model": saved.folder, "optimizer.lr": run.optimizer.lr}
+            anew |= {"revision": None} if run.revision else {}
             anew |= {f"moe.{k}": x for k in ("balance", "bias_rate") if (x := getattr(run.moe, k))}
         raise InputError(
             f"{saved.folder} is from another run: {'; '.join([*causes, misfit])}. To continue it, "

@@ -16,7 +16,7 @@ from fn_parallel.optim.schedules import Kind, Schedule
 from fn_parallel.train import stop
 from fn_parallel.train.inputs import Data, Paths
 
-MAX_TOKENS = 2**28  # in a step; every rank holds a step's token ids
+MAX_TOKENS = 2**28  # in a step; a rank may hold a step's token ids
 
 
 class Optimizer(Settings, frozen=True):
@@ -65,7 +65,8 @@ class Eval(Settings, frozen=True):
 
     def data(self, training: Data) -> Data:
         """The held-out files, cut into rows as the training data is."""
-        return msgspec.structs.replace(training, path=self.path, shuffle=False)
+        pack = training.pack and True  # in file order, so that its first rows are a fair sample
+        return msgspec.structs.replace(training, path=self.path, shuffle=False, pack=pack)
 
 
 class Checkpoint(Settings, frozen=True):
@@ -75,12 +76,14 @@ class Checkpoint(Settings, frozen=True):
 
 class Run(Settings, frozen=True, kw_only=True):
     model: Text
+    revision: Text | None = None
     tokenizer: Text | None = None
     data: Data
     eval: Eval | None = None
     steps: Count | None = None
     epochs: Annotated[float, Meta(gt=0, le=2**20)] | None = None
     time_limit: Text | Positive | None = None
+    timeout: Text | Positive = "10m"
     batch: Count = 16
     micro_batches: Count = 1
     precision: Literal["fp64", "fp32", "bf16", "fp16"] | None = None
@@ -99,7 +102,8 @@ class Run(Settings, frozen=True, kw_only=True):
         if self.steps and self.epochs:
             raise InputError('give "steps" or "epochs", not both')
         if self.time_limit is not None:
-            stop.seconds(self.time_limit)
+            stop.seconds(self.time_limit, "time_limit")
+        stop.seconds(self.timeout, "timeout")
         if self.batch * self.data.seq_len > MAX_TOKENS:
             raise InputError(f"batch times data.seq_len is over {MAX_TOKENS} tokens, the limit")
 
@@ -112,7 +116,7 @@ def read(
 ) -> Run:
     """A run from a file, or else from `base`, with `key=value` overrides."""
     with settings.blame(file):
-        data = settings.read(file) if file else copy.deepcopy(dict(base or {}))
+        data = settings.read(file, Run) if file else copy.deepcopy(dict(base or {}))
         if file and file.is_file() and settings.format_of(file) == 1:
             _migrate(data)
     seen = set()
@@ -128,8 +132,7 @@ def read(
                 node[parent] = {} if node.get(parent) is None else copy.copy(node[parent])
                 if not isinstance(node := node[parent], dict):
                     raise InputError(f'"{parent}" is a single value, with no keys inside it.')
-            # To YAML these start an alias and a tag; here they start a glob and an exclusion.
-            node[name] = text if text.startswith(("*", "!")) else settings.parse(text)
+            node[name] = settings.parse_value(text, Run, path.split("."))
     # Either way of giving the length replaces the other.
     for given, other in (("steps", "epochs"), ("epochs", "steps")):
         if given in seen and other not in seen and data[given] is not None:

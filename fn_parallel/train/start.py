@@ -19,6 +19,7 @@ from fn_parallel.core import settings
 from fn_parallel.core.errors import Failure
 from fn_parallel.core.trees import is_table
 from fn_parallel.data.tokenizer import Tokenizer
+from fn_parallel.models import companions
 from fn_parallel.models.model import ABOUT, default_precision
 from fn_parallel.storage import checkpoint, hub
 from fn_parallel.train import defaults, demo, inputs, own_model, peers, resume, stop
@@ -34,7 +35,7 @@ def train(
     run: Run, spec: fp.Spec, mesh: fp.Mesh, command: Command | None = None, began: float = 0
 ) -> None:
     """`began` is the `time.monotonic()` from which the time limit counts, if not from now."""
-    limit = math.inf if run.time_limit is None else stop.seconds(run.time_limit)
+    limit = math.inf if run.time_limit is None else stop.seconds(run.time_limit, "time_limit")
     deadline = (began or time.monotonic()) + limit
     mesh.same({"out": run.out, "resume_from": run.resume_from}, peers.ADVICE)
     run = replace(run, out=os.path.expanduser(run.out))
@@ -96,7 +97,9 @@ def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh, deadline: float, command: Com
                 _announce(run, model, state, dataset, mesh, saved)
         return state
 
-    batches = fp.data.batches(dataset, spec, mesh, run.batch, seed=seed, skip=skip)
+    batches = fp.data.batches(
+        dataset, spec, mesh, run.batch, seed=seed, skip=skip, micro_batches=trainer.own_rows
+    )
     saver = Saver(out, run.checkpoint.keep, files, mesh)
     try:
         step, cause = loop(trainer, begin(), batches, evaluate, saver, deadline)
@@ -149,6 +152,8 @@ def _check(
 @contextmanager
 def _deterministic() -> Iterator[None]:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read at the first matmul
+    # NCCL reads these at a group's first collective. NVLS adds in the switch, in no fixed order.
+    os.environ.update(NCCL_ALGO="Ring", NCCL_NVLS_ENABLE="0")
     torch.use_deterministic_algorithms(True)
     try:
         yield
@@ -172,6 +177,9 @@ def _model_files(run: Run, model: models.Model, is_new: bool) -> dict[str, bytes
                 f"for {rows:,}. Add rows first, with transformers' resize_token_embeddings."
             )
         files = {name: x for name, x in files.items() if name in hub.MODEL_FILES} | theirs
+        files |= companions.with_stops(tokenizer, files, not is_own)
+    elif model._folder:
+        files = files | companions.with_stops(Tokenizer(model._folder), files)
     files = files | ({ABOUT: json.dumps(model._about()).encode()} if model._about() else {})
     files = {f"model/{name}": content for name, content in files.items()}
     if run.model.endswith(".py"):
@@ -195,9 +203,10 @@ def _announce(
     origin = f"resumed after step {state.step}" if state.step else origin
     print(f"{run.model}: {total:,} parameters ({origin}), {trainable:,} trainable, {run.precision}")
     print(f"{len(dataset):,} rows of {run.data.seq_len} tokens; mesh {shape} on {mesh.device.type}")
-    chosen = {"optimizer.lr": run.optimizer.lr, "data.pack": json.dumps(run.data.pack)}
+    chosen = {"optimizer.lr": run.optimizer.lr, "data.pack": str(run.data.pack).lower()}
     chosen |= {f"moe.{k}": x for k in ("balance", "bias_rate") if (x := getattr(run.moe, k))}
     print(", ".join(f"{key} {value}" for key, value in chosen.items()))
-    notes = model._notes() + inputs.notes(dataset) + (resume.notes(run, saved) if saved else [])
+    notes = model._notes() + inputs.notes(dataset) + inputs.context_notes(run.data, model)
+    notes += resume.notes(run, saved) if saved else []
     for note in notes:
         print(f"Note: {note}", file=sys.stderr)

@@ -23,11 +23,11 @@ from fn_parallel.train.run_file import Optimizer, Run
 def model_of(run: Run, saved: Path | None = None, first: Run | None = None) -> models.Model:
     """The run's model: from a checkpoint of the `first` run if that had the same, but for code."""
     same = first and all(
-        getattr(run, x) == getattr(first, x) for x in ("model", "tokenizer", "lora")
+        getattr(run, x) == getattr(first, x) for x in ("model", "revision", "tokenizer", "lora")
     )
     if saved and same and not run.model.endswith(".py"):
         return models.from_pretrained(saved)
-    model = own_model.named(run.model, run.seed)
+    model = own_model.named(run.model, run.seed, run.revision)
     with blame("lora"):
         return models.lora(model, **asdict(run.lora)) if run.lora else model
 
@@ -78,6 +78,11 @@ class Trainer:
         """The state before step 1. If `blank`, its weights are left for a checkpoint to fill."""
         job = job_of(self.run, self.model)
         return job._blank(spec, mesh) if blank else job.start(spec, mesh)
+
+    @property
+    def own_rows(self) -> int | None:
+        """The `micro_batches` to build a rank's own rows for, if the model reads no others."""
+        return None if self.model._needs_all_rows() else self.run.micro_batches
 
     @cached_property
     def step(self) -> Any:

@@ -101,9 +101,7 @@ class DeepseekV2(Deepseek, frozen=True, kw_only=True):
         )
 
     def exported(self, config: dict[str, Any]) -> dict[str, Any]:
-        config = super().exported(config)
-        config.pop("auto_map", None)  # it names code that an export lacks, and transformers has
-        return config | {
+        return super().exported(config) | {
             "num_key_value_heads": self.num_attention_heads,
             "n_shared_experts": self.n_shared_experts or 0,
         }

@@ -25,6 +25,7 @@ class Fp8(msgspec.Struct, frozen=True):
 class Family(msgspec.Struct, frozen=True, kw_only=True):
     """The fields of config.json that matter, with transformers' defaults but for the main sizes."""
 
+    architecture: ClassVar[str | None] = None  # its class in transformers, unless named after ours
     # Other keys that transformers takes for a field, and prefers.
     aliases: ClassVar[dict[str, str]] = {}
     # Leaf paths to the hub's names, which but for the head's come after `prefix`. A name's ending
@@ -66,4 +67,5 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
 
     def exported(self, config: dict[str, Any]) -> dict[str, Any]:
         """The config, made true of an export."""
-        return {key: value for key, value in config.items() if key != "quantization_config"}
+        kept = {key: value for key, value in config.items() if key != "quantization_config"}
+        return kept | {"architectures": [self.architecture or f"{type(self).__name__}ForCausalLM"]}

@@ -10,6 +10,7 @@ from fn_parallel.models.layers import MLP, Attention, Block, Layer, LayerNorm
 
 
 class Gpt2(Family, frozen=True, kw_only=True):
+    architecture: ClassVar[str | None] = "GPT2LMHeadModel"
     aliases: ClassVar[dict[str, str]] = {
         "hidden_size": "n_embd",
         "max_position_embeddings": "n_positions",

@@ -61,6 +61,8 @@ def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
     }
     config: Any = getattr(module, "config", None)
     about = json.loads(config.to_json_string()) if hasattr(config, "to_json_string") else {}
+    if about and hasattr(type(module), "config_class"):  # as transformers does when it saves
+        about["architectures"] = [type(module).__name__]
     files = {"config.json": json.dumps(about, indent=2).encode()} if about else {}
     whole = {n: x for n, x in state.items() if n not in paths and not x.is_complex()}
     if constants := {n: x.cpu().to_dense().contiguous().clone() for n, x in whole.items()}:

@@ -1,10 +1,13 @@
 """Meshes are values: several live in one process, and none is anybody's default."""
 
 import gc
+import random
 import socket
+import time
 import types
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -13,6 +16,8 @@ import torch.distributed as dist
 
 import fn_parallel as fp
 from fn_parallel import models, optim
+from fn_parallel.core import meeting
+from fn_parallel.core.errors import Failure
 from fn_parallel.engine.buckets import Bucket
 from fn_parallel.train.start import _deterministic
 from tests import jobs, oracle
@@ -172,3 +177,41 @@ def test_ranks_started_by_hand_open_one_mesh_after_another():
             threads.submit(python, "-c", MANY_MESHES, env=env | {"RANK": rank}) for rank in "01"
         ]
     assert [rank.result().stderr for rank in started] == ["", ""]
+
+
+def left_by_an_error(spec, mesh):
+    with pytest.raises(ZeroDivisionError), fp.Mesh.open(spec.mesh, ranks=range(2)) as other:
+        for lane in ("model", "state"):
+            x = torch.ones(2, device=other.device)
+            other.group(other.all, lane).allreduce(x, dist.ReduceOp.SUM).wait()
+            assert x.tolist() == [2, 2]
+        mesh.exchange(None)
+        raise ZeroDivisionError
+    return other._groups
+
+
+@pytest.mark.gpu
+def test_an_error_aborts_all_of_a_meshs_groups(ranks):
+    assert ranks({"mesh": {"a": 2}}, left_by_an_error) == [{}, {}]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_ranks_meet_in_a_store_that_earlier_launches_left_in_any_state(seed):
+    store, rng = dist.HashStore(), random.Random(seed)
+
+    def meet(rank, text, delay, seconds):
+        time.sleep(delay)
+        try:
+            own, texts = meeting.meet(store, rank, range(3), text, timedelta(seconds=seconds))
+        except Failure as error:
+            return str(error)
+        own.set(f"said/{rank}", text)
+        return [own.get(f"said/{other}").decode() for other in range(3)], texts
+
+    with ThreadPoolExecutor(3) as threads:
+        for launch in map(str, range(4)):
+            present = rng.sample(range(3), rng.choice([1, 2, 3]) if launch != "3" else 3)
+            seconds = 60 if len(present) == 3 else 0.05
+            calls = [threads.submit(meet, x, launch, rng.random() / 50, seconds) for x in present]
+            for found in (call.result() for call in calls):
+                assert found == ([launch] * 3, {launch: 0}) or (seconds < 1 and "not join" in found)

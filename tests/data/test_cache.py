@@ -70,18 +70,37 @@ def test_only_what_changed_is_done_again(text, monkeypatch):
 def test_a_npy_is_not_copied_and_may_move(tmp_path, cache):  # noqa: F811
     np.save(tmp_path / "a.npy", ids := np.arange(10**5) % 1000)
     assert tokens(read(tmp_path / "a.npy", 500)[0]) == ids.tolist()
-    assert sum(file.stat().st_size for file in cache.glob("*/*")) < 1000
+    assert sum(file.stat().st_size for file in cache.glob("*/*")) < 1000 + 12 * 200
     moved = (tmp_path / "a.npy").rename(tmp_path / "b.npy")
     assert tokens(read(moved, 500)[0]) == ids.tolist()
     assert read(moved, 500, eos=249, pack=False, too_long="cut")[0].cut == 100
 
 
+def zero(file):
+    before = file.stat()
+    with file.open("r+b") as stream:
+        stream.seek(before.st_size // 2)
+        stream.write(bytes(64))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
 def test_a_damaged_entry_is_made_again(text, cache):  # noqa: F811
     read(text)
-    for damage in (Path.unlink, lambda file: os.truncate(file, 8)):
-        for name in ("tokens", "starts", "manifest.json"):
+    for damage in (Path.unlink, lambda file: os.truncate(file, 8), zero):
+        for name in ("tokens", "documents", "starts", "rows", "manifest.json"):
             damage(next(cache.glob(f"[tr]*/{name}")))
             assert tokens(read(text)[0]) == oracle(text)
+    for file in cache.glob("*/*"):
+        file.touch()
+    assert read(text)[1] <= {"reading"}
+
+
+def test_damage_that_leaves_no_trace_is_found_in_its_row(text, cache):  # noqa: F811
+    dataset, _ = read(text)
+    zero(next(cache.glob("tokens*/tokens")))
+    with pytest.raises(Failure, match="is damaged"):
+        tokens(dataset)
+    assert not list(cache.glob("tokens*/manifest.json")) and tokens(read(text)[0]) == oracle(text)
 
 
 def test_a_file_that_changes_while_it_is_read_is_refused(text):

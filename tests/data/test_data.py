@@ -13,8 +13,10 @@ import torch
 from tokenizers import pre_tokenizers as splitters
 
 import fn_parallel as fp
-from fn_parallel.data import corpus, sources
+from fn_parallel.data import corpus, formats
+from fn_parallel.data.loading import schedule
 from fn_parallel.data.tokenizer import Tokenizer
+from fn_parallel.engine.micro_batches import MicroBatches
 from fn_parallel.train import demo
 from fn_parallel.train.inputs import check_targets, notes
 from tests.corpora import MESH, SMOLLM2, SMOLLM3, SPEC, X, arrays, cache, jsonl, tokens  # noqa: F401
@@ -109,9 +111,9 @@ def test_steps_go_round_the_data_and_each_epoch_is_shuffled_anew():
         ("a.jsonl", b'{"input_ids": [1, 2], "label": [-100, 2]}', '"label" would be ignored'),
         ("a.jsonl", b"\n", "no tokens"),
         ("a.txt", "a\né".encode("latin-1"), "not UTF-8"),
-        ("a.csv", b"1,2", "must end in"),
+        ("a.xlsx", b"1,2", "must end in"),
         ("a.npy", np.array([{}]), "not a .npy array"),
-        ("a.npy", np.ones((2, 2), int), "flat array"),
+        ("a.npy", np.ones((2, 2, 2), int), "flat or in rows"),
         ("a.npy", np.array([1, 10]), "token id 10"),
     ],
 )
@@ -196,11 +198,11 @@ def test_a_text_read_in_pieces_has_the_tokens_of_the_whole(tmp_path, monkeypatch
     words = [*"   \n\n\t.'_a1²\u0301\xa0\u3002\uff0c中文😀", "the", "'s", "234", "<|im_end|>"]
     text = "".join(random.Random(0).choices(words, k=8000)) + "."
     (tmp_path / "a.txt").write_bytes(text.replace("\n", "\r\n").encode())
-    monkeypatch.setattr(sources, "PIECE", 8)
+    monkeypatch.setattr(formats, "PIECE", 8)
     found = tokens(fp.data.read(tmp_path / "a.txt", 99, tokenizer=tmp_path))
     assert found == [*whole.encode(text).ids, eos]
     # The limit is on a piece, so only a tokenizer that must have the whole text meets it.
-    monkeypatch.setattr(sources, "MAX_TEXT", 1000)
+    monkeypatch.setattr("fn_parallel.data.tokenizer.MAX_TEXT", 1000)
     (tmp_path / "a.txt").write_text("word " * 300)
     if kind in ("gpt2", "llama", "qwen"):
         assert len(fp.data.read(tmp_path / "a.txt", 99, tokenizer=tmp_path)) == 4
@@ -279,3 +281,37 @@ def test_the_fingerprint_changes_when_the_rows_do_and_only_then(tmp_path):
     assert 10 < len(set(fingerprints)) == len(set(rows)) == len(set(seen)) < 60
     same, scaled, other = (mix(tmp_path, [2, 2], w) for w in ([1, 3], [0.1, 0.3], [3, 1]))
     assert same.fingerprint == scaled.fingerprint != other.fingerprint
+
+
+def test_a_shuffle_is_the_order_of_each_rows_key_and_takes_only_its_own_memory():
+    key = fp.fold_in(fp.fold_in(fp.key(3), "shuffle"), 0)
+    expected = fp.fold_in(key, torch.arange(10**5)).argsort().tolist()
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        assert next(schedule(10**5, 10**5, seed=3)) == expected
+    made = [event.self_cpu_memory_usage for event in profiler.events()]
+    assert sum(size >= 8 * 10**5 for size in made) == 1
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_rank_that_builds_only_its_own_rows_has_the_same_micro_batches(tmp_path, seed):
+    rng = random.Random(seed)
+    size, rows, parts = rng.randint(1, 5), rng.randint(1, 13), rng.randint(1, 5)
+    records = [{"input_ids": rng.choices(range(9), k=rng.randint(1, 4))} for _ in range(30)]
+    dataset = fp.data.read(jsonl(tmp_path / "a.jsonl", records), 4)
+    spec, built = fp.Spec(mesh={"a": size}, batch=["a"]), 0
+    for mesh in (fp.Mesh(spec.mesh, rank) for rank in range(size)):
+        own, whole = (
+            next(fp.data.batches(dataset, spec, mesh, rows, seed=seed, micro_batches=x))
+            for x in (parts, None)
+        )
+        built += len(own.arrays["tokens"])
+        assert own.targets == (whole.arrays["targets"] != X).sum()
+        assert own.real_tokens == whole.arrays["real"].sum()
+        for a, b in zip(*(MicroBatches(x, parts).all() for x in (own, whole)), strict=True):
+            assert (len(a), a.first_row) == (len(b), b.first_row)
+            assert all(a[name].equal(b[name]) for name in b.arrays)
+    assert built == rows
+    halves = next(fp.data.batches(dataset, spec, mesh, 4, micro_batches=2))
+    for misuse in (lambda: halves["tokens"], lambda: MicroBatches(halves, 4)):
+        with pytest.raises(fp.InputError, match="built for micro-batches of 2 rows"):
+            misuse()

@@ -17,7 +17,7 @@ from fn_parallel import models
 from fn_parallel.core import host
 from fn_parallel.core.errors import Failure
 from fn_parallel.engine.jit.jitted import Jitted
-from fn_parallel.storage import checkpoint
+from fn_parallel.storage import checkpoint, shards
 from fn_parallel.train import loop, stop
 from fn_parallel.train.trainer import Trainer
 from tests import runs
@@ -238,7 +238,9 @@ def test_a_signal_to_one_rank_saves_at_the_end_of_the_step(ranks, file, out, ran
 
 
 def test_a_run_is_saved_and_stopped_by_its_time_limit(file, out, unbroken, capsys):
-    assert [stop.seconds(x) for x in ("3h50m", "1d 2s", "1.5m", 7)] == [13800, 86402, 90, 7]
+    assert [stop.seconds(x, "a") for x in ("3h50m", "1d 2s", "1.5m", 7)] == [13800, 86402, 90, 7]
+    assert [stop.seconds(x, "a") for x in ("3:50:00", "1-12:00:00")] == [13800, 129_600]
+    assert in_process("train", file, "time_limit=3:50") == 2  # Slurm would take it for minutes
     steps = count(1)  # on this clock, a step takes an hour
     with mock.patch.object(stop, "time", mock.Mock(monotonic=lambda: 3600 * next(steps))):
         assert not stop.Clock(4 * 3600, state_bytes=0).is_up()
@@ -254,11 +256,14 @@ def changed_during_a_save(spec, mesh, source, folder):
     params = models.from_pretrained(source).load(spec, mesh)
     expected, go = {path: x.clone() for path, x in wholes(params).items()}, threading.Event()
 
-    def slow(*args, real=checkpoint._write):
+    def slow(*args, real=shards.write):
         assert mesh.rank != 1 or go.wait(60)
         return real(*args)
 
-    with mock.patch.multiple(checkpoint, _write=slow, FILE_BYTES=10_000):
+    with (
+        mock.patch.object(shards, "write", slow),
+        mock.patch.object(checkpoint, "FILE_BYTES", 10_000),
+    ):
         saving = fp.save(params, folder, background=True)
         for leaf in fp.leaves(params).values():
             leaf.local.fill_(torch.nan)
@@ -280,14 +285,14 @@ def saved_twice(spec, mesh, folder):
     tree = {"large": torch.zeros(2**25), "odd": torch.zeros(3, 5).bfloat16().T}
     tree, addresses = {"host": torch.zeros(2)} | fp.tree_map(torch.Tensor.cuda, tree), []
 
-    def write(layouts, parts, file, real=checkpoint._write):
+    def write(layouts, parts, file, real=shards.write):
         assert all(x.is_pinned() for x in parts[1:])
         addresses.append([x.data_ptr() for x in parts[1:]])
         return real(layouts, parts, file)
 
     checkpoint.reserve(tree)
     with (
-        mock.patch.object(checkpoint, "_write", write),
+        mock.patch.object(shards, "write", write),
         mock.patch.object(host, "pinned", side_effect=AssertionError("a save pinned memory")),
     ):
         for value in (0, 1):

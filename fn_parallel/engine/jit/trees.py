@@ -23,9 +23,9 @@ class Structure(NamedTuple):
 
     def unflatten(self, leaves: list[Any]) -> Any:
         own, rest = leaves[: self.tree.num_leaves], iter(leaves[self.tree.num_leaves :])
-        for i, (names, axes, first_row, sequence) in self.batches.items():
+        for i, (names, axes, first_row, *others) in self.batches.items():
             arrays = {name: next(rest) for name in names}
-            own[i] = Batch(arrays, axes, next(rest), first_row, next(rest), sequence)
+            own[i] = Batch(arrays, axes, next(rest), first_row, next(rest), *others)
         return self.tree.unflatten(own)
 
 
@@ -36,5 +36,7 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
     for i, x in batches.items():
         leaves[i] = None
         leaves += [*x.arrays.values(), x.targets, x.real_tokens]
-    fields = {i: (list(x.arrays), x.axes, x.first_row, x.sequence) for i, x in batches.items()}
+    fields = {
+        i: (list(x.arrays), x.axes, x.first_row, x.sequence, x.held) for i, x in batches.items()
+    }
     return leaves, Structure(structure, fields)

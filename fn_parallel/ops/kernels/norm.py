@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fn_parallel.core import fast
 from fn_parallel.ops.kernels.tiles import launch, processors
 
 PROGRAMS, PER_WARP, STAGES = 2, 256, 4  # on each processor; elements of a row; rows in flight
@@ -43,6 +44,8 @@ def backward(
     (T, D), dx_TD = x_TD.shape, torch.empty_like(x_TD)
     dweights = x_TD.new_empty(min(T, PROGRAMS * processors(x_TD.device)), D, dtype=torch.float32)
     warps = min(16, max(1, triton.next_power_of_2(D) // PER_WARP))
+    # A row that waits takes 6 bytes of shared memory an element, and some cards have 99 KiB.
+    stages = STAGES if D <= 4096 or fast.hopper(x_TD.device) else STAGES - 1
     tensors = dskip_TD, dy_TD, x_TD, w_D, dx_TD, dweights
-    launch(_norm_gradients, len(dweights))(*tensors, T, eps, D, STAGES, num_warps=warps)
+    launch(_norm_gradients, len(dweights))(*tensors, T, eps, D, stages, num_warps=warps)
     return [dx_TD, dweights.sum(0).to(w_D.dtype)]

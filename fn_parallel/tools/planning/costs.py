@@ -128,6 +128,14 @@ def plan(
     return Plan(resolved, str(job.precision), leaves, costs, expert_room if room.routes else None)
 
 
+def state_bytes(job: Job, spec: fp.Spec) -> int:
+    """What the first rank's GPU holds between steps. It takes no dry run."""
+    if spec.offload != "none":
+        return 0
+    state = job._blank(spec, DryMesh(fit(spec.mesh, spec.min_ranks), 0, {}))
+    return sum(x.local.nbytes for x in fp.leaves(state).values() if isinstance(x, fp.Sharded))
+
+
 def _leaf(layout: fp.Layout, trainable: bool) -> Leaf:
     cuts = zip(layout.dims, layout.split, strict=True)
     copies = layout.copies.size * len(layout.holders)

@@ -1,7 +1,7 @@
 """Torch's operators run on shapes alone, with their memory and arithmetic counted.
 
-The meta device stands for the GPU. Large tensors on the host are made but never touched, and so
-take no memory either. Small ones, such as token ids and sinks, are computed as usual.
+The meta device stands for the GPU. Large tensors on the host have a size and no memory
+behind it. Small ones, such as token ids and sinks, are computed as usual.
 """
 
 import weakref
@@ -19,6 +19,11 @@ from fn_parallel.core import tape
 aten = torch.ops.aten
 SMALL = 2**10  # floats on the host
 MATMULS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.addmm_: 1, aten.baddbmm: 1}
+FREE = _torch.UNSAFE_VIEW.default, aten.promote_types.default
+FACTORIES = {aten.empty, aten.empty_strided, aten.zeros, aten.ones, aten.full}
+FACTORIES |= {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full}
+MOST_SHAPES = 2**16
+_SHAPES: dict[Any, Any] = {}  # the outline of each operator's result
 
 
 class Block:
@@ -28,12 +33,11 @@ class Block:
         self.size, self.purpose, self.made_of = size, purpose, made_of
 
 
-class Meter(_torch.DispatchMode):
+class Meter(_torch.BareDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.blocks: dict[int, Block] = {}
         self.now: Counter[str] = Counter()
-        self.shapes: dict[Any, Any] = {}
         self.compiled, self.purpose = (
             False,
             "buffers",
@@ -55,14 +59,14 @@ class Meter(_torch.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.is_view or func is _torch.UNSAFE_VIEW.default:
+        if func.is_view or func in FREE:
             return func(*args, **kwargs)
         if func.namespace == "fn_parallel":
             return self._inside(func, args, kwargs)
         tensors = [x for x in _flat((*args, *kwargs.values())) if isinstance(x, Tensor)]
         device = kwargs.get("device") or ("meta" if any(x.is_meta for x in tensors) else "cpu")
         real = torch.device(device).type == "cpu" and not any(map(_unknown, tensors))
-        if real:
+        if real and not (func.overloadpacket in FACTORIES and _is_large(func, args, kwargs)):
             return self._counted(func(*args, **kwargs), tensors, None)
         if func is _torch.ITEM.default:
             return 1
@@ -91,15 +95,17 @@ class Meter(_torch.DispatchMode):
             return _torch.python_body(func)(*args, **kwargs)
 
     def _result(self, func: Any, args: Any, kwargs: Any, device: Any) -> Any:
-        """Most of torch's rules for shapes are slow Python, and every layer asks the same."""
-        key = func, _signature(args), _signature(tuple(kwargs.items()))
-        if key not in self.shapes:
+        """Most of torch's rules for shapes are slow Python, and all layers ask the same."""
+        key = func, torch.get_default_dtype(), _signature(args), _signature(tuple(kwargs.items()))
+        if key not in _SHAPES:
+            if len(_SHAPES) == MOST_SHAPES:
+                _SHAPES.clear()
             on_meta = kwargs | ({"device": "meta"} if "device" in kwargs else {})
             try:
-                self.shapes[key] = _outline(func(*_on_meta(args), **on_meta))
+                _SHAPES[key] = _outline(func(*_on_meta(args), **on_meta))
             except NotImplementedError:
                 raise InputError(f"cannot plan {func}, whose shape depends on the data.") from None
-        return _made(self.shapes[key], device)
+        return _made(_SHAPES[key], device)
 
     def _counted(self, out: Any, inputs: list[Tensor], made_of: list[Tensor] | None) -> Any:
         for x in _flat([out]):
@@ -139,7 +145,17 @@ class Meter(_torch.DispatchMode):
 
 
 def _unknown(x: Tensor) -> bool:
-    return x.is_meta or (x.numel() > SMALL and x.is_floating_point())
+    if x.is_meta or not x.is_floating_point():
+        return x.is_meta
+    return x.numel() > SMALL or (x.numel() > 0 and not x.untyped_storage().data_ptr())
+
+
+def _is_large(func: Any, args: Any, kwargs: Any) -> bool:
+    return _unknown_on_host(func(*_on_meta(args), **kwargs | {"device": "meta"}))
+
+
+def _unknown_on_host(like: Tensor) -> bool:
+    return like.numel() > SMALL and like.is_floating_point()
 
 
 def _flat(values: Any) -> list[Any]:
@@ -166,8 +182,13 @@ def _outline(out: Any) -> Any:
 
 def _made(outline: Any, device: Any) -> Any:
     if isinstance(outline, dict):
-        x = torch.empty_strided(**outline, device=device)
-        return x if _unknown(x) else x.fill_(1)  # a norm or a count, read on the host
+        x = torch.empty_strided(**outline, device="meta")
+        if torch.device(device).type == "meta":
+            return x
+        if _unknown_on_host(x):
+            nothing = _torch.storage_without_memory(x.untyped_storage().nbytes())
+            return torch.empty(0, dtype=x.dtype).set_(nothing, 0, x.shape, x.stride())
+        return torch.empty_strided(**outline).fill_(1)  # a norm or a count, read on the host
     many = isinstance(outline, list | tuple)
     return tuple(_made(each, device) for each in outline) if many else outline
 

@@ -1,16 +1,18 @@
 """The specs that fit some GPUs, best first, under the model of compute and links stated here."""
 
+import heapq
 import math
 from collections.abc import Callable, Iterator
-from itertools import product
+from itertools import count, product
 from typing import Any
 
 import fn_parallel as fp
 from fn_parallel import InputError
 from fn_parallel.core.mesh import fit
 from fn_parallel.core.spec import MAX_RANKS
-from fn_parallel.tools.planning.costs import Cost, Plan, plan
+from fn_parallel.tools.planning.costs import Cost, Plan, plan, state_bytes
 from fn_parallel.tools.planning.dry import DryMesh
+from fn_parallel.tools.planning.estimates import Estimator
 from fn_parallel.train.job import Job
 
 NODE = 8  # GPUs, in consecutive ranks
@@ -18,6 +20,8 @@ FLOPS = 500e12  # a second, in matmuls and attention
 INSIDE, BETWEEN, TO_HOST = 300e9, 40e9, 25e9  # bytes a second from one GPU
 LATENCY = 20e-6  # of a collective
 HEADROOM = 0.9  # of the memory; the rest is for CUDA, NCCL and fragments
+MARGIN = 1.03  # by which an estimate may be over the memory, and its spec still be planned
+BLOCKS = 200  # in all the plans that are listed of a deep model, which bounds the search's time
 # Each saves more memory than the one before, and costs more time.
 SAVINGS: list[dict[str, Any]] = [
     {"zero": {"stage": 1}},
@@ -39,7 +43,8 @@ def search(
 
     `batch` is a step's rows and positions. `progress` is told the fraction that is done.
 
-    Each mesh gets the first way of saving memory that is enough. See docs/verify-and-plan.md.
+    Each mesh gets the first way of saving memory that is enough. Of a deep built-in model only the
+    fastest few are listed. See docs/verify-and-plan.md.
 
     >>> job = tools.Job(model, optim.adamw(1e-3))
     >>> [(seconds, planned)] = tools.search(job, (4, 6), gpus=1, memory=2**30)
@@ -48,21 +53,42 @@ def search(
     """
     if not 1 <= gpus <= MAX_RANKS:
         raise InputError(f"the number of GPUs must be from 1 to {MAX_RANKS}.")
-    found, meshes = [], list(_meshes(job, batch, gpus))
-    for done, mesh in enumerate(meshes):
-        progress(done / len(meshes))
-        activations = 0  # with no recomputation, which no ZeRO stage changes
-        for saving in SAVINGS:
-            spec = fp.Spec.from_dict(mesh | saving)
-            needs = _state_bytes(job, spec) + ("remat" not in saving) * activations
-            if needs > HEADROOM * memory:
-                continue
-            planned = plan(job, spec, batch)
-            if planned.ranks[0].peak <= HEADROOM * memory:
-                found.append((seconds(planned, job.micro_batches), planned))
-                break
-            activations = planned.ranks[0].memory["activations"]
+    estimator, room = Estimator.of(job, batch), HEADROOM * memory
+    wanted = max(3, BLOCKS // estimator.blocks) if estimator else math.inf
+    # Each mesh's tries get slower, and the try that looks fastest of all is always taken further.
+    meshes = list(_meshes(job, batch, gpus))
+    waiting = [(0.0, i, _tries(job, batch, x, room, estimator)) for i, x in enumerate(meshes)]
+    found: list[tuple[float, Plan]] = []
+    for turn in count():
+        if not waiting or len(found) >= wanted:
+            break
+        progress(max(len(found) / wanted, turn / (turn + 2 * len(waiting))))
+        _, i, tries = heapq.heappop(waiting)
+        if isinstance(result := next(tries, None), Plan):
+            found.append((seconds(result, job.micro_batches), result))
+        elif result is not None:
+            heapq.heappush(waiting, (result, i, tries))
     return sorted(found, key=lambda pair: pair[0])
+
+
+def _tries(
+    job: Job, batch: tuple[int, int], mesh: dict[str, Any], room: float, estimator: Estimator | None
+) -> Iterator[float | Plan]:
+    """The estimated seconds of each way to save memory, and last the first plan that fits."""
+    # With no recomputation, which no ZeRO stage changes.
+    activations = estimator.least_activations(fp.Spec.from_dict(mesh)) if estimator else 0
+    for saving in SAVINGS:
+        spec = fp.Spec.from_dict(mesh | saving)
+        state = estimator.state_bytes(spec) if estimator else state_bytes(job, spec)
+        if state + ("remat" not in saving) * activations > MARGIN * room:
+            continue
+        for planned in estimator.plans(spec) if estimator else ():
+            yield seconds(planned, job.micro_batches)
+        if not estimator or planned.ranks[0].peak <= MARGIN * room:
+            planned = plan(job, spec, batch)
+            if planned.ranks[0].peak <= room:
+                yield planned
+        activations = planned.ranks[0].memory["activations"]
 
 
 def seconds(planned: Plan, micro_batches: int) -> float:
@@ -115,16 +141,10 @@ def _without_unit_axes(spec: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _accepted(job: Job, spec: dict[str, Any]) -> bool:
+def _accepted(job: Job, keys: dict[str, Any]) -> bool:
     try:
-        return _state_bytes(job, fp.Spec.from_dict(spec)) >= 0
+        spec = fp.Spec.from_dict(keys)
+        job.model._layouts(spec, DryMesh(fit(spec.mesh, spec.min_ranks), 0, {}), job.precision)
     except InputError:
         return False
-
-
-def _state_bytes(job: Job, spec: fp.Spec) -> int:
-    """No more than the first rank's state, which spares the dry run of a spec that cannot fit."""
-    if spec.offload != "none":
-        return 0
-    state = job._blank(spec, DryMesh(fit(spec.mesh, spec.min_ranks), 0, {}))
-    return sum(x.local.nbytes for x in fp.leaves(state).values() if isinstance(x, fp.Sharded))
+    return True

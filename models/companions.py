@@ -1,0 +1,81 @@
+"""The small files beside an export's weights, made true of the model as it was trained."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fn_parallel import InputError
+from fn_parallel.core.settings import blame
+from fn_parallel.data.template import Template
+from fn_parallel.data.tokenizer import Tokenizer
+from fn_parallel.storage import hub
+
+GENERATION = "generation_config.json"
+IDS = "bos_token_id", "eos_token_id", "pad_token_id"
+
+
+def write(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+    for name, content in with_stops(Tokenizer(folder), files).items():
+        (folder / name).write_bytes(content)
+    for name in ("config.json", "tokenizer_config.json"):
+        if name in files and "auto_map" in (config := hub.read_json(folder / name)):
+            (folder / name).write_bytes(_json(_without_absent_code(config, files)))
+
+
+def stops(tokenizer: Tokenizer) -> list[int]:
+    """The ids that training ends a text with, and a turn of the assistant."""
+    if not (tokenizer.folder / "tokenizer.json").is_file():
+        return []
+    ends = [tokenizer.special.get("eos_token", "")]
+    with suppress(InputError):  # with no template, or nothing to render it, no chat was learnt
+        ends += Template(tokenizer).ends
+    return [x for x in map(tokenizer.backend.token_to_id, ends) if x is not None]
+
+
+def with_stops(
+    tokenizer: Tokenizer, files: Mapping[str, bytes], is_new: bool = False
+) -> dict[str, bytes]:
+    """The generation config, if it must change to have those.
+
+    `is_new` says that the ids in the model's files are another tokenizer's.
+    """
+    name = GENERATION if GENERATION in files else "config.json"
+    with blame(name):
+        given = hub.parse_json(files.get(name, b"{}").decode("utf-8-sig"))
+    config = given if name == GENERATION else {k: given[k] for k in IDS if given.get(k) is not None}
+    if not (name in files and (taught := stops(tokenizer))):
+        return {}
+    new, old = dict(config), listed(config.get("eos_token_id"))
+    if is_new:
+        added = tokenizer.backend.get_added_tokens_decoder()
+        old = [x for x in old if x in added and added[x].special]
+        for key in (key for key in IDS if key in new and new[key] not in list(added)):
+            new[key] = tokenizer.backend.token_to_id(tokenizer.special.get(key[:-3], ""))
+    if (ends := list(dict.fromkeys(old + taught))) != listed(new.get("eos_token_id")):
+        new["eos_token_id"] = ends if ends[1:] else ends[0]
+    return {} if new == config else {GENERATION: _json(new)}
+
+
+def listed(ids: Any) -> list[int]:
+    return [x for x in (ids if isinstance(ids, list) else [ids]) if isinstance(x, int)]
+
+
+def _without_absent_code(config: dict[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:
+    """A tokenizer's own code is kept only if there is no tokenizer.json, which training used."""
+    names = json.dumps(config["auto_map"])
+    code = [name.removesuffix("py") for name in files if name.endswith(".py")]
+    if "tokenizer.json" not in files and any(f'"{module}' in names for module in code):
+        return config
+    config = {key: value for key, value in config.items() if key != "auto_map"}
+    if "tokenizer.json" in files and f".{config.get('tokenizer_class')}" in names:
+        config["tokenizer_class"] = "PreTrainedTokenizerFast"
+    return config
+
+
+def _json(config: Mapping[str, Any]) -> bytes:
+    return json.dumps(config, indent=2, ensure_ascii=False).encode()

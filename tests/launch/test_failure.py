@@ -9,12 +9,13 @@ import subprocess
 import sys
 import time
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from fn_parallel.train.trainer import Trainer
 from tests import runs
@@ -30,9 +31,10 @@ ENDLESS = "steps=1000000"
 class Launch:
     """`train` in the background. Its processes are those whose stderr is its log."""
 
-    def __init__(self, *args, launcher=(), fault=""):
+    def __init__(self, *args, launcher=(), fault="", within=()):
         self.log = Path(f"log-{uuid.uuid4()}").resolve()
         command = [sys.executable, *launcher, ROOT / "tests/faulty.py", "train", "run.yaml", *args]
+        command = [*within, *command]
         env = os.environ | ON_CPU | {"FAULT": fault, "OMP_NUM_THREADS": "1"}
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
@@ -91,9 +93,9 @@ def launch(out):
         each.kill()
 
 
-def torchrun(ranks, nodes=1, node=0, port=None):
+def torchrun(ranks, nodes=1, node=0, port=None, host="127.0.0.1"):
     options = {"nproc-per-node": ranks, "nnodes": nodes, "node-rank": node}
-    options |= {"master-addr": "127.0.0.1", "master-port": port or free_port()}
+    options |= {"master-addr": host, "master-port": port or free_port()}
     return "-m", "torch.distributed.run", *(f"--{key}={x}" for key, x in options.items())
 
 
@@ -161,6 +163,94 @@ def test_two_nodes_train_lose_one_and_finish_on_the_other(ranks, launch, out):
     alone.process.terminate()  # which torchrun passes on
     assert "Stopped by SIGTERM" in alone.end()[1] and runs.saved(out)[-1] == lines(out)
     finish(ranks, out, tolerance=1e-10)
+
+
+@pytest.fixture
+def machines():
+    """Two network namespaces and the cable between them: the command that runs within each."""
+    names = [f"fp{uuid.uuid4().hex[:8]}" for _ in range(2)]
+
+    def ip(words):
+        subprocess.run(["ip", *words.split()], check=True, capture_output=True)
+
+    with ExitStack() as stack:
+        try:
+            for name in names:
+                ip(f"netns add {name}")
+                stack.callback(ip, f"netns delete {name}")
+            ip(f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}")
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("network namespaces are not allowed here")
+        for i, name in enumerate(names):
+            ip(f"-n {name} address add 10.0.0.{i + 1}/24 dev cable")
+            for link in ("lo", "cable"):
+                ip(f"-n {name} link set {link} up")
+        yield [("ip", "netns", "exec", x, "env", "GLOO_SOCKET_IFNAME=cable") for x in names]
+
+
+def test_two_machines_give_one_machines_bits_after_their_link_is_cut(ranks, launch, out, machines):
+    def on_both(*words):
+        return [
+            launch(
+                *words,
+                "--spec",
+                "spec.yaml",
+                launcher=torchrun(1, 2, i, 29500, "10.0.0.1"),
+                within=x,
+            )
+            for i, x in enumerate(machines)
+        ]
+
+    def cable(state):
+        subprocess.run([*machines[1], "ip", "link", "set", "cable", state], check=True)
+
+    near, far = on_both(ENDLESS)
+    near.until(lambda: lines(out) > 4)
+    cable("down")
+    for status, said in (near.end(2 * BOUND), far.end(2 * BOUND)):
+        assert status == 1 and said.count("its machine was lost") == 1, said
+    cable("up")
+    steps = f"steps={runs.saved(out)[-1] + 3}"
+    assert [job.end(240)[0] for job in on_both(steps)] == [0, 0]
+    ranks(ZERO, runs.trained, out.parent / "run.yaml", steps, f"out={out.parent}/whole")
+    runs.assert_same(out, out.parent / "whole")
+
+
+def test_machines_that_count_their_restarts_differently_meet(launch, out):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shared = f"env MASTER_ADDR=127.0.0.1 MASTER_PORT={store.port} TORCHELASTIC_USE_AGENT_STORE=True"
+    own = "WORLD_SIZE=2 RANK={0} TORCHELASTIC_RESTART_COUNT={0}"
+    jobs = [launch("steps=1", within=f"{shared} {own.format(i)}".split()) for i in range(2)]
+    assert [job.end(240)[0] for job in jobs] == [0, 0]
+
+
+def listening(pids):
+    """The addresses on which some processes take TCP connections."""
+    sockets = set()
+    for link in (x for pid in pids for x in Path(f"/proc/{pid}/fd").iterdir()):
+        with suppress(OSError):
+            sockets.add(str(link.readlink()))
+    tables = [x.read_text().splitlines()[1:] for x in Path("/proc/net").glob("tcp*")]
+    rows = [line.split() for table in tables for line in table]
+    return {x[1].partition(":")[0] for x in rows if x[3] == "0A" and f"socket:[{x[9]}]" in sockets}
+
+
+def test_one_machine_listens_on_loopback_alone_and_a_stopped_rank_is_named(launch, out):
+    job = launch(ENDLESS, "timeout=8s", "--spec", "spec.yaml")
+    job.until(lambda: pid(1) and lines(out))
+    assert listening(job.alive()) == {"0100007F"}
+    os.kill(pid(1), signal.SIGSTOP)
+    status, said = job.end()
+    assert status == 1 and said.count("fn-parallel:") == said.count("rank 1 has been silent") == 1
+
+
+def test_a_closed_pipe_ends_no_run(out):
+    command = [sys.executable, "-m", "fn_parallel", "train", "run.yaml", "--spec", "spec.yaml"]
+    reading, writing = os.pipe()
+    os.close(reading)
+    done = subprocess.run(command, stdout=writing, stderr=writing, env=os.environ | ON_CPU)
+    os.close(writing)
+    assert done.returncode == 0 and (out / "done").exists()
 
 
 @pytest.mark.parametrize("fault", ["exception", "death"])

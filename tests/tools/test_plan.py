@@ -12,6 +12,7 @@ import torch
 import fn_parallel as fp
 from fn_parallel import models, optim, tools
 from fn_parallel.core import settings
+from fn_parallel.tools.planning import estimates, searching
 from tests import oracle
 from tests.commands import in_process
 from tests.draws import draw
@@ -135,6 +136,27 @@ def test_a_leafs_norm_weight_counts_each_part_once():
     leaves = tools.plan(replace(job, trainable="!norm"), fp.Spec.from_dict(spec), (1, 8)).leaves
     weights = [leaves[path].norm_weight for path in ("embed", "layers.7.mlp.up", "norm")]
     assert weights == [1 / 12, 1 / 3, 0] and leaves["embed"].stages == [0, 1]
+
+
+def test_a_search_of_a_deep_model_plans_only_the_specs_that_look_fastest(monkeypatch):
+    model = models.from_config(LLAMA | {"num_hidden_layers": 8})
+    job, rows = tools.Job(model, optim.adamw(1e-3), micro_batches=2), (16, 256)
+    monkeypatch.setattr(searching, "BLOCKS", 0)
+    with mock.patch.object(searching, "plan", wraps=searching.plan) as planning:
+        found = tools.search(job, rows, 4, 2**30)
+    monkeypatch.setattr(estimates, "SHALLOW", 8)
+    every = tools.search(job, rows, 4, 2**30)
+    assert planning.call_count == len(found) == 3 < len(every) and found[0] == every[0]
+
+
+def test_a_plan_takes_no_memory_for_what_is_offloaded():
+    def loss(p, batch, key):
+        return fp.gather(p["w"]).local.sum(), 1, None
+
+    model = models.from_function({"w": fp.Param((2**20, 2**20), 0.0)}, loss)
+    job, spec = tools.Job(model, optim.sgd(0.1)), fp.Spec(mesh={"a": 1}, offload="optimizer")
+    with mock.patch("fn_parallel.engine.offload.PIECE", 2**39):
+        assert tools.plan(job, spec, (1, 4)).ranks[0].host >= 4 * 2**40
 
 
 def test_a_search_lists_specs_that_fit_and_writes_the_best(tmp_path, capsys):

@@ -12,8 +12,12 @@ from fn_parallel.core.errors import InputError
 from fn_parallel.data.messages import Chat, Message
 from fn_parallel.data.template import THINKING, Template, with_function
 
-REASONING = "reasoning_content", "reasoning", "thinking", "thought", "analysis", "tool_plan"
-SAID = *REASONING, "refusal", "function_call", "functions", "tools", "text", "value"
+# Keys of a message that say something, by the words in their names; and those that only seem to.
+REASONING = re.compile(r"(?i)think|thought|reason|analysis|plan")
+SAID = re.compile(r"(?i)call|function|tool|content|text|value|document|refusal|answer|response")
+PLAIN = re.compile(
+    r"(?i)role|(.*_)?(ids?|name|type|lang|language|time|timestamp|model|hash)|.*_reason"
+)
 OPEN, CLOSE = "Qz7a{}x", "Qz7z{}x"
 TAGS = re.compile(r"Qz7([az])(\d+)x")
 
@@ -81,13 +85,20 @@ def _tagged(message: Message, i: int, tag: Callable[[Piece], str]) -> Message:
     def within(value: Any, name: str, is_reasoning: bool = False) -> Any:
         return strings(value, lambda text: tag(Piece(i, f'"{name}"', text, is_reasoning)))
 
-    new = {key: within(message[key], key, key in REASONING) for key in SAID if key in message}
     parts, at, content = [], 0, message["content"]
+    is_silent = not (content.strip() or "tool_calls" in message)  # so any key may be what it says
+    new = {
+        key: within(value, key, bool(REASONING.search(key)))
+        for key, value in message.items()
+        if not (key in ("content", "tool_calls") or PLAIN.fullmatch(key) or value == content)
+        and (is_silent or SAID.search(key) or REASONING.search(key))
+    }
     marks = list(THINKING.finditer(content)) if message["role"] == "assistant" else []
     last = max((mark.start() for mark in marks if mark[1]), default=-1)
     for mark in marks:
-        name = "the reasoning" if at <= last else '"content"'
-        parts += [tag(Piece(i, name, content[at : mark.start()], at <= last)), mark[0]]
+        is_reasoning = at <= last and bool(at or mark[1])  # the prompt may have opened it
+        name = "the reasoning" if is_reasoning else '"content"'
+        parts += [tag(Piece(i, name, content[at : mark.start()], is_reasoning)), mark[0]]
         at = mark.end()
     new["content"] = "".join(parts) + within(content[at:], "content")
     for call in message.get("tool_calls", ()):
@@ -114,18 +125,22 @@ def _is_dropped_by_design(piece: Piece, chat: Chat, template: Template) -> bool:
     """Whether it is an earlier turn's reasoning, of a kind that the template knows."""
     if piece.message is None or piece.message + 1 == len(chat.messages):
         return False
-    if (name := piece.name.strip('"')) in REASONING:
+    if _is_reasonings_key(piece):
         return _reads(template.source(chat.tools), piece)
-    if not piece.is_reasoning and name == "content":  # gpt-oss takes a call's words for reasoning
+    if piece.name == '"content"':  # gpt-oss takes a call's words for reasoning
         turn = chat.messages[piece.message] | {"content": OPEN.format(0)}
         alone = [{"role": "user", "content": "a"}, turn]
         return "tool_calls" in turn and OPEN.format(0) in template.render(alone, chat.tools)[0]
     return piece.is_reasoning
 
 
+def _is_reasonings_key(piece: Piece) -> bool:
+    return piece.is_reasoning and piece.name.startswith('"')
+
+
 def _reads(source: str, piece: Piece) -> bool:
     """Whether a template looks at the piece's key."""
-    name = piece.name.strip('"')
+    name = re.escape(piece.name.strip('"'))
     return bool(re.search(rf"""\.{name}\b|["']{name}["']""", source))
 
 
@@ -140,7 +155,7 @@ def _named(piece: Piece) -> str:
 
 
 def _advice(piece: Piece) -> str:
-    other = ", or give the reasoning under the key that it reads" * (piece.name[1:-1] in REASONING)
+    other = ", or give the reasoning under the key that it reads" * _is_reasonings_key(piece)
     return (
         f'the chat template leaves it out. Set "tokenizer" to one whose template keeps it{other}.'
     )

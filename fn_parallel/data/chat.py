@@ -36,15 +36,16 @@ class Encoder:
         self.others = self.aliases | {alias: x for x, alias in self.aliases.items()}
         self.either = any_of(list(self.others))
 
-    def encode(self, chat: Chat) -> Encoded:
-        """One with no turn to learn has no ids."""
+    def encode(self, chat: Chat, is_named: bool = False) -> Encoded:
+        """One with no turn to learn has no ids. One that `field` named may have idle variables."""
         if not chat.learnt:
             return Encoded(np.zeros(0, np.int64), np.zeros(0, bool), 0)
         check_text(json.dumps(chat, ensure_ascii=False, default=str))
         hidden = Chat(*strings(list(chat), self._traded))
-        dropped = audit(self.template, hidden)
-        text, spans = self.template.spans(hidden)
-        ids, offsets = self._tokens(text, None if hidden == chat else chat)
+        template = self.template.given(hidden.variables, chat.tools, is_named)
+        dropped = audit(template, hidden)
+        text, spans = template.spans(hidden)
+        ids, offsets = self._tokens(template, text, None if hidden == chat else chat)
         starts, ends = offsets.T
         firsts, lasts = np.array(spans, np.int64).reshape(-1, 2).T
         # A token is learnt if more spans start before its end than end by its start.
@@ -61,13 +62,15 @@ class Encoder:
     def _traded(self, text: str) -> str:
         return self.either.sub(lambda found: self.others[found[0]], text)
 
-    def _tokens(self, text: str, typed: Chat | None) -> tuple[np.ndarray, np.ndarray]:
+    def _tokens(
+        self, template: Template, text: str, typed: Chat | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The ids and their offsets. `typed` is the chat as it was, if markers were typed in it."""
         check_text(text)
         if typed is None:
             tokens = self.tokenizer.backend.encode(text, add_special_tokens=False)
             return np.array(tokens.ids, np.int64), np.array(tokens.offsets).reshape(-1, 2)
-        if len(self.template.render(typed.messages, typed.tools)[0]) != len(text):
+        if len(template.render(typed.messages, typed.tools)[0]) != len(text):
             raise InputError("the chat template acts on a marker of turns in a message. Remove it.")
         return self._with_typed_markers(text)
 

@@ -17,7 +17,7 @@ from fn_parallel.data import shapes
 from fn_parallel.data.sources import TABLES, File, required
 from fn_parallel.data.tokenizer import Piece, Tokenizer
 
-MAX_RECORD = 2**26  # characters
+MAX_RECORD = 2**25  # characters
 # A compressed file may hold so many times its own size, or so many bytes if that is more.
 MAX_RATIO, ALWAYS_ALLOWED = 200, 2**28
 PIECE = 2**16  # characters that are read at a time
@@ -52,7 +52,7 @@ def items(file: File, tokenizer: Tokenizer) -> Iterator[Item]:
                 pieces = tokenizer.pieces(iter(lambda: text.read(PIECE), ""))
                 yield from (Item(str(file.path), x, len(x.text.encode())) for x in pieces)
                 return
-            readers = {".jsonl": _json_lines, ".json": _json_values}
+            readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json_values}
             is_json = file.suffix in readers
             for line, record, size in readers[file.suffix](text) if is_json else _cells(text, file):
                 yield Item(f"{file.path}: line {line}", record, size)
@@ -158,7 +158,7 @@ def _cells(text: TextIO, file: File) -> Iterator[tuple[int, Any, int]]:
                     _columns(names, file.field)
             else:
                 with blame(f"line {line}"):
-                    record = _record(names, cells)
+                    record = _record(names, cells, file.field)
                 yield line, record, sum(map(len, cells))
             line = reader.line_num + 1
     except csv.Error as error:
@@ -168,19 +168,16 @@ def _cells(text: TextIO, file: File) -> Iterator[tuple[int, Any, int]]:
         ) from None
 
 
-def _record(names: list[str], cells: list[str]) -> dict[str, Any]:
+def _record(names: list[str], cells: list[str], field: str | None) -> dict[str, Any]:
     if len(cells) < len(names) or any(cells[len(names) :]):
         raise InputError(
             f"{len(cells)} cells for {len(names)} columns. Put quotes around any that has a "
             "delimiter or a line end."
         )
-    record: dict[str, Any] = dict(zip(names, cells, strict=False))
-    if any(cell for name, cell in zip(names, cells, strict=False) if not name) and names[0]:
+    # pandas leaves the first column without a name, for its index.
+    if any(cell and not name for name, cell in zip(names[1:], cells[1:], strict=False)):
         raise InputError("a cell is in a column with no name. Name it, or quote the cell before.")
-    for name, cell in record.items():
-        with blame(f'"{name}"'):
-            record[name] = shapes.from_cell(name, cell)
-    return record
+    return shapes.from_cells(dict(zip(names, cells, strict=False)), field)
 
 
 def _columns(names: Iterable[str], field: str | None) -> list[str]:
@@ -209,12 +206,27 @@ def _batches(file: File) -> Iterator[Any]:
         # With a buffer and no read-ahead, memory does not grow with the size of a row group.
         with parquet.ParquetFile(file.path, buffer_size=2**20, pre_buffer=False) as table:
             columns, size = _columns(table.schema_arrow.names, file.field), file.path.stat().st_size
-            groups = map(table.metadata.row_group, range(table.num_row_groups))
-            _check_ratio(pages := sum(group.total_byte_size for group in groups), size)
-            rows = 1 if pages > ROWS * size else ROWS  # any row may repeat a long value
+            rows = _rows_at_a_time(table.metadata, columns, size)
             yield from table.iter_batches(rows, columns=columns, use_threads=False)
+    except arrow.ArrowMemoryError:
+        raise
     except arrow.ArrowException as error:
         raise InputError(f"not a readable {file.suffix[1:].title()} file ({error}).") from None
+
+
+def _rows_at_a_time(about: Any, columns: list[str], size: int) -> int:
+    """It refuses what the sizes give away. Any value may repeat a long one of a dictionary."""
+    groups = [about.row_group(i) for i in range(about.num_row_groups)]
+    _check_ratio(pages := sum(group.total_byte_size for group in groups), size)
+    for chunk in (group.column(i) for group in groups for i in range(group.num_columns)):
+        is_text = chunk.physical_type == "BYTE_ARRAY" and chunk.path_in_schema.startswith(
+            (*columns,)
+        )
+        unpacked = chunk.total_uncompressed_size
+        is_odd = unpacked > max(2**20, MAX_RATIO * chunk.total_compressed_size)
+        if is_text and is_odd and chunk.has_dictionary_page and "." in chunk.path_in_schema:
+            _check_ratio(unpacked * chunk.num_values, size)
+    return 1 if pages > ROWS * size else ROWS
 
 
 def _rows(file: File) -> Iterator[Item]:
@@ -224,7 +236,7 @@ def _rows(file: File) -> Iterator[Item]:
         for part in [batch.slice(i, 1) for i in range(len(batch))] if is_large else [batch]:
             if is_large and (size := part.nbytes) > MAX_RECORD:
                 raise InputError(f"row {number + 1}: {TOO_LONG}")
-            for row in part.to_pylist():
+            for row in part.to_pylist(maps_as_pydicts="strict"):
                 number += 1
                 yield Item(f"{file.path}: row {number}", _without_nulls(row), size // len(part))
 

@@ -1,21 +1,27 @@
 """The ways in which people write a chat, as the messages that a template takes."""
 
+import re
 from typing import Any, NamedTuple
 
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.settings import blame
-from fn_parallel.data.shapes import SYSTEM
+from fn_parallel.data.shapes import SYSTEM, VARIABLES
 from fn_parallel.storage.hub import parse_json
 
 ROLES = "system", "developer", "user", "assistant", "tool", "ipython"
 SPEAKERS = dict(zip(ROLES, ROLES, strict=True)) | {
-    **dict.fromkeys(["gpt", "chatgpt", "model", "bot", "function_call"], "assistant"),
+    **dict.fromkeys(
+        ["gpt", "chatgpt", "model", "bot", "bing", "bard", "function_call"], "assistant"
+    ),
     **dict.fromkeys(["observation", "function_response"], "tool"),
     "human": "user",
 }
-# With one of these at 0 or false, a turn is read and not learnt.
-SWITCHES = "weight", "loss_weight", "loss", "loss_mask", "step_loss_mask", "train", "training"
-UNSUPPORTED = "mask", "masked", "train_detail", "image", "images", "video", "audio", "attachments"
+# With such a key at 0 or false, a turn is read and not learnt.
+SWITCH = re.compile(
+    r"(?i)(loss_|step_loss_)?(weight|mask(?<=loss_mask))|loss|train(ing|able)?|learn"
+)
+MEDIA = "image", "images", "image_url", "video", "audio", "attachments"
+AMBIGUOUS = "mask", "masked", "train_detail"  # on a turn of the assistant
 
 Message = dict[str, Any]
 
@@ -24,14 +30,17 @@ class Chat(NamedTuple):
     messages: list[Message]
     tools: list[dict[str, Any]] | None
     learnt: list[int]  # the places of the turns to learn
+    variables: dict[str, Any] | None = None  # for the template
 
 
 def chat_of(record: dict[str, Any], key: str) -> tuple[Chat, list[str]]:
     """The chat that starts at a key, and all the keys that went into it."""
-    read, first = [key, "tools"], 0
+    read, first = [key, "tools", "chat_template_kwargs", *VARIABLES], 0
     if key == "instruction":
         read += ["input", "output"]
-        for name in (name for name in (key, *read[2:]) if type(record.get(name, "")) is not str):
+        for name in (
+            name for name in (key, "input", "output") if type(record.get(name, "")) is not str
+        ):
             raise InputError(f'"{name}" must be a string.')
         question = "\n\n".join(filter(None, [record[key], record.get("input")]))
         given = _turns(question, "user", key) + _turns(record["output"], "assistant", "output")
@@ -52,7 +61,7 @@ def chat_of(record: dict[str, Any], key: str) -> tuple[Chat, list[str]]:
         with blame(f'"{system}"'):
             messages.insert(0, _message({"role": "system", "content": record[system]}))
         read, learnt = [*read, system], [i + 1 for i in learnt]
-    return Chat(messages, _tools(record.get("tools")), learnt), read
+    return Chat(messages, _tools(record.get("tools")), learnt, _variables(record)), read
 
 
 def _turns(value: Any, role: str | None, key: str) -> list[Message]:
@@ -82,7 +91,7 @@ def _message(given: Message) -> Message:
         message["content"] = ""
     if not isinstance(message.get("content"), str):
         raise InputError('"content" must be a string, or a list of text parts.')
-    for key in filter(message.get, UNSUPPORTED):
+    for key in filter(message.get, MEDIA + AMBIGUOUS * (message["role"] == "assistant")):
         raise InputError(f'"{key}" would be ignored. A turn has text, and a "weight" of 0 or 1.')
     return message
 
@@ -95,14 +104,14 @@ def _text(part: Any) -> str:
         raise InputError(f'"content" has a part of type "{kind}", and only text can be learnt.')
     if not isinstance(text := keys.pop("text", None), str):
         raise InputError('each part of "content" must have its "text".')
-    for key in (key for key in keys if key in (*SWITCHES, *UNSUPPORTED, "image_url")):
+    for key in (key for key in keys if key in MEDIA + AMBIGUOUS or SWITCH.fullmatch(key)):
         raise InputError(f'"{key}" would be ignored in a part of "content".')
     return text
 
 
 def _is_learnt(message: Message) -> bool:
     is_answer = is_on = message["role"] == "assistant"
-    for key in (key for key in SWITCHES if key in message):
+    for key in filter(SWITCH.fullmatch, message):
         if message[key] not in (0, 1) or (message[key] and not is_answer and key != "weight"):
             raise InputError(
                 f'"{key}" would be ignored. It may be 0, or 1 on a turn of the assistant. '
@@ -135,6 +144,13 @@ def _tools(given: Any) -> list[dict[str, Any]] | None:
         if tools and not _objects(tools):
             raise InputError("it must be a list of objects: the JSON schema of each tool.")
     return tools or None
+
+
+def _variables(record: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(given := record.get("chat_template_kwargs") or {}, dict):
+        raise InputError('"chat_template_kwargs" must be an object.')
+    given = {name: record.get(name) for name in VARIABLES} | given
+    return {name: value for name, value in given.items() if value not in (None, "", [])}
 
 
 def _objects(values: Any) -> bool:

@@ -70,15 +70,18 @@ class Reader:
             is_chat = key not in ("input_ids", "text") and not is_plain
         if is_chat:
             chat, read = chat_of(record, key)
-            shapes.check_rest(record, read, "chat", bool(field))
-            ids, learnt, dropped = self._encoder.encode(chat)
+            is_answered = [x["role"] for x in chat.messages[-1:]] == ["assistant"]
+            shapes.check_rest(
+                record, read, "chat" if is_answered else "unanswered chat", bool(field)
+            )
+            ids, learnt, dropped = self._encoder.encode(chat, bool(field))
             yield self._labelled(ids, learnt)._replace(dropped=dropped)
         elif key == "input_ids" or (field and is_list):
             read = [key, "labels", "attention_mask", *shapes.MASKS]
             shapes.check_rest(record, read, "ids", bool(field))
             yield self._ids(record, key)
         elif is_pair:
-            shapes.check_rest(record, [key, "completion"], "text", False)
+            shapes.check_rest(record, [key, "completion"], "pair", False)
             yield self._labelled(*self.tokenizer.completion(value, record["completion"]))
         elif isinstance(value, str):
             shapes.check_rest(record, [key], "text", bool(field))

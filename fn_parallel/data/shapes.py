@@ -2,45 +2,62 @@
 
 import re
 from collections.abc import Collection, Iterator
-from typing import Any
+from contextlib import suppress
+from typing import Any, Literal
 
 from fn_parallel.core.errors import InputError
+from fn_parallel.core.settings import blame
 from fn_parallel.storage.hub import parse_json
 
 # A record is read from the first of these that it has all the keys of.
 SHAPES = (
     ("input_ids",),
     ("messages",),
-    ("text",),
     ("conversations",),
     ("prompt", "completion"),
     ("instruction", "output"),
+    ("text",),
 )
 KEYS = tuple(shape[0] for shape in SHAPES)
 MASKS = "completion_mask", "assistant_masks", "assistant_mask", "loss_mask"  # 1 marks a target
 SYSTEM = "system", "system_prompt"
+VARIABLES = "enable_thinking", "reasoning_effort"  # of a template, as are chat_template_kwargs
 # Beside the keys that are read, these may only repeat some of their words.
 WORDS = (
     *("messages", "text", "conversations", "completion", "input", "output", "history", *SYSTEM),
     *("reasoning", "reasoning_content", "thinking"),
 )
-# Beside a chat, these would be for its template or for another kind of model.
+QUESTIONS = "prompt", "instruction", "context"  # and so may these, beside a chat or a completion
+ANSWERS = "completion", "output", "response", "answer", "chosen"  # none may be all that answers
 NOT_RENDERED = (
-    *("chat_template", "chat_template_kwargs", "enable_thinking", "reasoning_effort"),
-    *("functions", "documents", "image", "images", "video", "videos", "audio", "audios"),
+    *("chat_template", "functions", "documents"),
+    *("image", "images", "video", "videos", "audio", "audios"),
 )
-WEIGHTS = "weight", "loss_weight", "sample_weight"
-VERDICTS = "label", "kto_tag"  # false marks an answer as a bad one
+WEIGHTS = "weight", "loss_weight", "sample_weight", "loss_mask"
+VERDICTS = "label", "kto_tag", "train"  # false marks an answer as not to be learnt
+LENGTHS = "prompt_length", "prompt_len", "completion_length", "response_length"
 KNOWN = {
     *(key for shape in SHAPES for key in shape),
-    *("labels", "attention_mask", "tools", "context"),
-    *(*MASKS, *WORDS, *NOT_RENDERED, *WEIGHTS, *VERDICTS),
+    *("labels", "attention_mask", "tools", "chat_template_kwargs"),
+    *(
+        *MASKS,
+        *VARIABLES,
+        *WORDS,
+        *QUESTIONS,
+        *ANSWERS,
+        *NOT_RENDERED,
+        *WEIGHTS,
+        *VERDICTS,
+        *LENGTHS,
+    ),
 }
 # A list under such a name has a value for each token, or says where documents begin.
 BY_TOKEN = re.compile(
-    r"(?!special_tokens)(.*(mask|weight|seq_?len).*|(.*_)?(label|target)(s|_ids)?"
-    r"|(position|segment|document|doc|token_type)_ids)"
+    r"(?i)(?!special_tokens)(.*(mask|weight|seq_?len).*|(.*_)?(label|target)(s|_ids)?|lengths"
+    r"|(position|segment|document|doc|token_type|prompt|completion|response)_ids)"
 )
+
+Kind = Literal["ids", "text", "pair", "chat", "unanswered chat"]
 
 
 def matters(name: str) -> bool:
@@ -51,7 +68,8 @@ def matters(name: str) -> bool:
 def key_to_read(names: Collection[str], field: str | None) -> str:
     shapes = [(field,)] if field else SHAPES
     for name in () if field else names:
-        if (plain := name.strip().lower()) in KNOWN and plain not in names:
+        plain = name.strip().lower()
+        if plain in (*KEYS, *WORDS, *MASKS, "labels", "tools") and plain not in names:
             raise InputError(f'"{name}" would be ignored. Name it "{plain}", or set "field".')
     for shape in (shape for shape in shapes if all(key in names for key in shape)):
         return shape[0]
@@ -61,49 +79,70 @@ def key_to_read(names: Collection[str], field: str | None) -> str:
     )
 
 
-def from_cell(name: str, cell: str) -> Any:
-    """The value that a spreadsheet's text stands for."""
-    if name in ("input_ids", "messages", "conversations"):
-        return parse_json(cell) if cell.strip() else None
-    if name in (*WEIGHTS, *VERDICTS) and re.fullmatch(r"(?i)true|false|\d+(\.\d+)?", cell):
-        return cell.lower() == "true" if cell.isalpha() else float(cell)
-    is_list = name == "history" or name in NOT_RENDERED or BY_TOKEN.fullmatch(name)
-    is_chat = name in ("prompt", "completion") and re.match(
-        r"""\[\s*\{\s*["'](role|content)""", cell
-    )
-    if is_chat or (is_list and re.fullmatch(r"\[[-\d\s,.]*\]|\{\}", cell)):
-        return parse_json(cell)
-    return (
-        cell if cell or name in ("text", "prompt", "completion", "instruction", "output") else None
-    )
+def from_cells(cells: dict[str, str], field: str | None) -> dict[str, Any]:
+    """The record that a spreadsheet's row stands for. An empty answer is a missing one."""
+
+    def looks_like(pattern: str, name: str | None) -> bool:
+        return bool(re.match(pattern, cells.get(name or "", "").strip(), re.DOTALL))
+
+    chat, numbers = r"""\[\s*\{\s*["'](role|content|from)["']""", r"\[([-\d\s,.]|true|false)*\]$"
+    lists = {"input_ids", "messages", "conversations", "chat_template_kwargs", "enable_thinking"}
+    lists |= {"prompt", "completion"} if looks_like(chat, "prompt") else set()
+    lists |= {field or ""} if looks_like(f"{chat}|{numbers}", field) and field != "text" else set()
+    for name in cells:
+        if name in ("history", "tools", *NOT_RENDERED) or BY_TOKEN.fullmatch(name):
+            lists |= {name} if looks_like(numbers, name) else set()
+    record: dict[str, Any] = {}
+    for name, cell in cells.items():
+        with blame(f'"{name}"'):
+            if cell and name in lists:
+                record[name] = parse_json(cell.lower() if name == "enable_thinking" else cell)
+            elif cell or name in ("text", "prompt", "instruction", field):
+                record[name] = cell
+    return record
 
 
-def check_rest(record: dict[str, Any], read: Collection[str], kind: str, is_named: bool) -> None:
-    """Refuse a key that is neither `read` nor metadata. `kind` is "ids", "chat" or "text".
+def check_rest(record: dict[str, Any], read: Collection[str], kind: Kind, is_named: bool) -> None:
+    """Refuse a key that is neither `read` nor metadata.
 
     A key that `field` has named is meant alone, so other words may then be left out.
     """
-    rest = {name: x for name, x in record.items() if name not in read and x not in ("", [], {})}
-    for name, value in rest.items():
-        if isinstance(value, list) and BY_TOKEN.fullmatch(name) and not _is_idle(name, value):
-            if kind == "ids" or not (is_named or isinstance(value[0], str)):
-                raise InputError(f'"{name}" would be ignored: use "input_ids" and "labels".')
-        elif (kind == "chat" and name in NOT_RENDERED) or (kind == "text" and name == "tools"):
-            if kind == "chat" or not is_named:
-                raise InputError(f'"{name}" would be ignored: put it in the text or the template.')
-        elif is_named:
-            continue
-        elif name in WEIGHTS and isinstance(value, int | float) and value != 1:
-            raise InputError(f'"{name}" would be ignored: all records count alike. Remove it.')
-        elif name in VERDICTS and value in (False, 0) and (kind == "chat" or "prompt" in read):
-            raise InputError(f'"{name}" marks a bad answer, which would be learnt. Remove it.')
-        elif kind != "ids" and (name in WORDS or (name == "context" and "instruction" in read)):
-            ours = [text for key in read for text in _words(record.get(key))]
-            if not _repeats(list(_words(value)), ours, name == "text"):
-                raise InputError(
-                    f'"{name}" would be ignored, and it is not a copy of what is read. '
-                    'Remove it, or name the one key to read in "field".'
-                )
+    for name, value in record.items():
+        is_empty = name in read or value in ("", [], {})
+        if not is_empty and (advice := _advice(name, value, record, read, kind, is_named)):
+            raise InputError(f'"{name}" would be ignored{advice}')
+
+
+def _advice(
+    name: str, value: Any, record: dict[str, Any], read: Collection[str], kind: Kind, is_named: bool
+) -> str | None:
+    is_chat, has_answer = "chat" in kind, kind not in ("ids", "text")
+    if isinstance(value, list) and BY_TOKEN.fullmatch(name) and not _is_idle(name, value):
+        matter = kind == "ids" or not (is_named or isinstance(value[0], str))
+        return ': use "input_ids" and "labels".' if matter else None
+    if kind == "ids" and name in LENGTHS and not {"labels", *MASKS} & set(record):
+        return ': mark the targets with "completion_mask".'
+    if is_chat and name in NOT_RENDERED:
+        return ": a chat has only text and tools. Put it in a message, or remove it."
+    if is_named and not is_chat:
+        return None
+    if name in WEIGHTS and _number(value) not in (None, 1):
+        return ": all records count alike. Remove it."
+    if name in VERDICTS and has_answer and _number(value) == 0:
+        return ", and a bad answer learnt. Remove the record."
+    if is_named or kind == "ids":
+        return None
+    is_lost = name == "tools" or (name in ANSWERS and kind == "unanswered chat")
+    if not is_lost and (name in WORDS or (has_answer and name in QUESTIONS)):
+        ours = [text for key in read for text in _words(record.get(key))]
+        is_lost = not _repeats(list(_words(value)), ours, may_wrap=name == "text")
+    return '. Remove it, or name the one key to read in "field".' if is_lost else None
+
+
+def _number(value: Any) -> float | None:
+    with suppress(ValueError, TypeError, OverflowError):
+        return float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
+    return None
 
 
 def _is_idle(name: str, values: list[Any]) -> bool:
@@ -123,7 +162,7 @@ def _words(value: Any) -> Iterator[str]:
 
 def _repeats(theirs: list[str], ours: list[str], may_wrap: bool) -> bool:
     """With `may_wrap`, they may also be our words with a template around them."""
-    exact, joined = set(ours), "\n".join(ours)
+    exact, joined, wrapped = set(ours), "\n".join(ours), "".join(theirs)
     if all(text in exact or text in joined for text in theirs):
         return True
-    return may_wrap and all(text in "".join(theirs) for text in ours)
+    return may_wrap and all(text in wrapped for text in ours)

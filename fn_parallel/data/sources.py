@@ -14,13 +14,16 @@ from fn_parallel.core.settings import Positive, Settings, Text, blame
 from fn_parallel.data import cache
 from fn_parallel.storage import hub
 
-TEXTS = ".txt", ".jsonl", ".json", ".csv", ".tsv"
+TEXTS = ".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv"
 TABLES, ARRAYS, PACKINGS = (".parquet", ".arrow"), (".npy", ".idx"), (".gz", ".zst")
 SUFFIXES = *TEXTS, *TABLES, *ARRAYS
 HUB = "hf://datasets/"
-# The files beside a dataset's own that only describe it.
-ABOUT = re.compile(r"(readme|licen[cs]e)(\.\w+)?|(dataset_(infos?|dict)|state)\.json")
-SPLITS = re.compile(r"(?<![a-z])(?:(train)(?:ing)?|test|val|valid|validation|dev|eval)(?![a-z])")
+# The files beside a dataset's own that only describe it, or that `datasets` has made from it.
+ABOUT = re.compile(
+    r"(readme|licen[cs]e|notice|requirements)([-_.].*)?\.txt|(dataset_(infos?|dict)|state)\.json"
+    r"|cache-[0-9a-f]{16}.*\.arrow"
+)
+HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval|h[eo]ld.?out)(set)?(?![a-z])")
 
 
 class Source(Settings, frozen=True, omit_defaults=True):
@@ -124,7 +127,7 @@ def _in_folder(folder: Path) -> list[Path]:
     names = [x for x in names if not (ABOUT.fullmatch(x.name.lower()) or (folder / x).is_dir())]
     if not names:
         raise InputError(f"the folder has no file that ends in one of {', '.join(SUFFIXES)}.")
-    splits = {bool(found[1]): x for x in names if (found := SPLITS.search(str(x).lower()))}
+    splits = {not HELD_OUT.search(str(x).lower()): x for x in names}
     if len(splits) > 1:
         raise InputError(
             f"the folder has held-out data, {splits[False]}, beside {splits[True]}. "

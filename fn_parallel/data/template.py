@@ -4,6 +4,7 @@ A shorter chat need not render as the start of a longer one: Qwen3 drops earlier
 Mistral moves the system prompt. So renderings are lined up at probes, put after a message's words.
 """
 
+import copy
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -44,13 +45,26 @@ class Template:
         if "default" not in self.sources:
             raise InputError(
                 f"a chat needs a chat template, and {tokenizer.name} has none. "
-                'Set "tokenizer" to a hub id or folder that has one.'
+                'Set "tokenizer" to a hub id or folder that has one, or "field" to a key with text.'
             )
         required("jinja2", "chat")
         self.library = required("transformers.utils.chat_template_utils", "chat")
+        self.variables: dict[str, Any] = tokenizer.special | {"strftime_now": TODAY.strftime}
         added = tokenizer.backend.get_added_tokens_decoder().values()
         self.special = {token.content for token in added if token.special}
         self.added = any_of([token.content for token in added if token.content.strip()])
+
+    def given(self, variables: dict[str, Any] | None, tools: Any, may_idle: bool) -> "Template":
+        """The template with a record's own variables."""
+        for name in variables if variables and not may_idle else ():
+            if not re.search(rf"(?<![\w.]){re.escape(name)}\b", self.source(tools)):
+                raise InputError(
+                    f'"{name}" would be ignored: the chat template has no such variable. Remove '
+                    'it, or name the one key to read in "field".'
+                )
+        other = copy.copy(self)
+        other.variables = self.variables | (variables or {})
+        return other
 
     def prompt(self, question: str) -> str:
         """The text up to where the assistant would answer."""
@@ -58,7 +72,7 @@ class Template:
 
     def spans(self, chat: Chat) -> tuple[str, list[Span]]:
         """The text, and the parts of it that the learnt turns are."""
-        messages, tools, learnt = chat
+        messages, tools, learnt, _ = chat
         is_marked = re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", self.source(tools))
         text, marked = self.render(messages, tools, marked=bool(is_marked))
         if is_marked and len(learnt) == sum(x["role"] == "assistant" for x in messages):
@@ -107,8 +121,6 @@ class Template:
     def render(
         self, messages: list[Message], tools: Any, prompt: bool = False, marked: bool = False
     ) -> tuple[str, list[Span]]:
-        variables: dict[str, Any] = self.tokenizer.special | {"strftime_now": TODAY.strftime}
-
         def attempt(messages: list[Message]) -> tuple[str, list[Span]]:
             texts, spans = self.library.render_jinja_template(
                 [messages],
@@ -116,7 +128,7 @@ class Template:
                 chat_template=self.source(tools),
                 add_generation_prompt=prompt,
                 return_assistant_tokens_mask=marked,
-                **variables,
+                **self.variables,
             )
             return texts[0], spans[0] if marked else []
 

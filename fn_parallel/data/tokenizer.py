@@ -24,7 +24,7 @@ WORDS = [
     + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     for digits in (r"\p{N}{1,3}", r"\p{N}")
 ]
-MAX_TEXT = 2**23  # characters tokenised in one piece, at some 130 bytes of memory each
+MAX_TEXT = 2**23  # bytes that are tokenised in one piece, at some 130 bytes of memory each
 
 
 class Piece(NamedTuple):
@@ -128,9 +128,9 @@ class Tokenizer:
                 yield Piece("".join([*held, text[: cut.end()]]), first, last=False)
                 held, length, first, text = [], 0, False, text[cut.end() :]
             held.append(text)
-            if (length := length + len(text)) > MAX_TEXT:
+            if (length := length + len(text.encode(errors="replace"))) > MAX_TEXT:
                 raise InputError(
-                    f"over {MAX_TEXT:,} characters with no place where this tokenizer lets them be "
+                    f"over {MAX_TEXT:,} bytes with no place where this tokenizer lets them be "
                     "cut, which is the limit. Split the text."
                 )
         yield Piece("".join(held), first)
@@ -161,8 +161,8 @@ class Tokenizer:
 
 
 def check_text(text: str) -> None:
-    if len(text) > MAX_TEXT:
-        raise InputError(f"over {MAX_TEXT:,} characters to tokenise at once, the limit. Split it.")
+    if len(text.encode(errors="replace")) > MAX_TEXT:
+        raise InputError(f"over {MAX_TEXT:,} bytes to tokenise at once, the limit. Split it.")
     if re.search("[\ud800-\udfff]", text):
         raise InputError("the text holds half of a surrogate pair. Remove it.")
 

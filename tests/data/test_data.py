@@ -207,7 +207,7 @@ def test_a_text_read_in_pieces_has_the_tokens_of_the_whole(tmp_path, monkeypatch
     if kind in ("gpt2", "llama", "qwen"):
         assert len(fp.data.read(tmp_path / "a.txt", 99, tokenizer=tmp_path)) == 4
     else:
-        with pytest.raises(fp.InputError, match="over 1,000 characters"):
+        with pytest.raises(fp.InputError, match="over 1,000 bytes"):
             fp.data.read(tmp_path / "a.txt", 99, tokenizer=tmp_path)
 
 

@@ -126,7 +126,7 @@ def test_megatrons_files_are_running_text_read_in_place(tmp_path, cache, code, d
 
 def test_a_folder_gives_its_data_files_by_name_and_a_name_that_exists_is_no_glob(tmp_path):
     names = "set[v2]/b.jsonl", "set[v2]/a.jsonl", "set[v2]/c/d.jsonl", "set2/a.jsonl"
-    for i, name in enumerate([*names, "set[v2]/._a.jsonl", "set[v2]/state.json"]):
+    for i, name in enumerate([*names, "set[v2]/._a.jsonl", "set[v2]/cache-0123456789abcdef.arrow"]):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         jsonl(tmp_path / name, [{"input_ids": [i, i]}])
     (tmp_path / "set[v2]/README.txt").write_text("about")
@@ -139,8 +139,7 @@ def test_a_folder_gives_its_data_files_by_name_and_a_name_that_exists_is_no_glob
     (tmp_path / "set2/b.jsonl.xz").touch()
     with pytest.raises(fp.InputError, match=r"b\.jsonl\.xz: data files must end in"):
         read("set2")
-    for name in ("train-0.jsonl", "c/validation-0.jsonl"):
-        (tmp_path / "set[v2]" / name).touch()
+    (tmp_path / "set[v2]/c/validation-0.jsonl").touch()
     with pytest.raises(fp.InputError, match="held-out data, c/validation-0"):
         read("set[v2]")
 
@@ -195,10 +194,12 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch, name, module, extra):
         ("a.csv", b"id;text\n1;a", "line 1 must name the columns, with commas.* has id;text"),
         ("a.csv", b'text\n"a\nb"\nc, d', "line 4: 2 cells for 1 columns"),
         ("a.csv", b'text,id\n"a,1\nb,2', "line 2: unexpected end of data"),
+        ("a.csv", b",text,\n0,a, b", "line 2: a cell is in a column with no name"),
+        ("a.csv", b"prompt,completion\na,", "line 2: expected a value"),
         ("a.csv", b"text,text\na,b", '"text" is repeated'),
         ("a.tsv", b"instruction\tInput\toutput\na\tb\tc", '"Input" would be ignored'),
         ("a.csv", b"input_ids\n[1 2]", 'line 2: "input_ids": not valid JSON'),
-        ("a.csv", b"text,weight\na,0.5", '"weight" would be ignored'),
+        ("a.csv", b"text,weight\na, .5", '"weight" would be ignored'),
         ("a.txt.gz", gzip.compress(b"a b" * 99)[:-9], "damaged or cut short"),
         ("a.txt.gz", b"plain", "Not a gzipped file"),
         ("a.txt.zst", zstd(b"a b" * 99)[:-3], "Truncated"),
@@ -215,14 +216,15 @@ def test_a_bad_file_is_refused_by_line_and_cause(tmp_path, read, name, content, 
         read(tmp_path / name)
 
 
-@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.txt.zst", "a.parquet"])
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.txt.zst", "a.parquet", "b.parquet"])
 def test_a_small_file_that_unpacks_without_bound_is_refused_before_any_of_it_is_kept(
     tmp_path, read, name
 ):
     block = b'{"text": "' + b"a " * 2**21 + b'"}\n'
-    if name == "a.parquet":
+    if name.endswith(".parquet"):
         column = pyarrow.DictionaryArray.from_arrays([0] * 256, [block.decode()])
-        table = pyarrow.table({"text": column})
+        nested = pyarrow.ListArray.from_arrays([0, 256], column)  # all in one row
+        table = pyarrow.table({"text": column if name == "a.parquet" else nested})
         pyarrow.parquet.write_table(table, tmp_path / name, compression="zstd", store_schema=False)
     else:
         (tmp_path / name).write_bytes((gzip.compress if "gz" in name else zstd)(block) * 256)
@@ -249,7 +251,7 @@ def test_a_long_text_is_tokenised_in_pieces_and_a_record_has_a_limit(
     monkeypatch.setattr("fn_parallel.data.tokenizer.MAX_TEXT", 100)
     monkeypatch.setattr(formats, "MAX_RECORD", 1000)
     assert read(save("word " * 100)).tokens == 501
-    with pytest.raises(fp.InputError, match="over 100 characters with no place"):
+    with pytest.raises(fp.InputError, match="over 100 bytes with no place"):
         read(save("a" * 200))
     with pytest.raises(fp.InputError, match=f"(line|row) .: {formats.TOO_LONG}"):
         read(save("word " * 300))

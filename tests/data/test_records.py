@@ -1,5 +1,6 @@
 """Each key of a record is honoured, refused by name, or mere metadata."""
 
+import json
 import random
 
 import numpy as np
@@ -9,6 +10,7 @@ import tokenizers
 import fn_parallel as fp
 from fn_parallel.data.tokenizer import Tokenizer
 from tests.corpora import X, cache, jsonl  # noqa: F401
+from tests.data import test_formats
 from tests.data.test_chat import ASK, SAY, TEMPLATES, read, tokenizer
 
 ASKS = {"role": "user", "content": "add\n\n1 2"}
@@ -57,6 +59,11 @@ def one(tmp_path, folder):
             {"messages": [ASK | {"lang": "en"}, SAY], "prompt": "a", "id": 1, "scores": [1, 2]},
             {"messages": [ASK, SAY]},
         ),
+        ({"prompt": "a", "completion": "b", "text": "ab"}, {"prompt": "a", "completion": "b"}),
+        (
+            {"messages": [ASK, SAY | {"trainable": False}, ASK, SAY | {"finish_reason": "stop"}]},
+            {"prompt": [ASK, SAY, ASK], "completion": [SAY]},
+        ),
         ({"messages": [ASK, SAY], "text": "Q: a A: b"}, {"messages": [ASK, SAY]}),
         ({"text": "a b", "label": 0, "labels": ["x"], "output": "b", "url": {}}, {"text": "a b"}),
     ],
@@ -87,7 +94,17 @@ def test_only_a_completion_and_its_end_are_learnt(one, folder):
         (IDS | {"position_ids": [0, 1, 0, 1]}, "position_ids"),
         (IDS | {"attention_mask": [1, 1, 2, 2]}, "attention_mask"),
         ({"text": "a", "completion_mask": [1]}, "completion_mask"),
-        ({"text": "a", "prompt": "b", "completion": "c"}, "completion"),
+        ({"text": "a", "prompt": "b", "completion": "c"}, "text"),
+        ({"text": "a", "completion": "c"}, "completion"),
+        ({"instruction": "a", "prompt": "b", "completion": "c"}, "instruction"),
+        ({"prompt": "c", "messages": [SAY]}, "prompt"),
+        ({"messages": [ASK], "response": "a"}, "response"),
+        ({"messages": [ASK, SAY], "train": "False"}, "train"),
+        (IDS | {"prompt_length": 2}, "prompt_length"),
+        ({"messages": [ASK, SAY | {"thinking_blocks": [{"a": "c"}]}]}, "thinking_blocks"),
+        ({"messages": [ASK, SAY | {"content": "", "action": "f()"}]}, "action"),
+        ({"messages": [ASK | {"documents": ["c"]}, SAY]}, "documents"),
+        ({"messages": [ASK, SAY | {"content": "b<think>c</think>d"}, ASK, SAY]}, "content"),
         ({"text": "a", "system": "b"}, "system"),
         ({"prompt": "a", "completion": "b", "label": False}, "label"),
         ({"prompt": "a", "completion": "b", "tools": [{"name": "f"}]}, "tools"),
@@ -97,7 +114,7 @@ def test_only_a_completion_and_its_end_are_learnt(one, folder):
         ({"messages": [ASK, SAY], "text": "c"}, "text"),
         ({"messages": [SYSTEM, ASK, SAY], "system": "other"}, "system"),
         ({"messages": [ASK, SAY], "images": ["a.png"]}, "images"),
-        ({"messages": [ASK, SAY], "chat_template_kwargs": {"a": 1}}, "chat_template_kwargs"),
+        ({"messages": [ASK, SAY], "chat_template_kwargs": {"brief": 1}}, "brief"),
         ({"messages": [ASK, SAY], "sample_weight": 2}, "sample_weight"),
         ({"messages": [ASK, SAY | {"weight": 0.5}]}, "weight"),
         ({"messages": [ASK | {"train": True}, SAY]}, "train"),
@@ -109,6 +126,24 @@ def test_only_a_completion_and_its_end_are_learnt(one, folder):
 def test_what_would_be_lost_is_refused_by_name(one, record, name):
     with pytest.raises(fp.InputError, match=f"a.jsonl: line 1: .*{name}"):
         one(record)
+
+
+def test_a_records_variables_reach_its_template(tmp_path):
+    oracle = tokenizer(tmp_path, "{{ enable_thinking }}{{ mood }}" + TEMPLATES["plain"])
+    record = {"messages": [ASK, SAY], "enable_thinking": False}
+    file = jsonl(tmp_path / "a.jsonl", [record | {"chat_template_kwargs": {"mood": "glad"}}])
+    assert oracle.decode(read(file, tmp_path)[0][0]).startswith("Falseglad")
+
+
+def test_a_cell_is_json_only_where_a_list_is_meant(tmp_path, folder, one):
+    def row(field=None, **cells):
+        (tmp_path / "a.csv").write_text(test_formats.cells([cells]))
+        return read({"path": tmp_path / "a.csv", "field": field}, folder)[0]
+
+    assert row("chat", chat=[ASK, SAY]) == row(prompt=[ASK], completion=[SAY])
+    assert row("ids", ids=IDS["input_ids"], loss_mask=[True] * 4) == one(IDS)
+    as_text = {"prompt": "a", "completion": json.dumps([SAY])}
+    assert row(**as_text, tools=[]) == one(as_text)
 
 
 def test_a_message_nested_too_deeply_gets_a_plain_message(tmp_path, folder):

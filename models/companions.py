@@ -20,11 +20,17 @@ def write(folder: Path, files: Mapping[str, bytes]) -> None:
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
-    for name, content in with_stops(Tokenizer(folder), files).items():
-        (folder / name).write_bytes(content)
-    for name in ("config.json", "tokenizer_config.json"):
-        if name in files and "auto_map" in (config := hub.read_json(folder / name)):
-            (folder / name).write_bytes(_json(_without_absent_code(config, files)))
+    files = {**files, **with_stops(Tokenizer(folder), files)}
+    for name in {GENERATION, "config.json", "tokenizer_config.json"} & set(files):
+        with suppress(InputError):  # it goes on as it came
+            config = given = _parsed(files, name)
+            config = _without_absent_code(config, files) if "auto_map" in config else config
+            config = (
+                _with_ids_of(config, _parsed(files, GENERATION))
+                if name == "config.json"
+                else config
+            )
+            (folder / name).write_bytes(files[name] if config == given else _json(config))
 
 
 def stops(tokenizer: Tokenizer) -> list[int]:
@@ -44,25 +50,41 @@ def with_stops(
 
     `is_new` says that the ids in the model's files are another tokenizer's.
     """
-    name = GENERATION if GENERATION in files else "config.json"
-    with blame(name):
-        given = hub.parse_json(files.get(name, b"{}").decode("utf-8-sig"))
-    config = given if name == GENERATION else {k: given[k] for k in IDS if given.get(k) is not None}
-    if not (name in files and (taught := stops(tokenizer))):
+    try:
+        taught, given = stops(tokenizer), _parsed(files, "config.json")
+        config = {key: given[key] for key in IDS if given.get(key) is not None}
+        config = _parsed(files, GENERATION) if GENERATION in files else config
+    except InputError:  # a run on token ids needs no sound tokenizer
         return {}
-    new, old = dict(config), listed(config.get("eos_token_id"))
-    if is_new:
-        added = tokenizer.backend.get_added_tokens_decoder()
-        old = [x for x in old if x in added and added[x].special]
-        for key in (key for key in IDS if key in new and new[key] not in list(added)):
-            new[key] = tokenizer.backend.token_to_id(tokenizer.special.get(key[:-3], ""))
-    if (ends := list(dict.fromkeys(old + taught))) != listed(new.get("eos_token_id")):
+    if not (taught and given):
+        return {}
+    new = dict(config)
+    for key in (key for key in IDS if is_new and key in new):
+        new[key] = tokenizer.backend.token_to_id(tokenizer.special.get(key[:-3], ""))
+    if (ends := list(dict.fromkeys((old := listed(new.get("eos_token_id"))) + taught))) != old:
         new["eos_token_id"] = ends if ends[1:] else ends[0]
     return {} if new == config else {GENERATION: _json(new)}
 
 
 def listed(ids: Any) -> list[int]:
     return [x for x in (ids if isinstance(ids, list) else [ids]) if isinstance(x, int)]
+
+
+def _parsed(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
+    with blame(name):
+        if not isinstance(
+            found := hub.parse_json(files.get(name, b"{}").decode("utf-8-sig")), dict
+        ):
+            raise InputError("expected a JSON object.")
+    return found
+
+
+def _with_ids_of(config: dict[str, Any], generation: dict[str, Any]) -> dict[str, Any]:
+    """For engines that read the config alone, if its EOS is of a tokenizer that was replaced."""
+    own, true = (listed(x.get("eos_token_id")) for x in (config, generation))
+    if not (own and true) or set(own) & set(true):
+        return config
+    return config | {"eos_token_id": true[0], "bos_token_id": generation.get("bos_token_id")}
 
 
 def _without_absent_code(config: dict[str, Any], files: Mapping[str, bytes]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +26,10 @@ from fn_parallel.ops.weights import Adapted
 
 ENDS = A, B = "_lora_a", "_lora_b"
 MAX_RANK = 2**12
+NO_ORIGIN = (
+    "Note: the adapter names no base, since that is no Hugging Face folder. Export the base too, "
+    "and give both to peft's PeftModel.from_pretrained."
+)
 
 
 def lora(
@@ -212,6 +217,8 @@ class Lora(Model):
         def write_adapter(wholes: Wholes, folder: Path) -> None:
             thin = {p: narrowed(p, x, dtype) for p, x in wholes if p.endswith(ENDS)}
             pairs = {path: (thin[path + A], thin[path + B]) for path in self._targets}
+            if not base._origin:
+                print(NO_ORIGIN, file=sys.stderr)
             sparse = bool(base._routers())
             peft.write(folder, places, pairs, self._rank, self._alpha, sparse, base._origin)
 

@@ -88,6 +88,10 @@ def _from_checkpoint(folder: Path) -> Model:
             f"{folder} was saved by `fp.save`, with no model in it. Read it with `fp.load`, or "
             "export it with --model."
         )
+    listed = hub.read_json(folder / checkpoint.MANIFEST).get("sha256", ())
+    for name in hub.read_files(files, (*FILES, ABOUT)):
+        if f"model/{name}" not in listed:
+            raise InputError(f"{files / name} was not saved with the checkpoint. Remove it.")
     about = _about(files)
     model = _weights_alone(folder, about) if about.get("own") else _from_files(files, about)
     model = model._with_stored(stored_in(model.params, read))

@@ -88,13 +88,14 @@ def parse_value(text: str, kind: Any, path: Sequence[str]) -> Any:
         options = _inside(options, name)
     ends, admitted = text.strip()[:1] + text.strip()[-1:], {type(x) for x in options}
     is_nested = ends in ("[]", "{}") and admitted & {inspect.ListType, inspect.StructType}
-    if inspect.StrType in admitted and not (is_nested or ends in ('""', "''")):
-        with suppress(InputError):
-            value = parse(text, options)
-            if "#" not in text and not isinstance(value, str | list | dict):
-                return value
-        return text
-    return parse(text, options)
+    if is_nested or inspect.StrType not in admitted:
+        return parse(text, options)
+    with suppress(InputError):
+        value = parse(text, options)
+        is_null = value is None and text.lower() in ("null", "~", "")
+        if is_null or ends in ('""', "''") or (isinstance(value, int | float) and "#" not in text):
+            return value
+    return text
 
 
 def parse(text: str | bytes, options: Sequence[inspect.Type] = ()) -> Any:
@@ -200,5 +201,5 @@ def _struct_in(kind: Any) -> Any:
 
 def _choices(kind: Any) -> str:
     options = [x for x in get_args(kind) if not isinstance(x, Meta) and x is not type(None)]
-    named = {int: "a whole number", float: "a number"}
+    named = {bool: "true, false", int: "a whole number", float: "a number"}
     return ", ".join(map(_choices, options)) or named.get(kind, str(kind))

@@ -1,11 +1,13 @@
 """A dataset's first records as the model will see them."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby
 
 from tokenizers.decoders import DecodeStream
 
 from fn_parallel.core.batch import IGNORE
+from fn_parallel.core.errors import InputError
 from fn_parallel.data.corpus import RUNS_ON
 from fn_parallel.data.packing import Dataset
 from fn_parallel.data.tokenizer import Tokenizer
@@ -16,7 +18,9 @@ OF_TEXT = 200  # tokens that are shown of running text
 
 def first_records(dataset: Dataset, tokenizer: Tokenizer) -> Iterator[str]:
     """That of each weighted source, under a heading. With no tokenizer it is shown as ids."""
-    decodes = tokenizer.name is not None and (tokenizer.folder / "tokenizer.json").is_file()
+    decodes = False
+    with suppress(InputError):
+        decodes = tokenizer.backend is not None
     gap = "" if decodes else " "
     for rows in dataset._rows:
         kept = (

@@ -11,7 +11,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
+from glob import glob
 from os.path import commonprefix
+from pathlib import Path
 from typing import Any
 
 from fn_parallel.core.errors import InputError
@@ -194,7 +196,7 @@ class Template:
 
 def sources_of(tokenizer: Tokenizer) -> dict[str, str]:
     """Its templates by name. As in transformers, files take the place of those in the config."""
-    files = {file.stem: file for file in sorted(tokenizer.folder.glob(TEMPLATES))}
+    files = {Path(x).stem: tokenizer.folder / x for x in glob(TEMPLATES, root_dir=tokenizer.folder)}
     files["default"] = tokenizer.folder / "chat_template.jinja"
     found: Any = {}
     for name, file in files.items():

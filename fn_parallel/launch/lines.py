@@ -129,11 +129,11 @@ class Line:
                 self.connection.send_bytes(json.dumps(words).encode())
 
     def _listen(self, parent: int) -> None:
-        status, clock, heard = BEAT, Clock(self.timeout), 0.0
+        status, clock, heard, places = BEAT, Clock(self.timeout), 0.0, pulse.places()
         try:
             while status == BEAT:
                 if clock.is_time_to_beat():
-                    self._say(place=pulse.place())
+                    self._say(place=next(places))
                 if self.connection.poll(TICK):
                     (status,), heard = self.connection.recv_bytes(), clock.now
                 # A torchrun that is killed leaves its ranks running, and holding the run's lock.

@@ -2,9 +2,12 @@
 
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
+
+IDLE = 0.02  # of one core
 
 _moves = 0
 _is_watched = False  # a download or a save may rightly stay in one place for long
@@ -32,7 +35,18 @@ def moved() -> None:
     _moves += 1
 
 
-def place() -> Place | None:
+def places() -> Iterator[Place | None]:
+    """The place at each look. A rank that sleeps and polls has not left the one before."""
+    place, clocks = None, (time.monotonic(), time.process_time())
+    while True:
+        before, clocks = clocks, (time.monotonic(), time.process_time())
+        is_idle = clocks[1] - before[1] < IDLE * (clocks[0] - before[0])
+        if not (place and is_idle and place.moves == _moves and _is_watched):
+            place = _here()
+        yield place
+
+
+def _here() -> Place | None:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
     if not (frame and _is_watched):
         return None

@@ -78,10 +78,12 @@ def reason(error: BaseException) -> str:
     errors = [error]
     while errors[-1].__cause__:
         errors.append(errors[-1].__cause__)
-    said = " ".join(dict.fromkeys(" ".join(str(x).split()) for x in errors))
+    said = ""
+    for text in (" ".join(str(x).split()) for x in errors):
+        said += f" {text}" * (text not in said)
     statuses = {getattr(getattr(x, "response", None), "status_code", None) for x in errors}
     is_closed = statuses & {401, 403, 404} or re.search("gated|private|accessed", said)
-    return said + LOG_IN * bool(is_closed)
+    return said.strip() + LOG_IN * bool(is_closed)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -124,8 +124,9 @@ def loop(
                     clock.latest["eval"] = time.monotonic() - began
                     previous = Reading({}, mesh.device)
                 if mesh.rank == 0:
-                    log.write(line)
-                    show(line)
+                    with pulse.watched(False):  # a reader may be slow, as `less` is
+                        log.write(line)
+                        show(line)
 
             if saves and not _is_finite(state, mesh):
                 saver.wait()
@@ -134,9 +135,10 @@ def loop(
                     "It was not saved."
                 )
             if saves:
-                if mesh.rank == 0:
-                    log.sync()
-                saver.start(state)
+                with pulse.watched(False):
+                    if mesh.rank == 0:
+                        log.sync()
+                    saver.start(state)
             clock.latest["save"] = saver.seconds or clock.latest["save"]
             if last or cause:
                 saver.wait()

@@ -64,6 +64,10 @@ def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
     if about and hasattr(type(module), "config_class"):  # as transformers does when it saves
         about["architectures"] = [type(module).__name__]
     files = {"config.json": json.dumps(about, indent=2).encode()} if about else {}
+    if about and hasattr(
+        generation := getattr(module, "generation_config", None), "to_json_string"
+    ):
+        files["generation_config.json"] = generation.to_json_string().encode()  # type: ignore[union-attr]
     whole = {n: x for n, x in state.items() if n not in paths and not x.is_complex()}
     if constants := {n: x.cpu().to_dense().contiguous().clone() for n, x in whole.items()}:
         files[hub.CONSTANTS] = safetensors.torch.save(constants)

@@ -1,5 +1,6 @@
 """The judge's verdicts on ranks that fall silent or stand still."""
 
+import itertools
 import json
 import multiprocessing
 import threading
@@ -61,10 +62,16 @@ def test_the_time_in_which_all_were_stopped_does_not_count():
     assert clock.now < 1
 
 
-def test_a_place_is_known_only_while_it_is_watched():
+def test_a_place_changes_only_in_a_rank_that_is_watched_and_at_work():
+    clocks = mock.Mock(monotonic=itertools.count().__next__, process_time=lambda: 0)
+    lines_of_code = (pulse.Place(pulse._moves, str(i), False) for i in itertools.count())
+    places = pulse.places()
+    assert next(pulse.places()) is None
     with pulse.watched():
-        first = pulse.place()
-        pulse.moved()
-        assert pulse.place().moves == first.moves + 1 and first.line.startswith(pulse.__file__)
-        with pulse.watched(False):
-            assert pulse.place() is None
+        assert next(pulse.places()).line.startswith(pulse.__file__)
+        with mock.patch.multiple(pulse, time=clocks, _here=lines_of_code.__next__):
+            assert [next(places).line for _ in range(2)] == ["0", "0"]
+            pulse.moved()
+            assert [next(places).line for _ in range(2)] == ["1", "1"]
+            clocks.process_time = itertools.count(1).__next__
+            assert next(places).line == "2"

@@ -74,13 +74,23 @@ def test_a_base_model_that_learnt_chats_answers_and_stops(base, tmp_path, capsys
 
 
 def test_the_ids_of_a_tokenizer_that_was_replaced_do_not_stop_the_model(base, tmp_path):
-    config = contents(base, "config.json") | {"eos_token_id": 2, "bos_token_id": 1}
+    config = contents(base, "config.json") | {"eos_token_id": 257, "bos_token_id": 1}
     (tmp_path / "bare").mkdir()
     (tmp_path / "bare/config.json").write_text(json.dumps(config))
     run = "model=bare tokenizer=base data.path=base/topics.txt data.seq_len=8 steps=1 out=out"
     assert in_process("train", *run.split()) == in_process("export", "out", "new") == 0
     found = contents(tmp_path / "new", "generation_config.json")
     assert found == {"bos_token_id": None, "eos_token_id": [256, 258]}
+    assert contents(tmp_path / "new", "config.json")["eos_token_id"] == 256
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "generation_config.json"])
+def test_a_damaged_file_that_the_run_does_not_need_is_only_copied(base, tmp_path, name):
+    (base / name).write_text("version 1")
+    jsonl(tmp_path / "a.jsonl", [{"input_ids": [1, 2, 3]}])
+    run = "model=base data.path=a.jsonl data.seq_len=4 steps=1 out=out"
+    assert in_process("train", *run.split()) == in_process("export", "out", "new") == 0
+    assert (tmp_path / "new" / name).read_text() == "version 1"
 
 
 def test_a_tokenizer_that_is_only_code_keeps_it(base, tmp_path):

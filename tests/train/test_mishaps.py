@@ -51,6 +51,9 @@ def test_only_a_checkpoints_listed_files_are_read(out):
     assert in_process("export", out, "new") == 0
     assert load_file("new/model.safetensors")["lm_head.weight"].equal(expected["params.head"])
     stray.unlink()
+    (stray := folder / "model/chat_template.jinja").touch()
+    assert in_process("export", out, "other") == 2
+    stray.unlink()
     assert in_process("train", "run.yaml", "steps=4") == 0 and not folder.exists()
 
 
@@ -93,7 +96,7 @@ def test_a_last_update_that_overflows_is_not_saved(out, capsys):
 
 
 @pytest.mark.parametrize(
-    "text", ["2026-12-26", "o/exp #2", "007", "1e3", "true", "a: b", "[v2]/a", "@a", "*a"]
+    "text", ["2026-12-26", "o/exp #2", "007", "1e3", "true", "a: b", "[v2]/a", "@a", "*a", "---"]
 )
 def test_a_key_that_takes_text_gets_it_as_typed(tmp_path, text):
     keys = "model", "data.path", "out"

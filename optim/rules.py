@@ -90,7 +90,7 @@ def leafwise(
                 given = [numbers.scalar(x, dtype, mesh.device) for x in given]
                 found |= _on_whole_leaves(partial(call, decay), some, given, mesh)
                 continue
-            if getattr(rule, "__module__", "").startswith(f"{__package__}."):
+            if str(getattr(rule, "__module__", "")).startswith(f"{__package__}."):
                 run = _untraced(rule, len(names))
             else:
                 run, given = _traced(partial(call, decay), len(names), given, dtype, mesh)

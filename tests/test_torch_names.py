@@ -150,7 +150,9 @@ def test_a_bare_group_gathers_and_scatters_into_tensors():
 
 def test_a_storage_may_have_a_size_and_no_memory():
     x = torch.empty(0).set_(_torch.storage_without_memory(2**50), 0, (2**48,), (1,))
-    assert x.is_cpu and x[3:].nbytes == 2**50 - 12 and not x.untyped_storage().data_ptr()
+    assert x.is_cpu and x[3:].nbytes == 2**50 - 12
+    with pytest.raises(RuntimeError, match="invalid python storage"):
+        x.untyped_storage().data_ptr()
 
 
 def test_a_bare_modes_method_is_not_wrapped():

@@ -66,7 +66,7 @@ class Index:
 
     def read(self, path: str, start: Sequence[int], out: Tensor) -> None:
         """Fill `out` with the elements from `start` on."""
-        held, filled = self.held[self.numbers[path]], 0
+        held, filled = self.held[self.numbers[path]], {}
         starts, ends = self.boxes[held, :, : out.ndim].swapaxes(0, 1)
         first = np.array(start, np.int64)
         lows, highs = np.maximum(starts, first), np.minimum(ends, first + np.array(out.shape, int))
@@ -74,9 +74,9 @@ class Index:
             source = tuple(map(slice, lows[i] - starts[i], highs[i] - starts[i]))
             target = tuple(map(slice, lows[i] - first, highs[i] - first))
             out.detach()[target].copy_(self._part(i, path)[source])
-            filled += math.prod(highs[i] - lows[i])
-        if filled != out.numel():
-            raise InputError(f'damaged: its files do not hold each element of "{path}" once.')
+            filled[tuple(lows[i])] = math.prod(highs[i] - lows[i])
+        if sum(filled.values()) != out.numel():
+            raise InputError(f'damaged: its files do not hold all of "{path}".')
 
     def _header(self, i: int, dims: int) -> tuple[int, list[Any], list[int]]:
         """A file's number, its boxes, and for each tensor which of them it has, from 1."""

@@ -153,7 +153,7 @@ def test_a_plan_takes_no_memory_for_what_is_offloaded():
     def loss(p, batch, key):
         return fp.gather(p["w"]).local.sum(), 1, None
 
-    model = models.from_function({"w": fp.Param((2**20, 2**20), 0.0)}, loss)
+    model = models.from_function({"w": fp.Param((2**40 + 8,), 0.0)}, loss)
     job, spec = tools.Job(model, optim.sgd(0.1)), fp.Spec(mesh={"a": 1}, offload="optimizer")
     with mock.patch("fn_parallel.engine.offload.PIECE", 2**39):
         assert tools.plan(job, spec, (1, 4)).ranks[0].host >= 4 * 2**40

@@ -147,7 +147,7 @@ class Meter(_torch.BareDispatchMode):
 def _unknown(x: Tensor) -> bool:
     if x.is_meta or not x.is_floating_point():
         return x.is_meta
-    return x.numel() > SMALL or (x.numel() > 0 and not x.untyped_storage().data_ptr())
+    return x.numel() > SMALL or hasattr(x.untyped_storage(), "is_absent")
 
 
 def _is_large(func: Any, args: Any, kwargs: Any) -> bool:
@@ -187,6 +187,7 @@ def _made(outline: Any, device: Any) -> Any:
             return x
         if _unknown_on_host(x):
             nothing = _torch.storage_without_memory(x.untyped_storage().nbytes())
+            nothing.is_absent = True  # so that no small view of it is read
             return torch.empty(0, dtype=x.dtype).set_(nothing, 0, x.shape, x.stride())
         return torch.empty_strided(**outline).fill_(1)  # a norm or a count, read on the host
     many = isinstance(outline, list | tuple)

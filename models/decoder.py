@@ -29,6 +29,7 @@ class Decoder:
     std: float
     padding_token: int | None = None  # whose row of the embedding gets no gradient from lookups
     learned_positions: int | None = None  # the size of their table, in a model with no RoPE
+    most_positions: int | None = None  # for which its RoPE is right
     dropout: float = 0.0  # on the embeddings
 
     @property

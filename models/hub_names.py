@@ -1,6 +1,7 @@
 """Leaves to and from the tensors of a Hugging Face folder."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -20,26 +21,30 @@ EXPERT_MATRICES = ("gate", "up", "down")
 
 
 class Place(NamedTuple):
-    """Where a leaf is in the files: as one of `parts` equal runs of a tensor's outputs."""
+    """Where a leaf is in the files: as `runs` of the `parts` equal runs of a tensor's outputs."""
 
     name: str
     part: int = 0
     parts: int = 1
     transposed: bool = False
+    runs: int = 1
 
     @classmethod
     def of(cls, family: Family, path: str) -> "Place":
         name, _, share = family.hub_name(path).partition(":")
-        part, parts = map(int, (share or "0/1").split("/"))
-        return cls(name.removesuffix(".T"), part, parts, name.endswith(".T"))
+        own, parts = (share or "0/1").split("/")
+        part, _, runs = own.partition("+")
+        return cls(
+            name.removesuffix(".T"), int(part), int(parts), name.endswith(".T"), int(runs or 1)
+        )
 
     def read(self, tensors: hub.Tensors, part: "Part") -> None:
         shape, box, out = list(part.shape), list(part.box), part.out
         if self.parts > 1:
             outputs = max(0, len(shape) - 2)
-            skip = self.part * shape[outputs]
+            skip = self.part * (run := shape[outputs] // self.runs)
             box[outputs] = slice(skip + box[outputs].start, skip + box[outputs].stop)
-            shape[outputs] *= self.parts
+            shape[outputs] = run * self.parts
         if self.transposed:
             shape, box, out = shape[::-1], box[::-1], out.t()
         tensors.read(self.name, shape, tuple(box), out)
@@ -140,19 +145,21 @@ def named(family: Family, leaves: Iterable[tuple[str, Tensor]]) -> Iterator[tupl
     """Whole leaves as the hub's tensors. One that the family does not have keeps its path."""
     usual = {path: param.sizes for path, param in fp.leaves(family.decoder().params).items()}
     waiting: dict[str, dict[int, tuple[str, Tensor]]] = {}
+    found = Counter[str]()
     for path, x in leaves:
         if usual.get(path) != x.shape:
             yield path, x
             continue
-        name, part, parts, transposed = Place.of(family, path)
+        name, part, parts, transposed, runs = Place.of(family, path)
         if name.endswith(".experts"):
             suffix = family.expert_names[EXPERT_MATRICES.index(path.rpartition(".")[2])]
             yield from ((f"{name}.{i}.{suffix}.weight", w.clone()) for i, w in enumerate(x))
             continue
         waiting.setdefault(name, {})[part] = path, x
-        if len(waiting[name]) == parts:
+        found[name] += runs
+        if found[name] == parts:
             pieces = waiting.pop(name)
-            x = torch.cat([pieces[i][1] for i in range(parts)]) if parts > 1 else x
+            x = torch.cat([pieces[i][1] for i in sorted(pieces)]) if parts > 1 else x
             yield name, x.t() if transposed else x
     yield from (piece for pieces in waiting.values() for piece in pieces.values())
 

@@ -21,7 +21,7 @@ def places(family: Family, targets: Sequence[str]) -> dict[str, Place]:
     """Where transformers keeps each target: in a module's weight, or in the experts' tensors."""
     found = {}
     for path in targets:
-        if not block_of(path) or path.endswith(".router"):
+        if not block_of(path) or path.endswith("router"):
             raise InputError(f"peft cannot adapt {path} as it was trained. Export it merged.")
         place = Place.of(family, path)
         name = place.name.replace(".block_sparse_moe.", ".mlp.").removesuffix(".weight")
@@ -48,8 +48,9 @@ def write(
     """
     joined: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for path, (a, b) in pairs.items():
-        name, part, parts, _ = where[path]
-        spread = torch.cat([b * (i == part) for i in range(parts)], -2)
+        name, part, parts, _, runs = where[path]
+        run = b.shape[-2] // runs
+        spread = torch.nn.functional.pad(b, (0, 0, run * part, run * (parts - part - runs)))
         joined.setdefault(name, []).append((a, spread))
     tensors, experts = {}, [name for name in joined if joined[name][0][0].ndim == 3]
     for name, some in joined.items():

@@ -174,12 +174,13 @@ class Transformer(Model):
                 "code. Call `replace` on the model as you did then, or give that Python file."
             )
         check_ids(arrays, self._decoder.vocab)
-        table = self._decoder.learned_positions
+        table = self._decoder.learned_positions or self._decoder.most_positions
+        kind = "learned positions" if self._decoder.learned_positions else "positions of short RoPE"
 
         def judge(last: np.ndarray) -> None:
             if last.max() >= table:
                 raise InputError(
-                    f"the model has {table} learned positions, too few for {last.max() + 1} "
+                    f"the model has {table} {kind}, too few for {last.max() + 1} "
                     "tokens. Use shorter rows."
                 )
 

@@ -52,6 +52,14 @@ FAMILIES = {
     "deepseek": DEEPSEEK,
     "deepseek_v2": LATENT | {"topk_method": "group_limited_greedy"},
     "deepseek_v3": LATENT | {"n_routed_experts": 9, "num_hidden_layers": 3},
+    "phi3": {"pad_token_id": 0, "eos_token_id": 2, "sliding_window": 5},
+    "olmo2": {"eos_token_id": 2},
+    "olmoe": {"num_experts": 5, "num_experts_per_tok": 2, "head_dim": 4, "eos_token_id": 2},
+    "qwen2_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 11}
+    | {"shared_expert_intermediate_size": 13},
+    "minimax_m2": {"num_local_experts": 5, "num_experts_per_tok": 2, "partial_rotary_factor": 0.5}
+    | {"bos_token_id": 1, "eos_token_id": 2},
+    "glm4_moe": DEEPSEEK | {"use_qk_norm": True, "attention_bias": True},
 }
 
 
@@ -172,10 +180,16 @@ def by_path(model, pick=lambda p: p):
     for name, p in _tensors(model):
         x = pick(p).detach()
         x = x.t() if ".c_" in name else x  # GPT-2 keeps a matrix's inputs first
+        if getattr(getattr(model, "config", None), "model_type", None) == "olmo2":
+            name = name.replace("post_attention", "input").replace("feedforward", "attention")
         for theirs, ours in RENAMED.items():
             name = re.sub(theirs, ours, name)
         if name.endswith("gate_up"):
-            found[name[:-3]], found[name[:-7] + "up"] = x.chunk(2, dim=1)
+            found[name[:-3]], found[name[:-7] + "up"] = x.chunk(2, dim=-2)
+        elif name.endswith("qkv"):
+            keys = model.config.num_key_value_heads * model.config.head_dim
+            parts = x.split([len(x) - 2 * keys, keys, keys])
+            found |= {name[:-3] + n: y for n, y in zip("qkv", parts, strict=True)}
         elif "c_attn" in name:
             found |= {name.replace("c_attn", n): y for n, y in zip("qkv", x.chunk(3), strict=True)}
         elif x.numel():
@@ -198,9 +212,10 @@ RENAMED = {
     r"c_proj": "down",
     r"c_fc": "up",
     r"mlp\.gate$": "moe.router",
-    r"mlp\.gate\.e_score_correction": "moe.selection",
+    r"mlp\.(gate\.)?e_score_correction": "moe.selection",
     r"mlp\.experts": "moe.experts",
-    r"mlp\.shared_experts": "moe.shared",
+    r"mlp\.shared_expert_gate": "moe.shared_router",
+    r"mlp\.shared_experts?": "moe.shared",
     r"_a_layernorm": "_latent_norm",
     r"_a_proj(_with_mqa)?": "_latent",
     r"(_b)?_proj": "",

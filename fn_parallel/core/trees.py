@@ -136,7 +136,7 @@ def hidden_matrices(dims: Mapping[str, tuple[Dim, ...]]) -> set[str]:
 
     Checkpoints of Muon and LoRA hold tensors for just these, so the choice cannot change.
     """
-    routers = ".router", ".router.weight", ".gate.weight"
+    routers = ".router", ".router.weight", ".gate.weight", ".moe.shared_router"
     inside = {path for path in dims if block_of(path) and not path.endswith(routers)}
     return {path for path in inside if len(dims[path]) in (2, 3) and not is_table(dims[path])}
 

@@ -70,7 +70,7 @@ class Encoder:
         if typed is None:
             tokens = self.tokenizer.backend.encode(text, add_special_tokens=False)
             return np.array(tokens.ids, np.int64), np.array(tokens.offsets).reshape(-1, 2)
-        if len(template.render(typed.messages, typed.tools)[0]) != len(text):
+        if len(template.spans(typed)[0]) != len(text):
             raise InputError("the chat template acts on a marker of turns in a message. Remove it.")
         return self._with_typed_markers(text)
 

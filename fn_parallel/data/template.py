@@ -16,6 +16,8 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.settings import blame
 from fn_parallel.data.messages import Chat, Message
@@ -30,11 +32,12 @@ THINKING = re.compile(
     r"(?i)[<\[\u25c1](/?)(?:\w+:)?(?:think|thinking|thought|reasoning)[>\]\u25b7]"
 )
 
-ASK, SAY = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+ASK: Message = {"role": "user", "content": "a"}
+SAY: Message = {"role": "assistant", "content": "b"}
 THINKS = dict.fromkeys(["thinking", "reasoning", "reasoning_content"], "Qz7why")
 CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
-CALLS = {"role": "assistant", "content": "", "tool_calls": [CALL]}
-RESULT = {"role": "tool", "content": "c", "name": "f", "tool_call_id": CALL["id"]}
+CALLS: Message = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+RESULT: Message = {"role": "tool", "content": "c", "name": "f", "tool_call_id": CALL["id"]}
 
 Span = tuple[int, int]  # of characters
 
@@ -83,7 +86,34 @@ class Template:
             ends = self._ends(chat, text, learnt).values()
             return text, [(a, b) for a, b in marked if any(a <= end <= b for end in ends)]
         ends_by_message = self._ends(chat, text, sorted({*learnt, *(i - 1 for i in learnt)} - {-1}))
-        return text, [self._turn(chat, i, text, ends_by_message) for i in learnt]
+        spans = [self._turn(chat, i, text, ends_by_message) for i in learnt]
+        return self._with_handovers(chat, text, spans) if any(self._handovers) else (text, spans)
+
+    @cached_property
+    def _handovers(self) -> list[str]:
+        """The markers that open the turn after an answer, and after a call.
+
+        Only if a turn has no end of its own, as in GLM's, and the model's config stops at them.
+        """
+        configs = map(self.tokenizer.config, ("generation_config.json", "config.json"))
+        stops = np.hstack([config.get("eos_token_id", []) for config in configs]).tolist()
+        found = ["", ""]
+        for i, (turn, following) in enumerate([(SAY, ASK), (CALLS, RESULT)]):
+            with suppress(InputError, IndexError):
+                own = self._following([ASK, turn], None, prompt=False)
+                rest = PROBES.split(self.render([ASK, _probed(turn, 0), following], None)[0])[2]
+                mark = self.added.match(rest, len(own.rstrip()))
+                if mark and self.tokenizer.backend.token_to_id(mark[0]) in stops:
+                    is_open = found[0] if i else not own.strip()
+                    found[i] = mark[0] if is_open else ""
+        return found
+
+    def _with_handovers(self, chat: Chat, text: str, spans: list[Span]) -> tuple[str, list[Span]]:
+        """Learn those markers, or the model would never stop. A last turn gets one."""
+        if spans and chat.learnt[-1] + 1 == len(chat.messages):
+            text += self._handovers["tool_calls" in chat.messages[-1]]
+        marks = (any_of([*filter(None, self._handovers)]).match(text, end) for _, end in spans)
+        return text, [(a, x.end() if x else b) for (a, b), x in zip(spans, marks, strict=True)]
 
     @cached_property
     def ends(self) -> list[str]:

@@ -50,7 +50,7 @@ class Tokenizer:
     @cached_property
     def identity(self) -> list[Any]:
         """All that the tokens depend on."""
-        names = *hub.TOKENIZER_FILES, "config.json"
+        names = *hub.TOKENIZER_FILES, "config.json", "generation_config.json"
         files = {} if self.name is None else hub.read_files(self.folder, names)
         digests = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
         return [tokenizers.__version__, digests]

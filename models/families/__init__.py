@@ -9,11 +9,18 @@ from fn_parallel.models.families.deepseek import Deepseek
 from fn_parallel.models.families.deepseek_v2 import DeepseekV2
 from fn_parallel.models.families.deepseek_v3 import DeepseekV3
 from fn_parallel.models.families.family import Family
+from fn_parallel.models.families.glm4_moe import Glm4Moe
 from fn_parallel.models.families.gpt2 import Gpt2
+from fn_parallel.models.families.kimi_k2 import KimiK2
 from fn_parallel.models.families.llama import Llama
+from fn_parallel.models.families.minimax_m2 import MiniMaxM2
 from fn_parallel.models.families.mistral import Mistral
 from fn_parallel.models.families.mixtral import Mixtral
+from fn_parallel.models.families.olmo2 import Olmo2
+from fn_parallel.models.families.olmoe import Olmoe
+from fn_parallel.models.families.phi3 import Phi3
 from fn_parallel.models.families.qwen2 import Qwen2
+from fn_parallel.models.families.qwen2_moe import Qwen2Moe
 from fn_parallel.models.families.qwen3 import Qwen3
 from fn_parallel.models.families.qwen3_moe import Qwen3Moe
 
@@ -21,11 +28,18 @@ FAMILIES: dict[str, type[Family]] = {
     "deepseek": Deepseek,
     "deepseek_v2": DeepseekV2,
     "deepseek_v3": DeepseekV3,
+    "glm4_moe": Glm4Moe,
     "gpt2": Gpt2,
+    "kimi_k2": KimiK2,
     "llama": Llama,
+    "minimax_m2": MiniMaxM2,
     "mistral": Mistral,
     "mixtral": Mixtral,
+    "olmo2": Olmo2,
+    "olmoe": Olmoe,
+    "phi3": Phi3,
     "qwen2": Qwen2,
+    "qwen2_moe": Qwen2Moe,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
 }

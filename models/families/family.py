@@ -29,7 +29,8 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
     # Other keys that transformers takes for a field, and prefers.
     aliases: ClassVar[dict[str, str]] = {}
     # Leaf paths to the hub's names, which but for the head's come after `prefix`. A name's ending
-    # ":i/n" means the i-th of n equal runs of outputs, and ".T" that the files have the transpose.
+    # ":i/n" means the i-th of n equal runs of outputs, ":i+k/n" k of them from that one, and ".T"
+    # that the files have the transpose.
     prefix: ClassVar[str] = "model."
     names: ClassVar[dict[str, str]]
     expert_names: ClassVar[tuple[str, str, str]] = ("gate_proj", "up_proj", "down_proj")

@@ -26,6 +26,7 @@ class LlamaLike(Family, frozen=True, kw_only=True):
         r"(.*)\.moe\.router": r"\1.mlp.gate.weight",
         r"(.*)\.moe\.experts\.\w+": r"\1.mlp.experts",
     }
+    has_partial_rope: ClassVar[bool] = False  # whether transformers lets it turn a part of a head
 
     hidden_size: Size
     num_hidden_layers: Count
@@ -58,7 +59,7 @@ class LlamaLike(Family, frozen=True, kw_only=True):
             padding_token=padding + self.vocab_size if padding and padding < 0 else padding,
         )
 
-    def block(self, layer: int) -> Layer:
+    def block(self, layer: int) -> Block:
         attention, moe = self.attention(layer), self.moe(layer)
         second = {"moe": moe} if moe else {"mlp": self.mlp(self.intermediate_size)}
         return Block(
@@ -130,4 +131,6 @@ class LlamaLike(Family, frozen=True, kw_only=True):
         if self.original_max_position_embeddings:
             fields["original_max_position_embeddings"] = self.original_max_position_embeddings
         with blame("rope_scaling" if self.rope_scaling else "rope_parameters"):
+            if fields["partial_rotary_factor"] not in (None, 1) and not self.has_partial_rope:
+                raise InputError("a partial_rotary_factor other than 1 is not supported.")
             return convert(fields, Rope)

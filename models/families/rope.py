@@ -20,7 +20,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     rope_theta: Annotated[float, msgspec.Meta(gt=1)]
     original_max_position_embeddings: Positive
     factor: Positive | None = None
-    partial_rotary_factor: float | None = None
+    partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
     low_freq_factor: Positive | None = None
     high_freq_factor: Positive | None = None
     attention_factor: float | None = None
@@ -31,15 +31,17 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     truncate: bool = True
 
     def __post_init__(self) -> None:
-        if self.partial_rotary_factor not in (None, 1):
-            raise InputError("a partial_rotary_factor other than 1 is not supported")
         needs = ["factor"] * (self.rope_type != "default")
         needs += ["low_freq_factor", "high_freq_factor"] * (self.rope_type == "llama3")
         if missing := [name for name in needs if getattr(self, name) is None]:
             raise InputError(f"{self.rope_type} RoPE needs {' and '.join(missing)}")
 
     def rotary(self, size: int) -> Rotary:
-        """For `size` features of a head."""
+        """For a head of `size` features."""
+        if (size := int(size * (self.partial_rotary_factor or 1))) % 2 or not size:
+            raise InputError(
+                f"partial_rotary_factor leaves RoPE {size} features, and it needs pairs."
+            )
         return Rotary(tuple(self._frequencies(size).tolist()), self._gain())
 
     def _frequencies(self, head_dim: int) -> Tensor:

@@ -5,8 +5,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fn_parallel import Axes, Dim, InputError, Param, all_gather, fold_in, ops, psum, reduce_scatter
-from fn_parallel.core import recording
+from fn_parallel import (
+    Axes,
+    Dim,
+    InputError,
+    Param,
+    Sharded,
+    all_gather,
+    fold_in,
+    ops,
+    psum,
+    reduce_scatter,
+)
+from fn_parallel.core import fast, recording
 from fn_parallel.models.layers.context import Context
 from fn_parallel.models.layers.leaves import Weights, add_bias, biases, matrix, ones
 from fn_parallel.models.layers.rotary import Angles, Rotary
@@ -88,12 +99,15 @@ class Attention(Heads):
     """`heads` of `head_size` features, which share `kv_heads` keys and values.
 
     Its matrices are `q`, `k`, `v` and `o`. With `qk_norm`, an epsilon, each head's query and key
-    get an RMS norm. It runs as `rows`, `project`, `attend` and `output`, which you may call too.
+    get an RMS norm, or with `norm_all_heads` all of a token's together. A `rotary` that is narrower
+    than a head turns its first features. It runs as `rows`, `project`, `attend` and `output`, which
+    you may call too.
     """
 
     kv_heads: int
     head_size: int
     qk_norm: float | None = None
+    norm_all_heads: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -101,20 +115,23 @@ class Attention(Heads):
             raise InputError(
                 f"num_key_value_heads ({self.kv_heads}) must divide the {self.heads} heads."
             )
-        if self.rotary and 2 * len(self.rotary.frequencies) != self.head_size:
-            raise InputError(f"the rotary frequencies do not cover a head of {self.head_size}.")
+        if self.rotary and 2 * len(self.rotary.frequencies) > self.head_size:
+            raise InputError(f"the rotary frequencies are too many for a head of {self.head_size}.")
 
     @property
     def params(self) -> dict[str, Param]:
         d, heads = self.width, Dim("heads", self.heads, self.head_size)
         shared = Dim("heads", self.kv_heads, self.head_size, even=True)
-        norms = [] if self.qk_norm is None else ["q_norm", "k_norm"]
+        counts = {"q_norm": self.heads, "k_norm": self.kv_heads}
+        norms = {
+            k: ones(self.head_size * (n if self.norm_all_heads else 1)) for k, n in counts.items()
+        }
         return {
             "q": matrix(self.std, heads, d),
             "k": matrix(self.std, shared, d),
             "v": matrix(self.std, shared, d),
             "o": matrix(self.std * self.output_gain, d, heads),
-            **dict.fromkeys(norms, ones(self.head_size)),
+            **({} if self.qk_norm is None else norms),
             **biases(self.qkv_bias, q=heads, k=shared, v=shared),
             **biases(self.o_bias, o=d),
         }
@@ -128,9 +145,15 @@ class Attention(Heads):
         def rotated(name: str, y_TO: Tensor) -> Tensor:
             y, eps = heads(name, y_TO), self.qk_norm or 0.0
             norm_K = None if self.qk_norm is None else p[name + "_norm"].local
-            if angles is not None:
+            if norm_K is not None and self.norm_all_heads:
+                y, norm_K = _normed_together(y, norm_K, p[name], eps), None
+            if angles is not None and 2 * angles[0].shape[-1] == self.head_size:
                 return ops.rotate(y, *angles, norm_K, eps)
-            return y if norm_K is None else torch.rms_norm(y, norm_K.shape, norm_K, eps)
+            y = y if norm_K is None else torch.rms_norm(y, norm_K.shape, norm_K, eps)
+            if angles is None:
+                return y
+            turned = 2 * angles[0].shape[-1]
+            return torch.cat([ops.rotate(y[..., :turned], *angles), y[..., turned:]], -1)
 
         q, k, v = linears(x_BSD.flatten(0, 1), p["q"], p["k"], p["v"])
         q_BSHK, k_BSGK, v_BSGK = rotated("q", q), rotated("k", k), heads("v", v)
@@ -139,6 +162,14 @@ class Attention(Heads):
             wanted = key_heads(list(p["q"].span("heads")), self.heads // self.kv_heads)
             k_BSGK, v_BSGK = take_heads(k_BSGK, wanted), take_heads(v_BSGK, wanted)
         return q_BSHK, k_BSGK, v_BSGK
+
+
+def _normed_together(y_BSHK: Tensor, weight: Tensor, matrix: Sharded, eps: float) -> Tensor:
+    """`weight` is for all heads, and `y` has those that this rank has of the matrix."""
+    own, wide_BSHK = matrix.span("heads"), y_BSHK.to(fast.accumulation_dtype(y_BSHK.dtype))
+    squares_BS11 = psum(wide_BSHK.square().sum((2, 3), keepdim=True), matrix.axes("heads"))
+    weight_HK = weight.view(-1, y_BSHK.shape[3])[own.start : own.stop]
+    return (wide_BSHK * (squares_BS11 / len(weight) + eps).rsqrt() * weight_HK).to(y_BSHK.dtype)
 
 
 def by_head(x: Tensor, size: int) -> Tensor:

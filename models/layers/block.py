@@ -18,11 +18,13 @@ from fn_parallel.ops.norm import norm_with_residual
 class Block:
     """Residual branches, one after another: `x + dropout(layer(norm(x)))`.
 
-    `parts` has each branch's norm and then its layer, under the names that their leaves get.
+    `parts` has each branch's norm and then its layer, under the names that their leaves get. With
+    `norm_after` a branch is `x + dropout(norm(layer(x)))`.
     """
 
     parts: dict[str, Layer]
     dropout: float = 0.0
+    norm_after: bool = False
 
     def __post_init__(self) -> None:
         if len(self.parts) % 2:
@@ -37,6 +39,11 @@ class Block:
         for branch, (norm_name, name) in enumerate(zip(names[::2], names[1::2], strict=True)):
             norm, layer = self.parts[norm_name], self.parts[name]
             here = replace(at, branch=branch, ends_block=at.ends_block and name == names[-1])
+            if self.norm_after:
+                y_TD, stats[name] = call(name, layer, p[name], x_TD, here.part(2))
+                y_TD, stats[norm_name] = call(norm_name, norm, p[norm_name], y_TD, here.part(1))
+                x_TD = x_TD + here.dropout(y_TD, self.dropout)
+                continue
             if type(norm) is RMSNorm:  # one kernel then adds the two gradients of `x`
                 x_TD, y_TD = norm_with_residual(x_TD, p[norm_name].local, norm.eps)
             else:

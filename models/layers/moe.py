@@ -28,8 +28,9 @@ class Routing(NamedTuple):
 class MoE:
     """`experts` SwiGLU MLPs of `inner` features, of which `router` gives each token its `Choices`.
 
-    Every token also goes through any `shared` layer. A spec splits "experts", and `inner` as
-    "expert_mlp". Its stats are what balancing needs, so a layer that wraps it must return them.
+    Every token also goes through any `shared` layer, times a sigmoid of `shared_router`'s score if
+    `gated_shared`. A spec splits "experts", and `inner` as "expert_mlp". Its stats are what
+    balancing needs, so a layer that wraps it must return them.
     """
 
     width: int
@@ -38,6 +39,7 @@ class MoE:
     router: Layer
     shared: Layer | None = None
     std: float = 0.02
+    gated_shared: bool = False
 
     @property
     def params(self) -> dict[str, Any]:
@@ -48,7 +50,10 @@ class MoE:
         found = routing | {
             "experts": {"gate": first, "up": first, "down": matrix(self.std, e, d, f)}
         }
-        return found if self.shared is None else found | {"shared": self.shared.params}
+        if self.shared is None:
+            return found
+        gate = {"shared_router": matrix(self.std, 1, d)} if self.gated_shared else {}
+        return found | {"shared": self.shared.params} | gate
 
     def __call__(self, p: Any, x_TD: Tensor, at: Context) -> tuple[Tensor, dict[str, Any]]:
         stats: dict[str, Any] = {}
@@ -65,9 +70,11 @@ class MoE:
             x_TD, *routed, w["gate"], w["up"], w["down"], at.axes, ends_block=at.ends_block
         )
         if self.shared is not None:
-            shared_TD, stats["shared"] = call(
-                "shared", self.shared, p["shared"], x_TD, at.part(2, type(self.shared) is MLP)
-            )
+            here = at.part(2, type(self.shared) is MLP and not self.gated_shared)
+            shared_TD, stats["shared"] = call("shared", self.shared, p["shared"], x_TD, here)
+            if self.gated_shared:
+                gate_T1 = ops.linear(x_TD, p["shared_router"], wide=True).sigmoid()
+                shared_TD = (shared_TD * gate_T1).to(x_TD.dtype)
             y_TD = y_TD + shared_TD
         stats["routing"] = self._routing(chosen, at)
         return y_TD, stats

@@ -211,6 +211,22 @@ def test_arguments_as_a_string_give_the_tokens_of_the_object(tmp_path, template)
     assert others == [first] * 3 and '{"a": 2}' in oracle.decode([x for x in first[1] if x != X])
 
 
+def test_a_turn_with_no_end_of_its_own_learns_the_marker_that_the_model_stops_at(tmp_path):
+    template = (
+        """{% for m in messages %}{{ {'user': '<s>', 'tool': '<e>'}.get(m.role, '<think>') }}
+{{- m.content }}"""
+        + CALLS
+        + "{% endfor %}{% if add_generation_prompt %}<think>{% endif %}"
+    )
+    oracle = tokenizer(tmp_path, template)
+    stops = {"eos_token_id": oracle.convert_tokens_to_ids(["<s>", "<e>"])}
+    (tmp_path / "generation_config.json").write_text(json.dumps(stops))
+    file = jsonl(tmp_path / "a.jsonl", [{"messages": [ASK, SAY, ASK, calls({}), RESULT, SAY]}])
+    ((_, labels),) = read(file, tmp_path)
+    call = '<call>{"name": "add", "arguments": {}}</call>'
+    assert oracle.decode([x for x in labels if x != X]) == f"b<s>{call}<e>b<s>"
+
+
 def test_reasoning_that_is_dropped_from_earlier_turns_is_counted(tmp_path):
     tokenizer(tmp_path, TEMPLATES["rewrites"])
     reasons = SAY | {"reasoning_content": "hm"}

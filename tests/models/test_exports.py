@@ -104,7 +104,7 @@ def test_a_tokenizer_that_is_only_code_keeps_it(base, tmp_path):
     assert "auto_map" not in contents(new, "config.json")
 
 
-@pytest.mark.parametrize("family", sorted(set(families.FAMILIES) - {"deepseek"}))
+@pytest.mark.parametrize("family", sorted(set(families.FAMILIES) - {"deepseek", "kimi_k2"}))
 def test_a_model_from_a_config_names_its_class_in_transformers(reference, tmp_path, family):
     theirs = reference(family)
     model = models.from_config(contents(theirs.folder, "config.json") | {"architectures": None})

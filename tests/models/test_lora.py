@@ -45,6 +45,8 @@ def trained(spec, mesh, folder, out=None, targets=None):
         ("mixtral", None),
         ("qwen3_moe", ["layers.1.moe.experts.up", "*.attn.o"]),
         ("deepseek_v3", None),
+        ("phi3", ["*.attn.[kq]", "*.mlp.up"]),
+        ("qwen2_moe", None),
     ],
 )
 @pytest.mark.gpu

@@ -50,6 +50,16 @@ def test_it_goes_on_with_that_releases_numbers_through_any_number_of_stops(words
     assert {settings.format_of(x) for x in Path("out").glob("*.yaml")} == {settings.FORMAT}
 
 
+def test_one_whose_rows_a_fix_has_changed_says_so_and_how_to_go_on(capsys):
+    records = map(json.loads, Path("ids.jsonl").read_text().splitlines())
+    masked = [x | {"completion_mask": [i > 1 for i in range(len(x["input_ids"]))]} for x in records]
+    Path("ids.jsonl").write_text("\n".join(map(json.dumps, masked)))  # which that release ignored
+    assert in_process(*COMMAND, "steps=4") == 2
+    said = capsys.readouterr().err
+    assert "this release reads it into other rows" in said and "resume_from=" in said
+    assert in_process(*shlex.split(said.splitlines()[-1])[1:]) == 0
+
+
 def test_so_it_does_under_resume_from():
     assert in_process(*COMMAND[:-1], "out=new", "resume_from=out", "steps=4") == 0
     assert_unbroken("new", first=2)

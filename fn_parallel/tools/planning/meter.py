@@ -8,7 +8,8 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from fn_parallel import InputError, _torch
 from fn_parallel.core import tape
 
 aten = torch.ops.aten
+META, HOST = torch.device("meta"), torch.device("cpu")
+MANY = list, tuple
 SMALL = 2**10  # floats on the host
 MATMULS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.addmm_: 1, aten.baddbmm: 1}
 FREE = _torch.UNSAFE_VIEW.default, aten.promote_types.default
@@ -26,11 +29,31 @@ MOST_SHAPES = 2**16
 _SHAPES: dict[Any, Any] = {}  # the outline of each operator's result
 
 
+class Kind(NamedTuple):
+    is_free: bool
+    is_ours: bool
+    fuses: bool
+    reduces: bool
+    mutates: bool
+
+
+@cache  # torch is slow to answer these
+def _kind(func: Any) -> Kind:
+    return Kind(
+        func.is_view or func in FREE,
+        func.namespace == "fn_parallel",
+        torch.Tag.pointwise in func.tags or func is _torch.CAST.default,
+        torch.Tag.reduction in func.tags,
+        _torch.schema(func).is_mutable,
+    )
+
+
 class Block:
     """Some memory. In a compiled graph it is not taken until a kernel needs it as an operand."""
 
     def __init__(self, size: int, purpose: str, made_of: list[Tensor] | None) -> None:
         self.size, self.purpose, self.made_of = size, purpose, made_of
+        self.watch: object = None  # a weak reference to the storage, which frees this
 
 
 class Meter(_torch.BareDispatchMode):
@@ -58,24 +81,23 @@ class Meter(_torch.BareDispatchMode):
         self.peak, self.most, self.host, self.flops = Counter[str](), 0, 0, 0
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func.is_view or func in FREE:
+        kwargs, kind = kwargs or {}, _kind(func)
+        if kind.is_free:
             return func(*args, **kwargs)
-        if func.namespace == "fn_parallel":
+        if kind.is_ours:
             return self._inside(func, args, kwargs)
         tensors = [x for x in _flat((*args, *kwargs.values())) if isinstance(x, Tensor)]
-        device = kwargs.get("device") or ("meta" if any(x.is_meta for x in tensors) else "cpu")
-        real = torch.device(device).type == "cpu" and not any(map(_unknown, tensors))
+        device = kwargs.get("device") or (META if any(x.is_meta for x in tensors) else HOST)
+        real = device.type == "cpu" and not any(map(_unknown, tensors))
         if real and not (func.overloadpacket in FACTORIES and _is_large(func, args, kwargs)):
             return self._counted(func(*args, **kwargs), tensors, None)
         if func is _torch.ITEM.default:
             return 1
-        fuses = torch.Tag.pointwise in func.tags or func is _torch.CAST.default
-        if not (fuses or torch.Tag.reduction in func.tags):
+        if not ((fuses := kind.fuses) or kind.reduces):
             for x in tensors:
                 self.take(x)
-        self.flops += _flops(func, args)
-        if _torch.schema(func).is_mutable:
+            self.flops += _flops(func, args)
+        if kind.mutates:
             return kwargs.get("out", args[0] if _torch.schema(func).returns else None)
         out = self._result(func, args, kwargs, device)
         # The compiler makes an elementwise function of one tensor again wherever it is read.
@@ -109,12 +131,14 @@ class Meter(_torch.BareDispatchMode):
 
     def _counted(self, out: Any, inputs: list[Tensor], made_of: list[Tensor] | None) -> Any:
         for x in _flat([out]):
-            if isinstance(x, Tensor) and _unknown(x) and _torch.storage_id(x) not in self.blocks:
+            if not (isinstance(x, Tensor) and _unknown(x)):
+                continue
+            if (key := _torch.storage_id(x)) not in self.blocks:
                 storage = x.untyped_storage()
                 block = Block(storage.nbytes(), self.purpose if x.is_meta else "host", made_of)
-                self.blocks[_torch.storage_id(x)] = block
+                self.blocks[key] = block
                 self.now[block.purpose] += 0 if made_of else block.size
-                weakref.finalize(storage, self._free, _torch.storage_id(x))
+                block.watch = weakref.ref(storage, partial(self._free, key))
         return out
 
     def take(self, x: Tensor) -> None:
@@ -122,7 +146,7 @@ class Meter(_torch.BareDispatchMode):
             self.now[block.purpose] += block.size
             block.made_of = None
 
-    def _free(self, key: int) -> None:
+    def _free(self, key: int, _: object) -> None:
         block = self.blocks.pop(key)
         self.now[block.purpose] -= 0 if block.made_of else block.size
 
@@ -159,13 +183,13 @@ def _unknown_on_host(like: Tensor) -> bool:
 
 
 def _flat(values: Any) -> list[Any]:
-    return [x for v in values for x in (v if isinstance(v, list | tuple) else [v])]
+    return [x for v in values for x in (v if isinstance(v, MANY) else (v,))]
 
 
 def _signature(x: Any) -> Any:
     if isinstance(x, Tensor):
         return x.shape, x.stride(), x.dtype
-    return tuple(map(_signature, x)) if isinstance(x, list | tuple) else (type(x), x)
+    return tuple(map(_signature, x)) if isinstance(x, MANY) else (type(x), x)
 
 
 def _on_meta(x: Any) -> Any:
@@ -182,8 +206,8 @@ def _outline(out: Any) -> Any:
 
 def _made(outline: Any, device: Any) -> Any:
     if isinstance(outline, dict):
-        x = torch.empty_strided(**outline, device="meta")
-        if torch.device(device).type == "meta":
+        x = torch.empty_strided(**outline, device=META)
+        if device.type == "meta":
             return x
         if _unknown_on_host(x):
             nothing = _torch.storage_without_memory(x.untyped_storage().nbytes())

@@ -25,11 +25,8 @@ def write(folder: Path, files: Mapping[str, bytes]) -> None:
         with suppress(InputError):  # it goes on as it came
             config = given = _parsed(files, name)
             config = _without_absent_code(config, files) if "auto_map" in config else config
-            config = (
-                _with_ids_of(config, _parsed(files, GENERATION))
-                if name == "config.json"
-                else config
-            )
+            if name == "config.json":
+                config = _with_ids_of(config, _parsed(files, GENERATION))
             (folder / name).write_bytes(files[name] if config == given else _json(config))
 
 
@@ -72,9 +69,8 @@ def listed(ids: Any) -> list[int]:
 
 def _parsed(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
     with blame(name):
-        if not isinstance(
-            found := hub.parse_json(files.get(name, b"{}").decode("utf-8-sig")), dict
-        ):
+        found = hub.parse_json(files.get(name, b"{}").decode("utf-8-sig"))
+        if not isinstance(found, dict):
             raise InputError("expected a JSON object.")
     return found
 

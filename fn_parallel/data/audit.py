@@ -72,12 +72,14 @@ def audit(template: Template, chat: Chat) -> int:
     return len(dropped & learnt)
 
 
-def strings(value: Any, change: Callable[[str], str]) -> Any:
-    """A JSON value with each string changed, but for the keys."""
+def strings(value: Any, change: Callable[[str], str], keys_too: bool = False) -> Any:
+    """A JSON value with each string changed."""
     if isinstance(value, dict):
-        return {key: strings(x, change) for key, x in value.items()}
+        return {
+            change(k) if keys_too else k: strings(x, change, keys_too) for k, x in value.items()
+        }
     if isinstance(value, list):
-        return [strings(x, change) for x in value]
+        return [strings(x, change, keys_too) for x in value]
     return change(value) if isinstance(value, str) else value
 
 
@@ -114,11 +116,11 @@ def _tagged(message: Message, i: int, tag: Callable[[Piece], str]) -> Message:
 
 def _tagged_tool(tool: dict[str, Any], tag: Callable[[Piece], str]) -> dict[str, Any]:
     function = tool.get("function", tool)
-    keys = [
-        key for key in ("name", "description") if isinstance(function, dict) and key in function
-    ]
-    tagged = {k: strings(function[k], lambda x: tag(Piece(None, '"tools"', x))) for k in keys}
-    return with_function(tool, **tagged) if keys else tool
+    if not isinstance(function, dict):
+        raise InputError('each "function" in "tools" must be an object.')
+    words = {key: function[key] for key in ("name", "description") if key in function}
+    tagged = strings(words or {"name": "a"}, lambda text: tag(Piece(None, '"tools"', text)))
+    return with_function(tool, **tagged)
 
 
 def _is_dropped_by_design(piece: Piece, chat: Chat, template: Template) -> bool:

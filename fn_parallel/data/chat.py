@@ -41,7 +41,7 @@ class Encoder:
         if not chat.learnt:
             return Encoded(np.zeros(0, np.int64), np.zeros(0, bool), 0)
         check_text(json.dumps(chat, ensure_ascii=False, default=str))
-        hidden = Chat(*strings(list(chat), self._traded))
+        hidden = Chat(*strings(list(chat), self._traded, keys_too=True))
         template = self.template.given(hidden.variables, chat.tools, is_named)
         dropped = audit(template, hidden)
         text, spans = template.spans(hidden)

@@ -17,9 +17,7 @@ SPEAKERS = dict(zip(ROLES, ROLES, strict=True)) | {
     "human": "user",
 }
 # With such a key at 0 or false, a turn is read and not learnt.
-SWITCH = re.compile(
-    r"(?i)(loss_|step_loss_)?(weight|mask(?<=loss_mask))|loss|train(ing|able)?|learn"
-)
+SWITCH = re.compile(r"(?i)(loss_)?weight|(step_)?loss_mask|loss|train(ing|able)?|learn")
 MEDIA = "image", "images", "image_url", "video", "audio", "attachments"
 AMBIGUOUS = "mask", "masked", "train_detail"  # on a turn of the assistant
 
@@ -38,10 +36,9 @@ def chat_of(record: dict[str, Any], key: str) -> tuple[Chat, list[str]]:
     read, first = [key, "tools", "chat_template_kwargs", *VARIABLES], 0
     if key == "instruction":
         read += ["input", "output"]
-        for name in (
-            name for name in (key, "input", "output") if type(record.get(name, "")) is not str
-        ):
-            raise InputError(f'"{name}" must be a string.')
+        for name in (key, "input", "output"):
+            if not isinstance(record.get(name, ""), str):
+                raise InputError(f'"{name}" must be a string.')
         question = "\n\n".join(filter(None, [record[key], record.get("input")]))
         given = _turns(question, "user", key) + _turns(record["output"], "assistant", "output")
     elif key == "prompt" and "completion" in record:

@@ -227,6 +227,13 @@ def test_a_turn_with_no_end_of_its_own_learns_the_marker_that_the_model_stops_at
     assert oracle.decode([x for x in labels if x != X]) == f"b<s>{call}<e>b<s>"
 
 
+def test_a_marker_in_a_calls_arguments_stays_text_too(tmp_path):
+    oracle = tokenizer(tmp_path, OSS)
+    file = jsonl(tmp_path / "a.jsonl", [{"messages": [ASK, calls({"<e>": "<e>"})]}])
+    ((ids, _),) = read(file, tmp_path)
+    assert ids.count(oracle.eos_token_id) == 1 and '{"<e>": "<e>"}' in oracle.decode(ids)
+
+
 def test_reasoning_that_is_dropped_from_earlier_turns_is_counted(tmp_path):
     tokenizer(tmp_path, TEMPLATES["rewrites"])
     reasons = SAY | {"reasoning_content": "hm"}
@@ -300,6 +307,7 @@ def test_prepare_shows_the_first_record_with_its_targets_and_counts(tmp_path, ca
         (SIMPLE.replace("content", "content | replace('b', '')"), {"messages": [SAY]}, "a part of"),
         (MARKS, {"messages": [ASK, SAY | {"thinking": "c"}]}, '"thinking" .* would not be learnt'),
         (SIMPLE, {"messages": [ASK, SAY | {"tool_calls": "f"}]}, "list of functions"),
+        (SIMPLE, {"messages": [ASK, SAY], "tools": [{"type": "search"}]}, '"tools" would be'),
         (SIMPLE, {"messages": [ASK, SAY], "tools": TOOLS}, '"tools" would be ignored'),
         (SIMPLE, {"messages": [SAY | {"tool_calls": [{"name": "f"}]}]}, '"tool_calls" of'),
         (SIMPLE, {"messages": [SAY | {"content": "\ud800"}]}, "surrogate"),

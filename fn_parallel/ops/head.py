@@ -22,22 +22,31 @@ CPU_ROWS = 256  # enough for a matmul to run at speed
 
 
 def log_probs(
-    x_TD: Tensor, head_VD: Sharded, targets_T: Tensor, token_axes: Axes | None = None
+    x_TD: Tensor,
+    head_VD: Sharded,
+    targets_T: Tensor,
+    token_axes: Axes | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     """[T]: each target's log-probability under the logits `x @ head.mT`, and 0 where it is -100.
 
     `x` is [T, D], the head [V, D] and `targets` [T].
 
-    The result is in float32 or wider. `token_axes` are the axes that split the tokens.
+    The result is in float32 or wider. `token_axes` are the axes that split the tokens. With a
+    `cap`, a logit z becomes `cap * tanh(z / cap)`.
 
     >>> fp.ops.log_probs(torch.zeros(2, 8), params["embed"], torch.tensor([3, -100]))
     tensor([-2.7726,  0.0000])
     """
-    return _log_probs(x_TD, head_VD, targets_T, token_axes, summed=False)
+    return _log_probs(x_TD, head_VD, targets_T, token_axes, cap, summed=False)
 
 
 def cross_entropy(
-    x_TD: Tensor, head_VD: Sharded, targets_T: Tensor, token_axes: Axes | None = None
+    x_TD: Tensor,
+    head_VD: Sharded,
+    targets_T: Tensor,
+    token_axes: Axes | None = None,
+    cap: float | None = None,
 ) -> Tensor:
     """`-log_probs(...).sum()`, with one matmul less in the backward pass.
 
@@ -46,26 +55,35 @@ def cross_entropy(
     >>> fp.ops.cross_entropy(torch.zeros(2, 8), params["embed"], torch.tensor([3, -100]))
     tensor(2.7726)
     """
-    return -_log_probs(x_TD, head_VD, targets_T, token_axes, summed=True)
+    return -_log_probs(x_TD, head_VD, targets_T, token_axes, cap, summed=True)
 
 
 @torch.compiler.disable
 def _log_probs(
-    x_TD: Tensor, head_VD: Sharded, targets_T: Tensor, token_axes: Axes | None, summed: bool
+    x_TD: Tensor,
+    head_VD: Sharded,
+    targets_T: Tensor,
+    token_axes: Axes | None,
+    cap: float | None,
+    summed: bool,
 ) -> Tensor:
     if token_axes and (pool := head_VD.axes("vocab") & token_axes).size > 1:
         x_TD, targets_T = all_gather(x_TD, pool), all_gather(targets_T, pool)
-        found = _log_probs(x_TD, head_VD, targets_T, None, summed)
+        found = _log_probs(x_TD, head_VD, targets_T, None, cap, summed)
         return found * (pool.index == 0) if summed else found.tensor_split(pool.size)[pool.index]
     if fast.transformed():
-        found = plain(x_TD, head_VD, targets_T)
+        found = plain(x_TD, head_VD, targets_T, cap)
         return found.sum() if summed else found
-    job = _Job(head_VD, targets_T, summed, torch.is_grad_enabled())
+    job = _Job(head_VD, targets_T, cap, summed, torch.is_grad_enabled())
     return _Chunked.apply(x_TD, head_VD.local, sink_of(head_VD), job)
 
 
-def plain(x_TD: Tensor, head_VD: Sharded, targets_T: Tensor) -> Tensor:
-    logits_TV = linear(x_TD, head_VD)
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    return (logits / cap).tanh() * cap if cap else logits
+
+
+def plain(x_TD: Tensor, head_VD: Sharded, targets_T: Tensor, cap: float | None = None) -> Tensor:
+    logits_TV = capped(linear(x_TD, head_VD), cap)
     here_T2 = statistics(logits_TV, targets_T - head_VD.span("vocab").start)
     lse_T, picked_T = _over_ranks(here_T2, head_VD.axes("vocab"))
     return torch.where(targets_T == IGNORE, 0, picked_T - lse_T)
@@ -163,6 +181,7 @@ def _gpu_rows(tokens: int, width: int) -> int:
 class _Job(NamedTuple):
     head: Sharded
     targets_T: Tensor
+    cap: float | None
     summed: bool
     differentiated: bool
 
@@ -185,11 +204,16 @@ def _sweep(
     # From the widest slice, so that all ranks take as many chunks.
     widest = -(-head.layout.shape[0] // head.axes("vocab").size)
     rows = _gpu_rows(len(x_TD), widest) if fast.on_gpu(x_TD) else CPU_ROWS
-    losses, dx, fused = [], [], wanted and _fuses(x_TD, weight)
+    losses, dx, fused = [], [], wanted and not job.cap and _fuses(x_TD, weight)
     for start in range(0, max(1, len(x_TD)), rows):
         x, targets, factor = x_TD[start : start + rows], job.targets_T[start : start + rows], None
         if fused:
             loss, dlogits, factor = _fused_chunk(x, head.local, targets, head)
+        elif job.cap:
+            unit = weight.forward(x).div_(job.cap).tanh_()
+            loss, dlogits = _chunk(unit * job.cap, targets, head, wanted)
+            dlogits.addcmul_(dlogits, unit.square_(), value=-1)
+            del unit
         else:
             loss, dlogits = _chunk(weight.forward(x), targets, head, wanted)
         if row_weights_T is not None:

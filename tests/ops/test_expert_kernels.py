@@ -7,6 +7,7 @@ from torch.nn.functional import silu
 triton = pytest.importorskip("triton")
 
 from fn_parallel.ops.kernels import experts, grouped, rows, swiglu  # noqa: E402
+from fn_parallel.ops.moe.experts import ACTIVATIONS  # noqa: E402
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 GPU = torch.cuda.is_available()
@@ -272,3 +273,30 @@ def test_new_token_counts_neither_compile_nor_wait_for_the_host(monkeypatch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not compiled
+
+
+@pytest.mark.parametrize("kind", ["swiglu", "geglu", "clamped"])
+def test_each_activation_is_accurate_with_biases(kind):
+    experts_TK = route(37, 3, [0, 2, 3])
+    (dy_TD, *leaves), bias_2EF = draw(experts_TK), normal(2, 3, 40)
+    leaves = [leaves[0] * 4, *leaves[1:], bias_2EF]  # so that some are clamped
+
+    def by_autograd(dtype):
+        x_TD, weights_TK, *matrices, bias = own = [x.to(dtype).requires_grad_() for x in leaves]
+        y_TD = torch.zeros_like(x_TD)
+        for e, (gate, up, down) in enumerate(zip(*matrices, strict=True)):
+            t, k = torch.where(experts_TK == e)
+            hidden = ACTIVATIONS[kind](x_TD[t] @ gate.T + bias[0, e], x_TD[t] @ up.T + bias[1, e])
+            y_TD = y_TD.index_add(0, t, hidden @ down.T * weights_TK[t, k, None])
+        return [y_TD.detach(), *torch.autograd.grad(y_TD, own, dy_TD.to(dtype))]
+
+    x_TD, weights_TK, *matrices, _ = leaves
+    y_TD, saved = experts.forward(
+        x_TD, experts_TK, weights_TK, *matrices, 111, True, bias_2EF, kind
+    )
+    sums = [w.new_empty(w.shape, dtype=torch.float32) for w in matrices]
+    writes = [writing(x, False) for x in sums]
+    *found, dbias = experts.backward(dy_TD, x_TD, weights_TK, *matrices, saved, writes, kind, True)
+    ours, exact = [y_TD, *found, *sums, dbias], by_autograd(torch.float64)
+    for case in zip(ours, by_autograd(DTYPE), exact, [*NAMES, "dbias"], strict=True):
+        assert_accurate(*case)

@@ -66,15 +66,18 @@ def causal_attention(
     return attend(q_BSHK, k_BSGK, v_BSGK, Mask(positions_BS, window))
 
 
-def attend(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, mask: Mask) -> Tensor:
+def attend(
+    q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, mask: Mask, sinks_H: Tensor | None = None
+) -> Tensor:
+    """A head's sink is the score of one more key, which every query sees and whose value is 0."""
     positions_BS, window, *rest = mask
     window = window if window is not None and window < positions_BS.shape[1] else None
     whole = q_BSHK.shape[1] == k_BSGK.shape[1] == positions_BS.shape[1]
     if fuses(q_BSHK, v_BSGK) and (whole or mask.queries_S is not None):
         if len(positions_BS) != len(q_BSHK):  # one row may stand for all
             positions_BS = positions_BS.expand(len(q_BSHK), -1)
-        return _Fused.apply(q_BSHK, k_BSGK, v_BSGK, positions_BS, window, *rest)
-    return plain(q_BSHK, k_BSGK, v_BSGK, mask._replace(window=window))
+        return _Fused.apply(q_BSHK, k_BSGK, v_BSGK, sinks_H, positions_BS, window, *rest)
+    return plain(q_BSHK, k_BSGK, v_BSGK, mask._replace(window=window), sinks_H)
 
 
 def fuses(q_BSHK: Tensor, v_BSGK: Tensor) -> bool:
@@ -82,9 +85,11 @@ def fuses(q_BSHK: Tensor, v_BSGK: Tensor) -> bool:
 
 
 @torch.compiler.disable
-def plain(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, mask: Mask) -> Tensor:
-    sight = None if mask.causal() else mask.sight(mask.positions_BS.device)
-    return masked.attend(q_BSHK, k_BSGK, v_BSGK, sight)
+def plain(
+    q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, mask: Mask, sinks_H: Tensor | None = None
+) -> Tensor:
+    sight = None if mask.causal() and sinks_H is None else mask.sight(mask.positions_BS.device)
+    return masked.attend(q_BSHK, k_BSGK, v_BSGK, sight, sinks_H)
 
 
 def _tries_cudnn(q_BSHK: Tensor, v_BSGK: Tensor, mask: Mask) -> bool:
@@ -160,6 +165,7 @@ class _Fused(torch.autograd.Function):
         q: Tensor,
         k: Tensor,
         v: Tensor,
+        sinks: Tensor | None,
         positions: Tensor,
         window: int | None,
         rate: float,
@@ -168,13 +174,18 @@ class _Fused(torch.autograd.Function):
         keys: Tensor | None,
     ) -> Tensor:
         out, lse = forward(q, k, v, q.dtype, positions, window, rate, seeds, queries, keys)
-        ctx.save_for_backward(q, k, v, out, lse, positions, seeds, queries, keys)
+        if sinks is not None:  # given these two, the backward kernel needs to know of no sink
+            out, lse_BSH1 = masked.with_sinks(out, lse.mT[..., None], sinks)
+            lse = lse_BSH1[..., 0].mT
+        ctx.save_for_backward(q, k, v, out, lse, positions, seeds, queries, keys, sinks)
         ctx.window, ctx.rate = window, rate
         return out
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> Any:
         fast.refuse_second_order()
-        *tensors, seeds, queries, keys = ctx.saved_tensors
+        *tensors, seeds, queries, keys, sinks = ctx.saved_tensors
         dq, dk, dv = backward(dout, *tensors, ctx.window, ctx.rate, seeds, queries, keys)
-        return dq, dk, dv, *[None] * 6
+        if sinks is not None:
+            sinks = masked.sinks_gradient(dout, tensors[3], tensors[4].mT[..., None], sinks)
+        return dq, dk, dv, sinks, *[None] * 6

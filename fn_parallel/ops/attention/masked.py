@@ -48,13 +48,21 @@ class Sight:
         return (first <= key) & (key <= query), query * 2**32 + key if self.dropout else query
 
 
-def attend(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, sight: Sight | None) -> Tensor:
+def attend(
+    q_BSHK: Tensor,
+    k_BSGK: Tensor,
+    v_BSGK: Tensor,
+    sight: Sight | None,
+    sinks_H: Tensor | None = None,
+) -> Tensor:
     """Any dtype and any derivative. With no `sight`, each row is one whole document."""
     if not q_BSHK.numel():
         # No rows or no heads here. A product, so that each derivative reads what it does elsewhere
         # and joins the same collectives.
         empty = q_BSHK[..., :1].expand(*q_BSHK.shape[:3], v_BSGK.shape[3])
-        return empty * k_BSGK.sum() * v_BSGK.sum()
+        return empty * k_BSGK.sum() * v_BSGK.sum() * (1 if sinks_H is None else sinks_H.sum())
+    if sight and sinks_H is not None:
+        return with_sinks(*partial(q_BSHK, k_BSGK, v_BSGK, sight), sinks_H)[0].to(q_BSHK.dtype)
     if sight and sight.dropout:
         return partial(q_BSHK, k_BSGK, v_BSGK, sight)[0].to(q_BSHK.dtype)
     mask = sight.on(q_BSHK.device)[0] if sight else None
@@ -83,3 +91,16 @@ def partial(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, sight: Sight) -> tup
         rate, keys_BH = sight.dropout
         weights = keys.dropout(weights, rate, keys_BH[..., None, None], pairs)
     return (weights @ v).transpose(1, 2), lse.transpose(1, 2)
+
+
+def with_sinks(out_BSHK: Tensor, lse_BSH1: Tensor, sinks_H: Tensor) -> tuple[Tensor, Tensor]:
+    """An output and its logsumexp, once each head's sink has taken its share."""
+    margin_BSH1 = lse_BSH1 - sinks_H[:, None].to(lse_BSH1.dtype)
+    out_BSHK = (out_BSHK * margin_BSH1.sigmoid()).to(out_BSHK.dtype)
+    return out_BSHK, lse_BSH1 - F.logsigmoid(margin_BSH1)
+
+
+def sinks_gradient(dout: Tensor, out_BSHK: Tensor, lse_BSH1: Tensor, sinks_H: Tensor) -> Tensor:
+    """From the results of `with_sinks`."""
+    along_BSH1 = (dout.to(lse_BSH1.dtype) * out_BSHK).sum(3, keepdim=True)
+    return -((sinks_H[:, None] - lse_BSH1).exp() * along_BSH1).sum((0, 1, 3)).to(sinks_H.dtype)

@@ -18,9 +18,16 @@ TILE = 2048  # queries, and keys, whose scores are held at a time without the fu
 ALL = slice(None)
 
 
-def attention(q_BSHK: Tensor, k_BSGK: Tensor, v_BSGK: Tensor, mask: Mask, axes: Axes) -> Tensor:
+def attention(
+    q_BSHK: Tensor,
+    k_BSGK: Tensor,
+    v_BSGK: Tensor,
+    mask: Mask,
+    axes: Axes,
+    sinks_H: Tensor | None = None,
+) -> Tensor:
     """`mask` has this rank's queries, and the keys of all ranks in their order."""
-    return _Ring.apply(q_BSHK, torch.cat([k_BSGK, v_BSGK], -1), mask, axes)
+    return _Ring.apply(q_BSHK, torch.cat([k_BSGK, v_BSGK], -1), sinks_H, mask, axes)
 
 
 def _pass_on(x: Tensor, axes: Axes) -> transfers.Transfer:
@@ -95,16 +102,22 @@ class _Ring(torch.autograd.Function):
     """It keeps only its own keys and values. They go round again, with their gradient behind."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, kv: Tensor, mask: Mask, axes: Axes) -> Tensor:
+    def forward(
+        ctx: Any, q: Tensor, kv: Tensor, sinks: Tensor | None, mask: Mask, axes: Axes
+    ) -> Tensor:
         out, lse = tape.keep(lambda: _forward(q.detach(), kv.detach(), mask, axes))
-        ctx.save_for_backward(q, kv, out, lse)
+        if sinks is not None:
+            out, lse = masked.with_sinks(out, lse, sinks)
+        ctx.save_for_backward(q, kv, out, lse, sinks)
         ctx.mask, ctx.axes = mask, axes
         return out.to(q.dtype)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> Any:
         fast.refuse_second_order()
-        q, kv, out, lse = (x.detach() for x in ctx.saved_tensors)
+        *tensors, sinks = ctx.saved_tensors
+        q, kv, out, lse = (x.detach() for x in tensors)
+        dsinks = None if sinks is None else masked.sinks_gradient(dout, out, lse, sinks)
         dq, behind, size = torch.zeros_like(q, dtype=out.dtype), None, q.shape[3]
         for k, v, seen in _visits(kv, size, ctx.mask, ctx.axes):
             dkv = torch.zeros_like(kv, dtype=out.dtype)
@@ -114,4 +127,4 @@ class _Ring(torch.autograd.Function):
                 dkv[:, j, :, size:] += grads[2]
             behind = _pass_on(dkv.add_(behind.wait()[0]) if behind else dkv, ctx.axes)
         assert behind is not None
-        return dq.to(q.dtype), behind.wait()[0].to(kv.dtype), None, None
+        return dq.to(q.dtype), behind.wait()[0].to(kv.dtype), dsinks, None, None

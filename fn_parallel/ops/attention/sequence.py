@@ -13,17 +13,22 @@ from fn_parallel.ops.attention.causal import Mask, attend
 
 @torch.compiler.disable
 def split_attention(
-    qkv: tuple[Tensor, Tensor, Tensor], mask: Mask, sequence: Sequence, joined: Axes
+    qkv: tuple[Tensor, Tensor, Tensor],
+    mask: Mask,
+    sequence: Sequence,
+    joined: Axes,
+    sinks_H: Tensor | None = None,
 ) -> Tensor:
     """The output for the tokens of `qkv`: this rank's, already gathered along `joined`."""
     (q, k, v), swap, heads = qkv, sequence.all_to_all, qkv[0].shape[2]
-    shares = [list(swap.span(heads, index)) for index in range(swap.size)]
+    shares = _shares(heads, swap)
     if swap.size > 1:  # from all heads of some positions to some heads of all their positions
         serving = [key_heads(share, heads // max(1, k.shape[2])) for share in shares]
         kv = _to_heads(torch.cat([k, v], -1), serving, swap)
         q, (k, v) = _to_heads(q, shares, swap), kv.split([k.shape[3], v.shape[3]], -1)
+        mine = swap.span(heads)
+        sinks_H = None if sinks_H is None else sinks_H[mine.start : mine.stop]
         if mask.seeds_BH is not None:
-            mine = swap.span(heads)
             mask = mask._replace(seeds_BH=mask.seeds_BH[:, mine.start : mine.stop])
     rest, length = sequence.gather - joined, mask.positions_BS.shape[1]
     if rest.size > 1 or sequence.ring.size > 1:
@@ -38,10 +43,36 @@ def split_attention(
         mask = mask._replace(queries_S=queries_S, keys_S=keys_NS.flatten())
     if sequence.ring.size == 1 or fast.transformed():
         k, v = (all_gather(x, sequence.ring, 1) for x in (k, v))
-        out = attend(q, k, v, mask)
+        out = attend(q, k, v, mask, sinks_H)
     else:
-        out = ring.attention(q, k, v, mask, sequence.ring)
+        out = ring.attention(q, k, v, mask, sequence.ring, sinks_H)
     return _to_positions(out, shares, swap) if swap.size > 1 else out
+
+
+@torch.compiler.disable
+def to_whole_rows(x_BSHK: Tensor, sequence: Sequence, joined: Axes) -> Tensor:
+    """From all heads of this rank's positions, gathered along `joined`, to some of whole rows.
+
+    The heads are this rank's span along the sequence's other axes.
+    """
+    swap = sequence.axes - joined
+    if swap.size > 1:
+        x_BSHK = _to_heads(x_BSHK, _shares(x_BSHK.shape[2], swap), swap)
+    order_S = sequence.columns(x_BSHK.shape[1], joined, swap).argsort()
+    return x_BSHK[:, recording.to_device(order_S, x_BSHK.device)]
+
+
+@torch.compiler.disable
+def from_whole_rows(y_BSHK: Tensor, heads: int, sequence: Sequence, joined: Axes) -> Tensor:
+    """The way back from `to_whole_rows`, which was given so many `heads`."""
+    swap = sequence.axes - joined
+    columns_S = sequence.columns(y_BSHK.shape[1], joined, swap)
+    y_BSHK = y_BSHK[:, recording.to_device(columns_S, y_BSHK.device)]
+    return _to_positions(y_BSHK, _shares(heads, swap), swap) if swap.size > 1 else y_BSHK
+
+
+def _shares(heads: int, axes: Axes) -> list[list[int]]:
+    return [list(axes.span(heads, index)) for index in range(axes.size)]
 
 
 def key_heads(queries: list[int], group: int) -> list[int]:

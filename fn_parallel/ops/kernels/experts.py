@@ -1,10 +1,11 @@
-"""The routed SwiGLU experts, forward and backward, with no atomics and no wait for the host.
+"""The routed experts, forward and backward, with no atomics and no wait for the host.
 
     y[t] = sum over k of weights[t, k] * down[e] @ (silu(gate[e] @ x[t]) * (up[e] @ x[t]))
 
 where `e = experts[t, k]`. An `e` equal to E marks an expert on another rank: that pair adds
 nothing. `x` and the matrices are contiguous, 16-byte aligned, and bfloat16 or float16, with D and
-F multiples of 8. The router's weights are float32.
+F multiples of 8. The router's weights are float32. Another `kind` has another activation, and
+the two projections may have a bias.
 """
 
 from collections.abc import Sequence
@@ -37,13 +38,17 @@ def forward(
     down_EDF: Tensor,
     pairs: int,
     wanted: bool = True,
+    bias_2EF: Tensor | None = None,
+    kind: str = "swiglu",
 ) -> tuple[Tensor, list[Tensor]]:
     """`y_TD` if `wanted`, and what `backward` needs. At most `pairs` have their expert here."""
     saved = saved_like(x_TD, experts_TK, gate_EFD, pairs)
     gate_up_2RF, layout = saved[0], rows.Layout(*saved[1:])
     rows.lay_out(experts_TK, layout)
     weights_TK = weights_TK.contiguous()
-    hidden_RF = grouped.gate_and_up(x_TD, weights_TK, gate_EFD, up_EFD, layout, gate_up_2RF)
+    hidden_RF = grouped.gate_and_up(
+        x_TD, weights_TK, gate_EFD, up_EFD, layout, gate_up_2RF, bias_2EF, kind
+    )
     if not wanted:
         return torch.empty_like(x_TD), saved
     y_RD = grouped.matmul(hidden_RF[None], (down_EDF,), layout, transpose=True)
@@ -60,8 +65,10 @@ def backward(
     down_EDF: Tensor,
     saved: Sequence[Tensor],
     into: Sequence[Write | None],
-) -> tuple[Tensor, Tensor]:
-    """`dx_TD` and `dweights_TK`.
+    kind: str = "swiglu",
+    biased: bool = False,
+) -> list[Tensor]:
+    """`dx_TD` and `dweights_TK`, and if `biased` then `dbias_2EF`.
 
     `into` takes the gradients of gate, up and down: each is None for a frozen matrix, or is like
     `GradientSum.write`, with a contiguous buffer of any float type.
@@ -69,7 +76,11 @@ def backward(
     gate_up_2RF, layout = saved[0], rows.Layout(*saved[1:])
     dy_TD, weights_TK = dy_TD.contiguous(), weights_TK.contiguous()
     hidden_RF, dgate_up_2RF, dweights_TK = swiglu.backward(
-        grouped.matmul(dy_TD, (down_EDF,), layout, gather=True), gate_up_2RF, weights_TK, layout
+        grouped.matmul(dy_TD, (down_EDF,), layout, gather=True),
+        gate_up_2RF,
+        weights_TK,
+        layout,
+        kind,
     )
     where = layout.starts, layout.tokens_R
     if into[2] is not None:
@@ -79,12 +90,23 @@ def backward(
         if write is not None:
             write(partial(grouped.weight_gradient, dgate_up_2RF[i], True), x_TD, *where)
     dx_RD = grouped.matmul(dgate_up_2RF, (gate_EFD, up_EFD), layout)
+    dbias = [_by_expert(dgate_up_2RF, layout)] if biased else []
     del dgate_up_2RF
-    return sum_rows(dx_RD, layout.slots_TK), dweights_TK
+    return [sum_rows(dx_RD, layout.slots_TK), dweights_TK, *dbias]
+
+
+def _by_expert(x_2RF: Tensor, layout: rows.Layout) -> Tensor:
+    """[2, E, F]: the sum of each expert's rows. Tiles that are unused may hold anything."""
+    tiles = x_2RF.unflatten(1, (-1, rows.TILE)).sum(2, dtype=torch.float32)
+    experts_E1 = torch.arange(len(layout.starts) - 1, device=x_2RF.device)[:, None]
+    used = torch.where(layout.owners[:, None] >= 0, tiles, 0)
+    return ((layout.owners == experts_E1).float() @ used).to(x_2RF.dtype)
 
 
 @cache
-def compile_ahead(F: int, D: int, K: int, dtype: torch.dtype, device: torch.device) -> None:
+def compile_ahead(
+    F: int, D: int, K: int, dtype: torch.dtype, device: torch.device, biased: bool, kind: str
+) -> None:
     """Run the kernels on one token in the background, so that Triton compiles beside Inductor."""
 
     def run() -> None:
@@ -94,8 +116,9 @@ def compile_ahead(F: int, D: int, K: int, dtype: torch.dtype, device: torch.devi
                 torch.zeros(1, K, device=device),
             )
             gate, up, down = x.new_zeros(1, F, D), x.new_zeros(1, F, D), x.new_zeros(1, D, F)
-            _, saved = forward(x, weights.long(), weights, gate, up, down, K)
+            bias = x.new_zeros(2, 1, F) if biased else None
+            _, saved = forward(x, weights.long(), weights, gate, up, down, K, True, bias, kind)
             into = [overwriting(w.float()) for w in (gate, up, down)]
-            backward(x, x, weights, gate, up, down, saved, into)
+            backward(x, x, weights, gate, up, down, saved, into, kind)
 
     Thread(target=run).start()

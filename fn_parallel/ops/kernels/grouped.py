@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fn_parallel.core import fast
 from fn_parallel.ops.kernels import rows
+from fn_parallel.ops.kernels.swiglu import activated
 from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, launch, place, processors, stacked
 
 TILE, BAND = tl.constexpr(rows.TILE), tl.constexpr(8)
@@ -35,7 +36,7 @@ def _gather(
     return tl.load(x + token.to(tl.int64)[:, None] * D + d[None, :], inside, 0.0)
 
 
-@triton.jit(do_not_specialize=["swapped"])
+@triton.jit(do_not_specialize=["swapped", "experts"])
 def _gate_and_up(
     x: tl.tensor,
     w: tl.tensor_descriptor,
@@ -46,8 +47,11 @@ def _gate_and_up(
     tokens: tl.tensor,
     pairs: tl.tensor,
     swapped: tl.tensor,
+    bias: tl.tensor,
+    experts: tl.tensor,
     D: tl.constexpr,
     F: tl.constexpr,
+    KIND: tl.constexpr,
 ) -> None:
     HALF: tl.constexpr = w.block_shape[2]
     DEPTH: tl.constexpr = w.block_shape[3]
@@ -66,10 +70,19 @@ def _gate_and_up(
         total = tl.dot(_gather(x, token, d, D, DEPTH), both.T, total)
 
     first, second = halves(total)
+    if bias is not None:
+        f = n * HALF + tl.arange(0, HALF)[None, :]
+        first += tl.load(bias + (swapped * experts + expert) * F + f, f < F, 0.0)
+        second += tl.load(bias + ((1 - swapped) * experts + expert) * F + f, f < F, 0.0)
     gate_up.store([swapped, m * TILE, n * HALF], first.to(hidden.dtype).reshape(1, TILE, HALF))
     gate_up.store([1 - swapped, m * TILE, n * HALF], second.to(hidden.dtype).reshape(1, TILE, HALF))
-    sigmoid = tl.sigmoid(tl.where(swapped == 0, first, second))
-    product = first * second * sigmoid * weight[:, None]
+    if KIND == "swiglu":
+        sigmoid = tl.sigmoid(tl.where(swapped == 0, first, second))
+        product = first * second * sigmoid * weight[:, None]
+    else:
+        gate, up = tl.where(swapped == 0, first, second), tl.where(swapped == 0, second, first)
+        gate, _, up, _ = activated(gate, up, KIND)
+        product = gate * up * weight[:, None]
     hidden.store([m * TILE, n * HALF], product.to(hidden.dtype))
 
 
@@ -80,9 +93,11 @@ def gate_and_up(
     up_EFD: Tensor,
     layout: rows.Layout,
     gate_up_2RF: Tensor,
+    bias_2EF: Tensor | None = None,
+    kind: str = "swiglu",
 ) -> Tensor:
-    """Fill `gate_up_2RF` with both projections, and return `weight * silu(gate) * up`."""
-    _, F, D = gate_EFD.shape
+    """Fill `gate_up_2RF` with both projections, and return `weight` times their activation."""
+    E, F, D = gate_EFD.shape
     width, depth, stages, warps = _tiling(x_TD.device)
     half = width // 2
     w, swapped = stacked(gate_EFD, up_EFD, [2, 1, half, depth])
@@ -97,8 +112,11 @@ def gate_and_up(
         layout.tokens_R,
         layout.pairs_R,
         swapped,
+        bias_2EF,
+        E,
         D,
         F,
+        kind,
         num_stages=stages,
         num_warps=warps,
     )

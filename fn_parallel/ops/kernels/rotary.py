@@ -99,4 +99,4 @@ def _launch(
     launch(_rotate, programs)(
         *arguments, size // 2, width, tile_rows, rounds, backward, num_warps=8
     )
-    return [out] if partial is None else [out, partial.sum(0).to(source.dtype)]
+    return [out] if partial is None or norm is None else [out, partial.sum(0).to(norm.dtype)]

@@ -1,4 +1,4 @@
-"""The backward pass of `weight * silu(gate) * up`, over rows sorted by expert."""
+"""The backward pass of `weight * silu(gate) * up` and its kin, over rows sorted by expert."""
 
 import torch
 import triton
@@ -9,6 +9,28 @@ from fn_parallel.ops.kernels import rows
 from fn_parallel.ops.kernels.tiles import launch
 
 ROWS, COLUMNS = tl.constexpr(4), tl.constexpr(256)
+
+
+@triton.jit
+def activated(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The two factors of an activation, each followed by its derivative."""
+    dup = tl.full(up.shape, 1.0, tl.float32)
+    if KIND == "swiglu":
+        sigmoid = tl.sigmoid(gate)
+        dgate = sigmoid + gate * sigmoid * (1 - sigmoid)
+    elif KIND == "geglu":  # (1 + tanh(z)) / 2 is sigmoid(2z)
+        sigmoid = tl.sigmoid(1.5957691216 * gate * (1 + 0.044715 * gate * gate))
+        slope = 1.5957691216 * (1 + 0.134145 * gate * gate)
+        dgate = sigmoid + gate * sigmoid * (1 - sigmoid) * slope
+    else:
+        below, dup = gate <= 7, tl.where(tl.abs(up) <= 7, dup, 0.0)
+        gate, up = (
+            tl.clamp(gate, -float("inf"), 7, tl.PropagateNan.ALL),
+            tl.clamp(up, -7, 7, tl.PropagateNan.ALL) + 1,
+        )
+        sigmoid = tl.sigmoid(1.702 * gate)
+        dgate = tl.where(below, sigmoid + 1.702 * gate * sigmoid * (1 - sigmoid), 0.0)
+    return gate * sigmoid, dgate, up, dup
 
 
 @triton.jit
@@ -24,6 +46,7 @@ def _backward(
     pairs: tl.tensor,
     F: tl.constexpr,
     TILE: tl.constexpr,
+    KIND: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     pair = tl.load(pairs + row)
@@ -37,17 +60,20 @@ def _backward(
         dhidden = tl.load(hidden + at, f < F, 0.0).to(tl.float32)
         gate = tl.load(gates + at, f < F, 0.0).to(tl.float32)
         up = tl.load(ups + at, f < F, 0.0).to(tl.float32)
-        sigmoid = tl.sigmoid(gate)
-        silu = gate * sigmoid
-        dweight += dhidden * silu * up
-        tl.store(hidden + at, weight * silu * up, f < F)
-        tl.store(dgates + at, dhidden * weight * up * (sigmoid + silu * (1 - sigmoid)), f < F)
-        tl.store(dups + at, dhidden * weight * silu, f < F)
+        gate, dgate, up, dup = activated(gate, up, KIND)
+        dweight += dhidden * gate * up
+        tl.store(hidden + at, weight * gate * up, f < F)
+        tl.store(dgates + at, dhidden * weight * up * dgate, f < F)
+        tl.store(dups + at, dhidden * weight * gate * dup, f < F)
     tl.store(dweights + pair, tl.sum(dweight, 1), pair >= 0)
 
 
 def backward(
-    dhidden_RF: Tensor, gate_up_2RF: Tensor, weights_TK: Tensor, layout: rows.Layout
+    dhidden_RF: Tensor,
+    gate_up_2RF: Tensor,
+    weights_TK: Tensor,
+    layout: rows.Layout,
+    kind: str = "swiglu",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The forward result again, written over `dhidden_RF`, and the two inputs' gradients."""
     R, F = dhidden_RF.shape
@@ -62,5 +88,6 @@ def backward(
         layout.pairs_R,
         F,
         rows.TILE,
+        kind,
     )
     return dhidden_RF, dgate_up_2RF, dweights_TK

@@ -1,7 +1,7 @@
 """The experts that are on this rank, applied to the tokens that chose them."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,23 +12,59 @@ from fn_parallel.core.layout import Sharded
 from fn_parallel.core.sums import Write, overwriting, sink_of, token, writer
 from fn_parallel.ops.weights import linear
 
+Activation = Literal["swiglu", "geglu", "clamped"] | Callable[..., Tensor]
+
+
+def _clamped(gate: Tensor, up: Tensor) -> Tensor:
+    gate = gate.clamp(max=7)
+    return gate * (1.702 * gate).sigmoid() * (up.clamp(-7, 7) + 1)
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "swiglu": lambda gate, up: F.silu(gate) * up,
+    "geglu": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+    "clamped": _clamped,
+}
+
+
+class Experts(NamedTuple):
+    """Stacks of matrices, of which the last takes the `activation` of the others' products."""
+
+    matrices: tuple[Sharded, ...]
+    biases: tuple[Sharded, ...] = ()  # one for each, or none
+    activation: Activation = "swiglu"
+
 
 def local_experts(
     x_TD: Tensor,
     chosen_TK: Tensor,
     weights_TK: Tensor,
-    matrices: Sequence[Sharded],
+    experts: Experts,
     pairs: int,
     ends_block: bool = False,
 ) -> Tensor:
-    """Each token's weighted sum over its chosen SwiGLU experts, given as gate, up and down.
+    """Each token's weighted sum over its chosen experts.
 
     A choice of E, one past the last expert here, adds nothing. At most `pairs` choices are here.
     """
-    if not (pairs and _fuses(x_TD, matrices[0])):
-        return plain(x_TD, chosen_TK, weights_TK, matrices, pairs)
-    tensors, sinks = [w.local for w in matrices], [sink_of(w) for w in matrices]
-    return _Fused.apply(x_TD, chosen_TK, weights_TK, pairs, *tensors, *sinks, ends_block)
+    matrices, biases, kind = experts
+    if pairs and isinstance(kind, str) and _fuses(x_TD, matrices[0]):
+        tensors, sinks = [w.local for w in matrices], [sink_of(w) for w in matrices]
+        bias_2EF = torch.stack([biases[0].local, biases[1].local]) if biases else None
+        y_TD = _Fused.apply(
+            x_TD, chosen_TK, weights_TK, pairs, *tensors, *sinks, bias_2EF, kind, ends_block
+        )
+    else:
+        y_TD = plain(x_TD, chosen_TK, weights_TK, experts, pairs)
+    if not biases:
+        return y_TD
+    shares_TE = (_among(chosen_TK, len(biases[-1].local)) * weights_TK[..., None]).sum(1)
+    is_first = matrices[-1].layout.split[2].index == 0  # of the ranks whose results are summed
+    return y_TD + shares_TE.to(y_TD.dtype) @ (biases[-1].local * is_first)
+
+
+def _among(chosen: Tensor, count: int) -> Tensor:
+    return chosen[..., None] == torch.arange(count, device=chosen.device)
 
 
 def _fuses(x_TD: Tensor, gate_EFD: Sharded) -> bool:
@@ -40,15 +76,18 @@ def _fuses(x_TD: Tensor, gate_EFD: Sharded) -> bool:
 
 @torch.compiler.disable
 def plain(
-    x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor, matrices: Sequence[Sharded], pairs: int
+    x_TD: Tensor, chosen_TK: Tensor, weights_TK: Tensor, experts: Experts, pairs: int
 ) -> Tensor:
-    """Any dtype and any derivative."""
-    gate, up, down = matrices
+    """Any dtype and any derivative. It leaves out the last bias."""
+    (*firsts, down), biases, kind = experts
     picks_P, order_P = (x[:pairs] for x in chosen_TK.flatten().sort(stable=True))
-    experts = torch.arange(gate.layout.local_shape[0] + 1, device=picks_P.device)
-    bounds, tokens_P = torch.searchsorted(picks_P, experts), order_P // chosen_TK.shape[1]
+    count, tokens_P = down.layout.local_shape[0], order_P // chosen_TK.shape[1]
+    bounds = torch.searchsorted(picks_P, torch.arange(count + 1, device=picks_P.device))
     x_PD, weights_P1 = x_TD.index_select(0, tokens_P), weights_TK.flatten()[order_P, None]
-    hidden_PF = F.silu(linear(x_PD, gate, bounds=bounds)) * linear(x_PD, up, bounds=bounds)
+    products = [linear(x_PD, w, bounds=bounds) for w in firsts]
+    for i, bias in enumerate(biases[:-1]):  # a matmul, whose gradient is summed in float32
+        products[i] = products[i] + _among(picks_P, count).to(x_TD.dtype) @ bias.local
+    hidden_PF = (ACTIVATIONS[kind] if isinstance(kind, str) else kind)(*products)
     y_PD = linear((hidden_PF * weights_P1).to(x_TD.dtype), down, bounds=bounds)
     y_TD = weights_TK.new_zeros(x_TD.shape).index_add(0, tokens_P, y_PD.to(weights_TK.dtype))
     return y_TD.to(x_TD.dtype)
@@ -56,23 +95,40 @@ def plain(
 
 @torch.library.custom_op("fn_parallel::experts", mutates_args=())
 def _forward(
-    x: Tensor, chosen: Tensor, weights: Tensor, matrices: list[Tensor], pairs: int, last: bool
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    matrices: list[Tensor],
+    bias: Tensor | None,
+    kind: str,
+    pairs: int,
+    last: bool,
 ) -> list[Tensor]:
     from fn_parallel.ops.kernels import experts
 
     gate, up, down = [matrix.contiguous() for matrix in matrices]
     x, chosen, weights = x.contiguous(), chosen.contiguous(), weights.contiguous()
     wanted = not (last and tape.recomputing())
-    y, saved = experts.forward(x, chosen, weights, gate, up, down, pairs, wanted)
+    y, saved = experts.forward(x, chosen, weights, gate, up, down, pairs, wanted, bias, kind)
     return [y, *saved]
 
 
 @_forward.register_fake
-def _(x: Tensor, chosen: Tensor, _: Tensor, matrices: list[Tensor], pairs: int, last: bool) -> Any:
+def _(
+    x: Tensor,
+    chosen: Tensor,
+    _: Tensor,
+    matrices: list[Tensor],
+    bias: Tensor | None,
+    kind: str,
+    pairs: int,
+    last: bool,
+) -> Any:
     from fn_parallel.ops.kernels import experts
 
     if x.is_cuda:  # a block is being traced, so its first run is some seconds away
-        experts.compile_ahead(*matrices[0].shape[1:], chosen.shape[1], x.dtype, x.device)
+        sizes = *matrices[0].shape[1:], chosen.shape[1]
+        experts.compile_ahead(*sizes, x.dtype, x.device, bias is not None, kind)
     return [x.new_empty(x.shape), *experts.saved_like(x, chosen, matrices[0], pairs)]
 
 
@@ -85,8 +141,10 @@ def _backward(
     sinks: list[Tensor | None],
     wanted: list[bool],
     saved: list[Tensor],
+    kind: str,
+    biased: bool,
 ) -> list[Tensor]:
-    """dx and dweights, then for each wanted matrix a token if it has a sink, else its gradient."""
+    """dx, dweights, any dbias; for each wanted matrix a token if it has a sink, or its gradient."""
     from fn_parallel.ops.kernels import experts
 
     into: list[Write | None] = []
@@ -101,7 +159,7 @@ def _backward(
             results.append(token())
             into.append(writer(sink))
     x, gate, up, down = [t.contiguous() for t in (x, *matrices)]
-    return [*experts.backward(dy, x, weights, gate, up, down, saved, into), *results]
+    return [*experts.backward(dy, x, weights, gate, up, down, saved, into, kind, biased), *results]
 
 
 @_backward.register_fake
@@ -113,13 +171,16 @@ def _(
     sinks: list[Tensor | None],
     wanted: list[bool],
     saved: list[Tensor],
+    kind: str,
+    biased: bool,
 ) -> list[Tensor]:
+    dbias = [x.new_empty(2, *matrices[0].shape[:2])] if biased else []
     results = [
         matrix.new_empty(matrix.shape, dtype=torch.float32) if sink is None else token()
         for matrix, sink, want in zip(matrices, sinks, wanted, strict=True)
         if want
     ]
-    return [x.new_empty(x.shape), weights.new_empty(weights.shape), *results]
+    return [x.new_empty(x.shape), weights.new_empty(weights.shape), *dbias, *results]
 
 
 class _Fused(torch.autograd.Function):
@@ -136,9 +197,12 @@ class _Fused(torch.autograd.Function):
         gate_sink: Tensor | None,
         up_sink: Tensor | None,
         down_sink: Tensor | None,
+        bias: Tensor | None,
+        kind: str,
         last: bool,
     ) -> Tensor:
-        y, *saved = _forward(x, chosen, weights, [gate, up, down], pairs, last)
+        y, *saved = _forward(x, chosen, weights, [gate, up, down], bias, kind, pairs, last)
+        ctx.kind = kind
         ctx.save_for_backward(x, weights, gate, up, down, gate_sink, up_sink, down_sink, *saved)
         return y
 
@@ -147,11 +211,15 @@ class _Fused(torch.autograd.Function):
         fast.refuse_second_order()
         x, weights, *rest = ctx.saved_tensors
         matrices, sinks, saved, wanted = rest[:3], rest[3:6], rest[6:], ctx.needs_input_grad[4:7]
-        dx, dweights, *results = _backward(dy, x, weights, matrices, sinks, list(wanted), saved)
+        biased = ctx.needs_input_grad[10]
+        dx, dweights, *results = _backward(
+            dy, x, weights, matrices, sinks, list(wanted), saved, ctx.kind, biased
+        )
+        dbias = results.pop(0) if biased else None
         grads: list[Tensor | None] = [None] * 6
         for i, result in zip([i for i in range(3) if wanted[i]], results, strict=True):
             if sinks[i] is None:
                 grads[i] = result.to(x.dtype)
             else:
                 grads[3 + i] = result
-        return dx, None, dweights, None, *grads, None
+        return dx, None, dweights, None, *grads, dbias, None, None

@@ -17,7 +17,7 @@ from fn_parallel.core.collectives import (
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.mesh import Axes
 from fn_parallel.ops.moe import dispatch
-from fn_parallel.ops.moe.experts import local_experts
+from fn_parallel.ops.moe.experts import Activation, Experts, local_experts
 
 
 def routed_experts(
@@ -29,12 +29,17 @@ def routed_experts(
     down_EDF: Sharded,
     token_axes: Axes,
     *,
+    activation: Activation = "swiglu",
+    biases: Sequence[Sharded] = (),
     ends_block: bool = False,
 ) -> Tensor:
-    """Each token's weighted sum over its chosen SwiGLU experts. No token is dropped.
+    """Each token's weighted sum over its chosen experts. No token is dropped.
 
     `x` and the result are [T, D], and `chosen` and `weights` [T, K]. `gate` and `up` are [E, F, D],
     and `down` [E, D, F]. `token_axes` are the axes that split the tokens.
+
+    `activation` is "swiglu", "geglu" (GELU's tanh form), gpt-oss's "clamped", or a function of the
+    two projections, which has no fused kernel. Any `biases` are [E, F], [E, F] and [E, D].
 
     Along axes that split both tokens and experts, the tokens travel. Along any other axes that
     split the weights, every rank has the tokens already, and the ranks' shares are summed.
@@ -48,16 +53,30 @@ def routed_experts(
     >>> fp.ops.routed_experts(torch.ones(3, 8), chosen, weights, *w.values(), batch.axes).shape
     torch.Size([3, 8])
     """
-    matrices, holders = (gate_EFD, up_EFD, down_EDF), down_EDF.axes("experts")
-    travel, width = holders & token_axes, down_EDF.axes("expert_mlp")
+    experts = Experts((gate_EFD, up_EFD, down_EDF), tuple(biases), activation)
+    return through(experts, x_TD, chosen_TK, weights_TK, token_axes, ends_block)
+
+
+def through(
+    experts: Experts,
+    x_TD: Tensor,
+    chosen_TK: Tensor,
+    weights_TK: Tensor,
+    token_axes: Axes,
+    ends_block: bool = False,
+) -> Tensor:
+    """`routed_experts`, for experts of any form."""
+    down_EDF = experts.matrices[-1]
+    holders, width = down_EDF.axes("experts"), down_EDF.layout.split[2]
+    travel = holders & token_axes
     x_TD, chosen_TK, weights_TK = [
         gather_tokens(x, width, token_axes) for x in (x_TD, chosen_TK, weights_TK)
     ]
     if travel.size > 1:
-        y_TD = _round_trip(x_TD, chosen_TK, weights_TK, matrices, travel, ends_block)
+        y_TD = _round_trip(x_TD, chosen_TK, weights_TK, experts, travel, ends_block)
     else:
         here_TK = chosen_TK if holders.size == 1 else _here(chosen_TK, down_EDF.span("experts"))
-        y_TD = local_experts(x_TD, here_TK, weights_TK, matrices, chosen_TK.numel(), ends_block)
+        y_TD = local_experts(x_TD, here_TK, weights_TK, experts, chosen_TK.numel(), ends_block)
     return scatter_tokens(y_TD, (holders - travel) | width, token_axes)
 
 
@@ -66,20 +85,20 @@ def _round_trip(
     x_TD: Tensor,
     chosen_TK: Tensor,
     weights_TK: Tensor,
-    matrices: Sequence[Sharded],
+    experts: Experts,
     axes: Axes,
     ends_block: bool,
 ) -> Tensor:
-    down = matrices[-1]
-    experts, mine = down.layout.shape[0], down.span("experts")
+    down = experts.matrices[-1]
+    count, mine = down.layout.shape[0], down.span("experts")
     if fast.levels("Vmap"):  # examples would send different tokens, so all send all
         longest = recording.once(lambda: max(axes.mesh.exchange(len(x_TD))))
         x, chosen, weights = (
             all_gather(pad(x, 0, longest), axes) for x in (x_TD, chosen_TK, weights_TK)
         )
-        y = local_experts(x, _here(chosen, mine), weights, matrices, chosen.numel())
+        y = local_experts(x, _here(chosen, mine), weights, experts, chosen.numel())
         return reduce_scatter(y, axes)[: len(x_TD)]
-    plans = dispatch.plans(chosen_TK, _owners(experts, down.axes("experts"), axes), axes, x_TD)
+    plans = dispatch.plans(chosen_TK, _owners(count, down.axes("experts"), axes), axes, x_TD)
     counts = [len(plan.rows_TM) for plan in plans]
     chunks = [x.split(counts) for x in (x_TD, chosen_TK, weights_TK)]
     sent: list[list[Callable[[], Tensor]]] = []
@@ -92,7 +111,8 @@ def _round_trip(
     returning: list[Callable[[], Tensor]] = []
     for plan in plans:
         # A backward pass ends with the first chunk, whose way back its weights' gradients hide.
-        own = matrices if returning else list(map(sums.late, matrices))
+        matrices = experts.matrices if returning else tuple(map(sums.late, experts.matrices))
+        own = experts._replace(matrices=matrices)
         choices, x = [arrive() for arrive in sent.pop(0)]
         here, weights, pairs = dispatch.fused(_arrived, x_TD, axes)(choices, mine)
         dispatch.report_arrivals(pairs, plan)

@@ -102,3 +102,29 @@ CUT_LATENT: dict[str, Any] = {  # DeepSeek-V2-Lite, with 5 layers and a smaller 
     "initializer_range": INIT_STD,
     "tie_word_embeddings": False,
 }
+
+CUT_GPT_OSS: dict[str, Any] = {  # gpt-oss-20b, with 2 layers and a smaller vocabulary
+    "model_type": "gpt_oss",
+    "vocab_size": 32_768,
+    "hidden_size": 2880,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 64,
+    "num_local_experts": 32,
+}
+
+CUT_HYBRID: dict[
+    str, Any
+] = {  # Qwen3.5-35B-A3B, with 4 layers, half its experts, and that vocabulary
+    "model_type": "qwen3_5_moe_text",
+    "vocab_size": 32_768,
+    "hidden_size": 2048,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "num_experts": 128,
+}
+
+CUT_ERNIE: dict[str, Any] = {  # ERNIE-4.5-21B-A3B, with 3 layers and that vocabulary
+    "model_type": "ernie4_5_moe",
+    "vocab_size": 32_768,
+    "num_hidden_layers": 3,
+}

@@ -45,7 +45,8 @@ def build(workload: Workload, rows: int) -> Step:
     device = torch.empty(0, device=workload.device).device
     mesh = (LinkedMesh if workload.links else LoneMesh)(spec.mesh, 0, device)  # type: ignore[arg-type]
     state = job.start(spec, mesh)
-    fp.leaves(state.params)["embed"].local.mul_(workload.embedding_std / INIT_STD)
+    embed = next(x for path, x in fp.leaves(state.params).items() if "embed" in path)
+    embed.local.mul_(workload.embedding_std / INIT_STD)
 
     @fp.jit
     def train_step(state: fp.State, batch: fp.Batch) -> tuple[fp.State, Tensor, Tensor]:

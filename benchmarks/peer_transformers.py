@@ -18,13 +18,17 @@ FAMILIES: dict[str, Any] = {
     "qwen3": transformers.Qwen3ForCausalLM,
     "qwen3_moe": transformers.Qwen3MoeForCausalLM,
     "deepseek_v2": transformers.DeepseekV2ForCausalLM,
+    "gpt_oss": transformers.GptOssForCausalLM,
+    "qwen3_5_moe_text": transformers.Qwen3_5MoeForCausalLM,  # fastest with flash-linear-attention
+    "ernie4_5_moe": transformers.Ernie4_5_MoeForCausalLM,
 }
 
 
 def build(workload: Workload, rows: int) -> Step:
     family = FAMILIES[workload.config["model_type"]]
     positions_BT = torch.tensor(workload.positions(rows), device=workload.device)
-    attention = _by_document(positions_BT) if workload.packed else "sdpa"
+    attention = "sdpa" if family._supports_sdpa else "flex_attention"  # which has sinks
+    attention = _by_document(positions_BT) if workload.packed else attention
     options = {"use_cache": False, "attn_implementation": attention}
     if workload.is_moe:
         options["experts_implementation"] = "grouped_mm"

@@ -63,7 +63,7 @@ class Workload:
 
     @property
     def is_moe(self) -> bool:
-        return "moe_intermediate_size" in self.config
+        return self.config["model_type"] not in ("llama", "qwen3")
 
     @property
     def tokens(self) -> int:
@@ -104,6 +104,9 @@ WORKLOADS = {
     "packed-dense": Workload(configs.LLAMA_1B, 4096, 16, 8, packed=True),
     "wide": Workload(configs.LLAMA_8B | {"num_hidden_layers": 8}, 8192, 8, 1, steps=3),
     "latent": Workload(configs.CUT_LATENT, 4096, 16, 8),
+    "gpt-oss": Workload(configs.CUT_GPT_OSS, 4096, 16, 4),
+    "hybrid-moe": Workload(configs.CUT_HYBRID, 4096, 16, 4),
+    "via-transformers": Workload(configs.CUT_ERNIE, 4096, 16, 4),
     "lora-8b": Workload(configs.LLAMA_8B, 4096, 4, 1, packed=True, lora=True, steps=3),
     "lora-moe": Workload(configs.CUT_MOE | _TWELVE, 4096, 4, 2, packed=True, lora=True),
     "remat-dense": Workload(configs.LLAMA_1B, 4096, 16, 8, spec=_FULL, steps=3),

@@ -1,12 +1,14 @@
 """The terms that keep an MoE's experts evenly used."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from fn_parallel import Batch, InputError, psum
+from fn_parallel import Batch, InputError, Sharded, psum
+from fn_parallel.core.trees import Tree, leaves, with_leaves
 from fn_parallel.data.rows import sequence_of
 from fn_parallel.models.layers.moe import Routing
 
@@ -50,3 +52,13 @@ def penalties(layers: list[Routing], over: str, batch: Batch) -> Tensor:
     fraction_LBE = load_LBE / load_LBE.sum(2, keepdim=True).clamp(min=1)
     balance = load_LBE.shape[2] * (fraction_LBE * shares_LBE).sum()
     return torch.stack([balance, z_L.sum()])
+
+
+def moved_biases(params: Tree, paths: Sequence[str], load_LE: Tensor, rate: float) -> Tree:
+    """Each layer's selection bias, moved by `rate` towards even loads."""
+    signs_LE = (load_LE.sum(1, keepdim=True) - load_LE * load_LE.shape[1]).sign()
+    named, moved = leaves(params), {}
+    for path, signs_E in zip(paths, signs_LE, strict=True):
+        if (bias := named[path]).layout.held:
+            moved[path] = Sharded(bias.local + signs_E.to(bias.local.dtype) * rate, bias.layout)
+    return with_leaves(params, moved)

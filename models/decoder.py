@@ -31,17 +31,26 @@ class Decoder:
     learned_positions: int | None = None  # the size of their table, in a model with no RoPE
     most_positions: int | None = None  # for which its RoPE is right
     dropout: float = 0.0  # on the embeddings
+    embedding_gain: float = 1.0
+    logit_cap: float | None = None
+    mtp: tuple[Layer, ...] = ()  # each predicts one token further ahead
+
+    @property
+    def stream(self) -> int:
+        """The features that go from block to block. The first `width` are the residual."""
+        return self.width
 
     @property
     def params(self) -> Params:
         """In the order of their use, from which a pipeline knows each leaf's stage."""
         vocab, table = Dim("vocab", self.vocab), self.learned_positions
         return {
-            "embed": matrix(self.std, vocab, self.width, tied=self.tied),
+            "embed": matrix(self.std, vocab, self.width, tied=self.tied or bool(self.mtp)),
             **({"positions": matrix(self.std, table, self.width)} if table else {}),
             "layers": tuple(layer.params for layer in self.layers),
             "norm": self.norm.params,
             **({} if self.tied else {"head": matrix(self.std, vocab, self.width)}),
+            **({"mtp": tuple(layer.params for layer in self.mtp)} if self.mtp else {}),
         }
 
     @cached_property
@@ -66,6 +75,14 @@ class Decoder:
             balancing=balancing,
         )
 
+    def embed(self, p: Params, tokens_T: Tensor, at: Context) -> Tensor:
+        x_TD = ops.embedding(tokens_T, gather(p["embed"]), self.padding_token, at.axes)
+        if self.embedding_gain != 1:  # rounded to the weights' type, as in the model's training
+            x_TD = x_TD * x_TD.new_full((), self.embedding_gain)
+        if self.learned_positions:
+            x_TD = x_TD + ops.embedding(at.positions.flatten(), gather(p["positions"]))
+        return x_TD
+
     def hidden_states(
         self,
         p: Params,
@@ -78,20 +95,18 @@ class Decoder:
         *seeds, first_seeds, last_seeds = seeds_of(batch, key, len(self.layers) + 2)
 
         def embed() -> Tensor:
-            tokens_T = local_tokens(batch, "tokens", 0)
-            x_TD = ops.embedding(tokens_T, gather(p["embed"]), self.padding_token, at.axes)
-            if self.learned_positions:
-                x_TD = x_TD + ops.embedding(at.positions.flatten(), gather(p["positions"]))
+            x_TD = self.embed(p, local_tokens(batch, "tokens", 0), at)
             return replace(at, seeds=first_seeds).dropout(x_TD, self.dropout)
 
         layers = []
         for i, layer in enumerate(self.layers):
             cache, ends_block = caches[i] if caches else None, type(layer) is Block
             here = replace(at, seeds=seeds[i], cache=cache, ends_block=ends_block)
-            layers.append((p["layers"][i], _Call(layer, here)))
+            layers.append((p["layers"][i], Call(layer, here)))
         x_TD, found = scan(run_layer, layers, embed)
         stats = {f"layers.{i}": each for i, each in enumerate(found)} | {"norm": None}
         if x_TD is not None:
+            x_TD = x_TD if self.stream == self.width else x_TD[:, : self.width]
             x_TD, stats["norm"] = call(
                 "norm", self.norm, gather(p["norm"]), x_TD, replace(at, seeds=last_seeds)
             )
@@ -102,14 +117,14 @@ class Decoder:
 
 
 @dataclass(frozen=True)
-class _Call:
+class Call:
     """No pytree, so that `scan` looks for weights in neither field."""
 
     layer: Layer
     at: Context
 
 
-def run_layer(both: tuple[Any, _Call], x_TD: Tensor) -> tuple[Tensor, Any]:
+def run_layer(both: tuple[Any, Call], x_TD: Tensor) -> tuple[Tensor, Any]:
     p, place = both
     return place.layer(p, x_TD, place.at)
 

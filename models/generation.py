@@ -1,23 +1,38 @@
 """Generation with the blocks that train, over a cache of keys and values."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
 
-from fn_parallel import Axes, Batch, all_gather, fold_in, gather, uniform
+from fn_parallel import Batch, InputError, Spec, all_gather, fold_in, gather, leaves, uniform
 from fn_parallel.core import recording
 from fn_parallel.models.decoder import Decoder, Params
 from fn_parallel.models.outputs import read_out
 from fn_parallel.ops.attention.cache import Cache
 
+MAX_NEW_TOKENS = 2**20  # the cache is made for all of them at once
+
+
+def checked(prompts: Sequence[Sequence[int]], limit: int, temperature: float) -> list[list[int]]:
+    ids = [[int(token) for token in prompt] for prompt in prompts]
+    if not ids or not all(ids):
+        raise InputError("there must be a prompt, and each needs at least one token.")
+    if not (0 <= limit <= MAX_NEW_TOKENS and 0 <= temperature < math.inf):
+        raise InputError(
+            f"temperature must be finite and 0 or more, and max_new_tokens from 0 to "
+            f"{MAX_NEW_TOKENS}."
+        )
+    return ids
+
 
 @torch.no_grad()
 def generate(
-    decoder: Decoder,
+    next_logits: Callable[[Params, Batch], Tensor],
     p: Params,
     prompts: Sequence[Sequence[int]],
-    axes: Axes,
+    spec: Spec,
     limit: int,
     temperature: float,
     key: Tensor,
@@ -25,12 +40,13 @@ def generate(
     cached: bool,
 ) -> list[list[int]]:
     """Unless `cached`, each new token runs the whole rows again."""
-    device, mine, layout = axes.mesh.device, axes.span(len(prompts)), p["embed"].layout
+    layout = next(x.layout for x in leaves(p).values() if not x.layout.buffer)
+    axes = spec.row_axes(layout.mesh)
+    device, mine = layout.mesh.device, axes.span(len(prompts))
     if layout.zero < 3 and layout.offload != "all":
         p = gather(p)  # once, where the spec allows a rank to hold all its slices
     ends_B1 = torch.tensor([[len(prompt)] for prompt in prompts])
     rows_BS = torch.nn.utils.rnn.pad_sequence([torch.tensor(x) for x in prompts], True)
-    caches = [Cache(rows_BS.shape[1] + limit) for _ in decoder.layers] if cached else []
     rows_BS = torch.nn.functional.pad(rows_BS, (0, limit))
     numbers_B1 = torch.arange(mine.start, mine.stop)[:, None]
     keys_B1 = recording.to_device(fold_in(key, numbers_B1), device)
@@ -42,9 +58,11 @@ def generate(
         positions_BS = ends_B1 - 1 if cached and step else everywhere_BS
         arrays = {"tokens": rows_BS.gather(1, positions_BS), "real": positions_BS < ends_B1}
         batch = Batch(arrays | {"positions": positions_BS}, axes)
-        scores_BV = _next_logits(decoder, p, batch, caches).double()
+        scores_BV = next_logits(p, batch).double()
         if temperature:  # the best after Gumbel noise is a draw from the softmax
-            noise_BV = uniform(fold_in(keys_B1, step), torch.arange(decoder.vocab, device=device))
+            noise_BV = uniform(
+                fold_in(keys_B1, step), torch.arange(scores_BV.shape[1], device=device)
+            )
             scores_BV = scores_BV - temperature * (-noise_BV.log()).log()
         new_B1 = all_gather(scores_BV.argmax(1, keepdim=True), axes, 0, len(prompts)).cpu()
         rows_BS.scatter_(1, ends_B1, new_B1)
@@ -54,7 +72,7 @@ def generate(
     return results
 
 
-def _next_logits(decoder: Decoder, p: Params, batch: Batch, caches: list[Cache]) -> Tensor:
+def decoder_logits(decoder: Decoder, caches: list[Cache], p: Params, batch: Batch) -> Tensor:
     """[B, V], at the last real token of each of this rank's rows."""
     real_BS, at = batch.host("real"), decoder.context(batch, p["embed"].layout.dtype)
     with torch.compiler.set_stance("force_eager"):  # no two steps have the same shapes

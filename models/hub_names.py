@@ -2,109 +2,86 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 import fn_parallel as fp
 from fn_parallel import InputError, Sharded
-from fn_parallel.core.layout import Box
 from fn_parallel.models.families.family import Family
+from fn_parallel.models.families.towers import HEADS, PREFIXES
+from fn_parallel.models.places import Part, Place
 from fn_parallel.storage import hub
 
 FILE_BYTES = 2**32
 EXPERT_MATRICES = ("gate", "up", "down")
 
 
-class Place(NamedTuple):
-    """Where a leaf is in the files: as `runs` of the `parts` equal runs of a tensor's outputs."""
-
-    name: str
-    part: int = 0
-    parts: int = 1
-    transposed: bool = False
-    runs: int = 1
-
-    @classmethod
-    def of(cls, family: Family, path: str) -> "Place":
-        name, _, share = family.hub_name(path).partition(":")
-        own, parts = (share or "0/1").split("/")
-        part, _, runs = own.partition("+")
-        return cls(
-            name.removesuffix(".T"), int(part), int(parts), name.endswith(".T"), int(runs or 1)
-        )
-
-    def read(self, tensors: hub.Tensors, part: "Part") -> None:
-        shape, box, out = list(part.shape), list(part.box), part.out
-        if self.parts > 1:
-            outputs = max(0, len(shape) - 2)
-            skip = self.part * (run := shape[outputs] // self.runs)
-            box[outputs] = slice(skip + box[outputs].start, skip + box[outputs].stop)
-            shape[outputs] = run * self.parts
-        if self.transposed:
-            shape, box, out = shape[::-1], box[::-1], out.t()
-        tensors.read(self.name, shape, tuple(box), out)
-
-
-class Part(NamedTuple):
-    """What to read of a leaf, and where to."""
-
-    shape: tuple[int, ...]
-    box: Box
-    out: Tensor
-
-    @classmethod
-    def of(cls, leaf: Sharded | None, shape: tuple[int, ...]) -> "Part":
-        """For no leaf it is empty, and reading it only checks the tensor."""
-        if leaf is None:
-            return cls(shape, (slice(0, 0),) * len(shape), torch.empty(0))
-        box = leaf.layout.box if leaf.layout.held else (slice(0, 0),) * len(shape)
-        return cls(leaf.layout.shape, box, leaf.local)
-
-
 def read(
-    folder: Path,
+    tensors: hub.Tensors,
     family: Family,
     shapes: Mapping[str, tuple[int, ...]],
     leaves: Mapping[str, Sharded],
 ) -> None:
     """Fill this rank's parts of some leaves. The files must have just the leaves of `shapes`."""
-    fp8 = family.quantization_config
-    tensors = hub.Tensors(folder, fp8.weight_block_size if fp8 else None)
-    # A model saved without its head has no prefix, and a state dict of transformers 5 calls every
-    # family's MoE block "mlp".
-    spellings = {family.prefix: "", ".block_sparse_moe.": ".mlp."}
-    absent = [text for text in spellings if not any(text in name for name in tensors.files)]
+    spelled = _spelling(family, tensors)
     for path, shape in shapes.items():
         leaf = Part.of(leaves.get(path), shape)
         if path in tensors:  # a replaced layer's own
             Place(path).read(tensors, leaf)
             continue
-        place = Place.of(family, path)
-        for text in absent:
-            place = place._replace(name=place.name.replace(text, spellings[text]))
+        place = family.place(path)
+        place = place._replace(name=spelled(place.name))
         if place.name.endswith(".experts"):
             _read_experts(tensors, place.name, family, path.rpartition(".")[2], leaf)
         else:
             place.read(tensors, leaf)
-    if "lm_head.weight" in tensors.unread:
+    if "embed" not in shapes:
+        return
+    if (name := spelled(family.place("head").name)) in tensors.unread:
         embed = Part.of(leaves.get("embed"), shapes["embed"])
         head = embed._replace(out=torch.empty_like(embed.out))
-        Place("lm_head.weight").read(tensors, head)
+        Place(name).read(tensors, head)
         if not head.out.equal(embed.out):
             raise InputError(
-                f"{folder}: config.json ties the head to the embedding, but lm_head.weight differs "
+                f"{tensors.folder}: config.json ties the head to the embedding, but {name} differs "
                 'from it. Set "tie_word_embeddings" to false.'
             )
-    if unused := sorted(name for name in tensors.unread if not family.leaves_out(name)):
+    refuse_unplaced(
+        tensors, [x for x in tensors.unread if not (family.leaves_out(x) or family.carries(x))]
+    )
+
+
+def refuse_unplaced(tensors: hub.Tensors, names: Collection[str]) -> None:
+    if names:
         raise InputError(
-            f'{folder}: config.json has no place for the tensor "{unused[0]}" '
-            f"({len(unused)} such in all). Make the config and the weights agree."
+            f'{tensors.folder}: config.json has no place for the tensor "{min(names)}" '
+            f"({len(names)} such in all). Make the config and the weights agree."
         )
+
+
+def _spelling(family: Family, tensors: hub.Tensors) -> Callable[[str], str]:
+    """From the names that an export would have, to these files'.
+
+    A model that was saved without its head has no prefix, and one beside a tower has either of
+    two. A state dict of transformers 5 calls every family's MoE block "mlp".
+    """
+    own, head = family.text_prefix(), family.place("head").name
+    embed = family.place("embed").name.removeprefix(own)
+    prefix = next((x for x in (own, *PREFIXES, "") if x + embed in tensors), own)
+    found_head = next((x for x in (head, *HEADS) if x in tensors), head)
+    has_blocks = any(".block_sparse_moe." in name for name in tensors.files)
+
+    def spelled(name: str) -> str:
+        if name == head:
+            return found_head
+        name = prefix + name.removeprefix(own) if name.startswith(own) else name
+        return name if has_blocks else name.replace(".block_sparse_moe.", ".mlp.")
+
+    return spelled
 
 
 def _read_experts(tensors: hub.Tensors, name: str, family: Family, kind: str, leaf: Part) -> None:
@@ -116,10 +93,15 @@ def _read_experts(tensors: hub.Tensors, name: str, family: Family, kind: str, le
             tensors.check(single, matrix)
             if experts.start <= expert < experts.stop:
                 tensors.read(single, matrix, (rows, columns), leaf.out[expert - experts.start])
-    elif kind == "down":
-        Place(f"{name}.down_proj").read(tensors, leaf)
     else:
-        Place(f"{name}.gate_up_proj", EXPERT_MATRICES.index(kind), 2).read(tensors, leaf)
+        fused(name, kind).read(tensors, leaf)
+
+
+def fused(experts: str, kind: str) -> Place:
+    """Where a matrix of the experts is, if they are stacked as in transformers' modules."""
+    if kind == "down":
+        return Place(f"{experts}.down_proj")
+    return Place(f"{experts}.gate_up_proj", EXPERT_MATRICES.index(kind), 2)
 
 
 def write(folder: Path, named: Iterable[tuple[str, Tensor]]) -> None:
@@ -127,8 +109,7 @@ def write(folder: Path, named: Iterable[tuple[str, Tensor]]) -> None:
     files: list[list[str]] = []
     total = 0
     for tensors in _in_files(named):
-        save_file(tensors, folder / f"part-{len(files)}", metadata={"format": "pt"})
-        (folder / f"part-{len(files)}").chmod(folder.stat().st_mode & 0o666)  # it is made private
+        hub.write_tensors(tensors, folder / f"part-{len(files)}")
         files.append(list(tensors))
         total += sum(x.nbytes for x in tensors.values())
     weight_map: dict[str, str] = {}
@@ -141,26 +122,33 @@ def write(folder: Path, named: Iterable[tuple[str, Tensor]]) -> None:
         (folder / hub.INDEX).write_text(json.dumps(index, indent=2))
 
 
-def named(family: Family, leaves: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+def named(
+    family: Family, leaves: Iterable[tuple[str, Tensor]], copies: Mapping[str, str], stacked: bool
+) -> Iterator[tuple[str, Tensor]]:
     """Whole leaves as the hub's tensors. One that the family does not have keeps its path."""
-    usual = {path: param.sizes for path, param in fp.leaves(family.decoder().params).items()}
+    decoder = replace(family.decoder(), mtp=family.lookaheads())
+    usual = {path: param.sizes for path, param in fp.leaves(decoder.params).items()}
     waiting: dict[str, dict[int, tuple[str, Tensor]]] = {}
     found = Counter[str]()
     for path, x in leaves:
+        yield from ((name, x.clone()) for name, of in copies.items() if of == path)
         if usual.get(path) != x.shape:
             yield path, x
             continue
-        name, part, parts, transposed, runs = Place.of(family, path)
-        if name.endswith(".experts"):
-            suffix = family.expert_names[EXPERT_MATRICES.index(path.rpartition(".")[2])]
-            yield from ((f"{name}.{i}.{suffix}.weight", w.clone()) for i, w in enumerate(x))
-            continue
-        waiting.setdefault(name, {})[part] = path, x
-        found[name] += runs
-        if found[name] == parts:
-            pieces = waiting.pop(name)
-            x = torch.cat([pieces[i][1] for i in sorted(pieces)]) if parts > 1 else x
-            yield name, x.t() if transposed else x
+        place, kind = family.place(path), path.rpartition(".")[2]
+        if place.name.endswith(".experts"):
+            if not stacked or path.startswith("mtp."):
+                suffix = family.expert_names[EXPERT_MATRICES.index(kind)]
+                yield from (
+                    (f"{place.name}.{i}.{suffix}.weight", w.clone()) for i, w in enumerate(x)
+                )
+                continue
+            place = fused(place.name, kind)
+        waiting.setdefault(place.name, {})[place.part] = path, x
+        found[place.name] += place.runs
+        if found[place.name] == place.parts:
+            pieces = waiting.pop(place.name)
+            yield place.name, place.joined([pieces[i][1] for i in sorted(pieces)])
     yield from (piece for pieces in waiting.values() for piece in pieces.values())
 
 

@@ -16,7 +16,7 @@ from fn_parallel.models.layers import Context, MoE
 from fn_parallel.models.layers.layer import call, identity, parts, walk
 from fn_parallel.models.model import drawn
 from fn_parallel.models.outputs import StatsShapes
-from fn_parallel.ops.attention.cache import Cache
+from fn_parallel.ops.attention.cache import Cache, Recurrence
 
 POSITIONS = [0, 1, 2, 3, 0, 1, 2, 3]  # of the row: two documents
 
@@ -49,7 +49,7 @@ def try_layers(decoder: Decoder, changed: list[str]) -> Findings:
         stats[name] = StatsShapes(tuple(x.experts for x in inside if isinstance(x, MoE)))
         if not any(f"{path}.".startswith(f"{name}.") for path in changed):
             continue
-        if (key := (identity(layer), name == "norm")) not in tried:
+        if (key := (identity(layer), name.partition(".")[0])) not in tried:
             tried[key] = _tried(replace(decoder, layers=(layer,)), name)
         found, more = tried[key]
         if found and len(found.experts) < len(stats[name].experts):
@@ -71,6 +71,11 @@ class _NoMixing(Cache):
         self.attended += 1
         k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
         return v * (q * k).mean(3, keepdim=True)
+
+    def recur(self, mix: Recurrence, x_BS: Tensor, positions_BS: Tensor, real_BS: Tensor) -> Tensor:
+        self.attended += 1
+        alone = (x.flatten(0, 1)[:, None] for x in (x_BS, positions_BS, real_BS))
+        return mix(next(alone), next(alone), next(alone), ())[0].reshape(*x_BS.shape[:3], -1)
 
 
 class _OneTokenRows(Context):
@@ -97,7 +102,8 @@ def _trial(decoder: Decoder, name: str) -> tuple[StatsShapes, Limits]:
     (layer,), generator = decoder.layers, torch.Generator().manual_seed(0)
     described = {"layer": layer.params}
     p = probe.weights(described, partial(_vectors, fp.leaves(described)))["layer"]
-    x_TD, other_TD = torch.randn(2, 8, decoder.width, generator=generator, dtype=torch.float32)
+    width = decoder.stream if name.startswith("layers.") else decoder.width
+    x_TD, other_TD = torch.randn(2, 8, width, generator=generator, dtype=torch.float32)
 
     def run(x_TD: Tensor, positions: list[int], key: Any = None, cache: Any = None) -> Any:
         positions_BS = torch.tensor([positions])

@@ -21,7 +21,6 @@ from fn_parallel.models.flops import Flops
 from fn_parallel.models.layers import Layer
 from fn_parallel.models.model import Model, Wholes, narrowed
 from fn_parallel.models.probe import Reach
-from fn_parallel.models.transformer import Transformer
 from fn_parallel.ops.weights import Adapted
 
 ENDS = A, B = "_lora_a", "_lora_b"
@@ -83,6 +82,8 @@ def lora(
         _files=model._files,
         _pipelines=model._pipelines,
         _read=model._read,
+        _carried=model._carried,
+        _printed=model._printed,
         _base=model,
         _rank=rank,
         _alpha=alpha,
@@ -136,6 +137,12 @@ class Lora(Model):
             if x.sizes == getattr(new.params.get(path), "sizes", None)
         }
         return replace(new, params=new.params | kept)
+
+    def with_mtp(self, weight: float) -> Model:
+        base = self._base.with_mtp(weight)
+        if fp.leaves(base.params).keys() != fp.leaves(self._base.params).keys():
+            raise InputError("this LoRA has no layers of multi-token prediction. Add them first.")
+        return replace(self, _base=base)
 
     def generate(self, params: Tree, *args: Any, **options: Any) -> list[list[int]]:
         return self._base.generate(self._tree(params), *args, **options)
@@ -198,6 +205,9 @@ class Lora(Model):
     def _drawn_note(self) -> str | None:
         return self._base._drawn_note()
 
+    def _route(self) -> str | None:
+        return self._base._route()
+
     def _notes(self) -> list[str]:
         return self._base._notes()
 
@@ -207,19 +217,17 @@ class Lora(Model):
 
     def _writer(self, dtype: torch.dtype, adapter: bool) -> Callable[[Wholes, Path], None]:
         base = self._base
-        if not (adapter and isinstance(base, Transformer)):
+        if not adapter:
             write = base._writer(dtype, adapter)
             return lambda wholes, folder: write(self._merged(wholes), folder)
-        if base._about():
-            raise InputError("peft's base model would lack the replaced layers. Export it merged.")
-        places = peft.places(base._family, self._targets)
+        places = base._adapter_places(self._targets)
 
         def write_adapter(wholes: Wholes, folder: Path) -> None:
             thin = {p: narrowed(p, x, dtype) for p, x in wholes if p.endswith(ENDS)}
             pairs = {path: (thin[path + A], thin[path + B]) for path in self._targets}
             if not base._origin:
                 print(NO_ORIGIN, file=sys.stderr)
-            sparse = bool(base._routers())
+            sparse = base._has_experts()
             peft.write(folder, places, pairs, self._rank, self._alpha, sparse, base._origin)
 
         return write_adapter

@@ -19,15 +19,20 @@ from torch import Tensor
 import fn_parallel as fp
 from fn_parallel import Batch, InputError, Layout, Mesh, Sharded, Spec
 from fn_parallel.core import fast, recording
+from fn_parallel.core.errors import printable
 from fn_parallel.core.layout import mesh_of
 from fn_parallel.core.params import Reader, Stored, empty
+from fn_parallel.core.spec_keys import listed
 from fn_parallel.core.trees import Tree, map_leaves, with_leaves
 from fn_parallel.data.rows import check_ids, safe_ids
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.models import companions, hub_names, probe
 from fn_parallel.models.balancing import Routers, Scope
+from fn_parallel.models.carried import Carried
 from fn_parallel.models.flops import Flops
 from fn_parallel.models.layers import Layer
+from fn_parallel.models.pieces import Naming
+from fn_parallel.models.places import Place
 from fn_parallel.models.read_only import read_only
 from fn_parallel.storage import checkpoint
 from fn_parallel.storage.hub import CONSTANTS
@@ -39,6 +44,7 @@ PRECISIONS = {
     "fp16": torch.float16,
 }
 ABOUT = "fn_parallel.json"  # among a checkpoint's model files: what config.json does not tell
+DTYPE_KEYS = "torch_dtype", "dtype"
 ONLY_BUILT_IN = "only the built-in families have `{}`; a model of your own has a loss."
 
 Loss = Callable[..., tuple[Tensor, Any, Tree]]
@@ -62,7 +68,9 @@ class Model:
     _origin: dict[str, str | None] = field(default_factory=dict)  # its weights, as peft names them
     _files: dict[str, bytes] = field(default_factory=dict, repr=False)  # as they were when read
     _probed: list[probe.Reach] = field(default_factory=list)  # once known; its copies share it
-    _printed: set[str] = field(default_factory=set, init=False)  # notes, so that each comes once
+    _printed: set[str] = field(default_factory=set)  # notes, so that each comes once
+    _carried: Carried | None = field(default=None, repr=False)
+    _naming: Callable[[], Any] | None = field(default=None, repr=False)  # gives a `Naming`
 
     @property
     def hf_config(self) -> Mapping[str, Any]:
@@ -80,10 +88,26 @@ class Model:
         layouts = fp.leaves(self._layouts(spec, mesh, precision))
         if mesh.device.type != "meta":
             self._reach()
-            if (note := self._drawn_note()) and mesh.rank == 0 and note not in self._printed:
-                print(f"Note: {note}", file=sys.stderr)
-                self._printed.add(note)
-        return with_leaves(self.params, self._values(layouts, mesh, seed))
+            self._say([self._route(), self._drawn_note()], mesh)
+        values = self._values(layouts, mesh, seed)
+        if self._carried and mesh.device.type != "meta":
+            with mesh.agree():  # now, so that an export needs the source no longer
+                self._carried_tensors(mesh)
+        return with_leaves(self.params, values)
+
+    def with_mtp(self, weight: float) -> "Model":
+        """The model with `weight` times the loss of its layers of multi-token prediction added.
+
+        Those layers are then leaves, under "mtp", so call it before `lora` and `load`. Its loss
+        reports the two means as "cross_entropy" and "mtp_loss". See docs/models.md.
+
+        >>> changes = {"model_type": "qwen3_5_text", "head_dim": 8, "linear_key_head_dim": 4}
+        >>> list(models.from_config(model.hf_config | changes).with_mtp(0.1).params["mtp"][0])
+        ['embed_norm', 'hidden_norm', 'join', 'block', 'norm']
+        """
+        if weight:
+            raise InputError("only built-in families can train layers of multi-token prediction.")
+        return self
 
     def replace(self, pattern: str, make: Callable[[Any], Layer]) -> "Model":
         """The model with `make(old)` for each layer whose path matches, such as "layers.*.mlp".
@@ -207,7 +231,7 @@ class Model:
 
         `dtype` is by default the one that holds both the source's and the precision of `params`.
         LoRA is merged in, in float32 at least, or with `adapter` written alone, for peft. The
-        tensors of a model of your own are named by their leaf paths.
+        tensors have the source's names, and in a model of your own their leaves' paths.
 
         >>> model.export(params, folder / "exported", torch.bfloat16)
         >>> sorted(file.name for file in (folder / "exported").iterdir())
@@ -244,6 +268,37 @@ class Model:
         for (read, _), blanks in reads.items():
             read(blanks, mesh)
         return found
+
+    def _say(self, notes: Sequence[str | None], mesh: Mesh) -> None:
+        for note in notes if mesh.rank == 0 else ():
+            if note and note not in self._printed:
+                print(f"Note: {printable(note)}", file=sys.stderr)
+                self._printed.add(note)
+
+    def _carried_tensors(self, mesh: Mesh) -> dict[str, Tensor]:
+        return self._carried.tensors() if self._carried and mesh.rank == 0 else {}
+
+    def _route(self) -> str | None:
+        """Whose code it runs, if that is neither ours nor the user's."""
+        return None
+
+    def _repeats(self, spec: Spec, mesh: Mesh) -> list[str]:
+        """A sentence for each split of the spec that this model gains nothing from."""
+        layouts = fp.leaves(self._layouts(spec, mesh, "fp32")).values()
+        used = {name for x in layouts for axes in x.split for name in axes.names}
+        used |= {*spec.row_axes(mesh).names, spec.pipeline.axis if spec.pipeline else ""}
+        used |= set(spec.sequence) if not self._needs_all_rows() else set()
+        dims = {dim.name for x in layouts for dim in x.dims}
+        idle = [name for name, size in mesh.shape.items() if size > 1 and name not in used]
+        found = [
+            f'the ranks along "{name}" repeat one another\'s work. Add it to batch.'
+            for name in idle
+        ]
+        split = [name for name, axes in spec.split.items() if mesh.axes(*listed(axes)).size > 1]
+        whole = [name for name in split if name not in dims and self._needs_all_rows()]
+        return found + [
+            f"split.{name} has no effect: the model has no such dimension." for name in whole
+        ]
 
     def _with_stored(self, params: Tree) -> "Model":
         """The model with these `params`, which are stored."""
@@ -319,10 +374,14 @@ class Model:
 
     def _about(self) -> dict[str, Any]:
         """What a checkpoint must keep, beside the files, for `from_pretrained` to read it."""
-        return {"own": True, "buffers": [p for p, x in fp.leaves(self.params).items() if x.buffer]}
+        buffers = [path for path, x in fp.leaves(self.params).items() if x.buffer]
+        return {"own": True, "buffers": buffers} | (self._naming().about() if self._naming else {})
 
     def _export_dtype(self, precision: torch.dtype) -> torch.dtype:
-        source = self._hf_config.get("torch_dtype") or self._hf_config.get("dtype")
+        configs = self._hf_config, self._hf_config.get("text_config") or {}
+        source = next((x[key] for x in configs for key in DTYPE_KEYS if x.get(key)), None)
+        if self._naming and not isinstance(self._naming(), Naming):  # peft will merge adapters in
+            precision = fast.accumulation_dtype(precision)
         known = {str(known): known for known in PRECISIONS.values()}
         return torch.promote_types(known.get(f"torch.{source}", torch.float32), precision)
 
@@ -339,21 +398,27 @@ class Model:
                     pass
 
     def _writer(self, dtype: torch.dtype, adapter: bool) -> Callable[[Wholes, Path], None]:
-        if adapter:
-            raise InputError("only a built-in family with LoRA can be exported as an adapter.")
-        config, files = self._exported_config(), self._exported_files()
-        constants = safetensors.torch.load(files.pop(CONSTANTS)) if CONSTANTS in files else {}
-        if config:
-            config["dtype"] = config["torch_dtype"] = str(dtype).removeprefix("torch.")
-            files["config.json"] = json.dumps(config, indent=2).encode()
+        if adapter and not self._naming:
+            raise InputError("only a model with LoRA can be exported as an adapter.")
 
         def write(wholes: Wholes, folder: Path) -> None:
             leaves, wide = fp.leaves(self.params), fast.accumulation_dtype(dtype)
             cast = ((p, narrowed(p, x, wide if leaves[p].buffer else dtype)) for p, x in wholes)
-            hub_names.write(folder, chain(self._named(cast), constants.items()))
+            config, files = self._exported_config(), self._exported_files()
+            constants = safetensors.torch.load(files.pop(CONSTANTS)) if CONSTANTS in files else {}
+            if adapter and self._naming:
+                return self._naming().write_adapter(chain(cast, constants.items()), folder)
+            if config:
+                files["config.json"] = json.dumps(_in_dtype(config, dtype), indent=2).encode()
+            carried = self._carried.exported(dtype) if self._carried else ()
+            hub_names.write(folder, chain(self._named(chain(cast, constants.items())), carried))
             companions.write(folder, files)
 
         return write
+
+    def _adapter_places(self, targets: Sequence[str]) -> dict[str, Place]:
+        """Where peft would put an adapter for each of some leaves."""
+        raise InputError("peft has no base model like this one. Export it merged.")
 
     def _exported_files(self) -> dict[str, bytes]:
         return dict(self._files)
@@ -363,7 +428,7 @@ class Model:
 
     def _named(self, wholes: Wholes) -> Wholes:
         """The leaves as the tensors of an export."""
-        return wholes
+        return self._naming().named(wholes) if self._naming else wholes
 
 
 def from_function(
@@ -400,6 +465,12 @@ def narrowed(path: str, x: Tensor, dtype: torch.dtype) -> Tensor:
     if x.numel() and math.inf > max(-x.min(), x.max()) > torch.finfo(dtype).max:
         raise InputError(f"{path} has a value that {dtype} cannot hold. Export in a wider type.")
     return x.to(dtype)
+
+
+def _in_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    config = config | dict.fromkeys(DTYPE_KEYS, str(dtype).removeprefix("torch."))
+    text = config.get("text_config")
+    return config | {"text_config": _in_dtype(text, dtype)} if isinstance(text, dict) else config
 
 
 def default_precision(mesh: Mesh) -> Any:

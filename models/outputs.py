@@ -11,10 +11,12 @@ from fn_parallel.core import fast, nodes, transfers
 from fn_parallel.core.batch import IGNORE
 from fn_parallel.data.rows import counts, local_tokens
 from fn_parallel.engine.workspace import LazyWeight
+from fn_parallel.models import mtp
 from fn_parallel.models.balancing import Balancing, penalties
 from fn_parallel.models.decoder import Decoder, Params
 from fn_parallel.models.layers import Context
 from fn_parallel.models.layers.moe import Routing
+from fn_parallel.ops.head import capped
 
 
 class StatsShapes(NamedTuple):
@@ -43,6 +45,7 @@ def loss(
     decoder: Decoder,
     shapes: Mapping[str, StatsShapes],
     b: Balancing,
+    mtp_weight: float,
     p: Params,
     batch: Batch,
     key: Tensor | None,
@@ -54,16 +57,23 @@ def loss(
     if x_TD is None:
         total = targets_T.new_zeros((), dtype=fast.accumulation_dtype(p["embed"].layout.dtype))
     else:
-        total = ops.cross_entropy(x_TD, decoder.head(p), targets_T, at.axes)
+        total = ops.cross_entropy(x_TD, decoder.head(p), targets_T, at.axes, decoder.logit_cap)
+    ahead = total.new_zeros(())
+    if mtp_weight and x_TD is not None:
+        ahead, more = mtp.loss(decoder, p, x_TD, batch, at, key)
+        stats |= more
     routings, aux = _statistics(stats, shapes, at, total, bool(p["embed"].layout.pipeline))
-    if balancing:
-        targets, real_tokens = counts(batch, total)
-        terms = penalties(routings, b.balance_over, batch) if routings else total.new_zeros(2)
-        terms = terms / real_tokens
+    if balancing or mtp_weight:
         # The objective is the total over the step's targets, and the terms are means already.
-        parts = psum(torch.cat([total[None] / targets, terms]), positions)
-        aux |= dict(zip(["cross_entropy", "balance_loss", "z_loss"], parts, strict=True))
-        total = total + (b.balance * terms[0] + b.z_loss * terms[1]) * targets
+        targets, real_tokens = counts(batch, total)
+        means = {"cross_entropy": total / targets}
+        if mtp_weight:
+            means["mtp_loss"], total = ahead / targets, total + mtp_weight * ahead
+        if balancing:
+            terms = penalties(routings, b.balance_over, batch) if routings else total.new_zeros(2)
+            means["balance_loss"], means["z_loss"] = balance, z = terms / real_tokens
+            total = total + (b.balance * balance + b.z_loss * z) * targets
+        aux |= zip(means, psum(torch.stack(list(means.values())), positions), strict=True)
     return total, (targets_T != IGNORE).sum(), aux
 
 
@@ -77,10 +87,10 @@ def _statistics(
     """The routing of the layers that ran here, and an aux that has the same keys on every stage."""
     routings, loads, aux = [], [], {}
     for name, expected in shapes.items():
-        here, others = split_stats(stats[name])
+        here, others = split_stats(stats.get(name))
         routings += here
         loads += [routing.load_BE.sum(0) for routing in here]
-        if stats[name] is None:
+        if stats.get(name) is None:
             loads += [like.new_zeros(count, dtype=torch.int64) for count in expected.experts]
         kinds = StatsShapes.of(others).others if others else {}
         if pipelined and not kinds.items() <= expected.others.items():
@@ -101,7 +111,8 @@ def hidden(decoder: Decoder, p: Params, batch: Batch, key: Tensor | None) -> Ten
 
 def log_probs(decoder: Decoder, p: Params, batch: Batch, key: Tensor | None) -> Tensor:
     def of_targets(x_TD: Tensor, at: Context) -> Tensor:
-        return ops.log_probs(x_TD, decoder.head(p), local_tokens(batch, "targets", IGNORE), at.axes)
+        targets_T = local_tokens(batch, "targets", IGNORE)
+        return ops.log_probs(x_TD, decoder.head(p), targets_T, at.axes, decoder.logit_cap)
 
     found, layout = _whole_rows(decoder, p, batch, key, of_targets), p["embed"].layout
     dtype = fast.accumulation_dtype(layout.dtype)
@@ -118,6 +129,7 @@ def read_out(decoder: Decoder, p: Params, x: Tensor | None, shape: Sequence[int]
     if x is not None:
         head = decoder.head(p)
         x = all_gather(ops.linear(x, head), head.axes("vocab"), len(shape), decoder.vocab)
+        x = capped(x, decoder.logit_cap)
     return on_every_stage(x, (*shape, decoder.vocab), p["embed"].layout.dtype, p["embed"].layout)
 
 

@@ -6,28 +6,26 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from fn_parallel import InputError
-from fn_parallel.core.trees import block_of
 from fn_parallel.models.families.family import Family
-from fn_parallel.models.hub_names import Place
-
-FUSED = {"gate": ("gate_up_proj", 0, 2), "up": ("gate_up_proj", 1, 2), "down": ("down_proj", 0, 1)}
+from fn_parallel.models.hub_names import fused
+from fn_parallel.models.places import Place
+from fn_parallel.storage import hub
 
 
 def places(family: Family, targets: Sequence[str]) -> dict[str, Place]:
     """Where transformers keeps each target: in a module's weight, or in the experts' tensors."""
     found = {}
     for path in targets:
-        if not block_of(path) or path.endswith("router"):
+        if not path.startswith("layers.") or path.endswith(("router", "_conv", "_bias")):
             raise InputError(f"peft cannot adapt {path} as it was trained. Export it merged.")
-        place = Place.of(family, path)
-        name = place.name.replace(".block_sparse_moe.", ".mlp.").removesuffix(".weight")
+        place = family.place(path)
+        name = family.module_prefix() + place.name.removeprefix(family.text_prefix())
+        name = name.replace(".block_sparse_moe.", ".mlp.").removesuffix(".weight")
         if name.endswith(".experts"):
-            tensor, part, parts = FUSED[path.rpartition(".")[2]]
-            found[path] = Place(f"{name}.{tensor}", part, parts)
+            found[path] = fused(name, path.rpartition(".")[2])
         else:
             found[path] = place._replace(name=name)
     return found
@@ -48,10 +46,9 @@ def write(
     """
     joined: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for path, (a, b) in pairs.items():
-        name, part, parts, _, runs = where[path]
-        run = b.shape[-2] // runs
-        spread = torch.nn.functional.pad(b, (0, 0, run * part, run * (parts - part - runs)))
-        joined.setdefault(name, []).append((a, spread))
+        place, size = where[path], b.shape[-2]
+        spread = b.new_zeros(*b.shape[:-2], size // place.runs * place.parts, b.shape[-1])
+        joined.setdefault(place.name, []).append((a, spread.index_copy(-2, place.outputs(size), b)))
     tensors, experts = {}, [name for name in joined if joined[name][0][0].ndim == 3]
     for name, some in joined.items():
         a, b = torch.cat([a for a, _ in some], -2), torch.cat([b for _, b in some], -1)
@@ -76,8 +73,7 @@ def write(
         "target_parameters": experts + [f"{name}.weight" for name in mlps] or None,
         "rank_pattern": {name: count * rank for name, count in counts.items()},
         "alpha_pattern": {name: count * alpha for name, count in counts.items()},
-        "fan_in_fan_out": any(place.transposed for place in where.values()),
+        "fan_in_fan_out": any(x.transposed and x.name not in experts for x in where.values()),
     }
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
-    save_file(tensors, folder / "adapter_model.safetensors", metadata={"format": "pt"})
-    (folder / "adapter_model.safetensors").chmod(folder.stat().st_mode & 0o666)
+    hub.write_tensors(tensors, folder / "adapter_model.safetensors")

@@ -1,7 +1,9 @@
 """Finding a model's files: on the hub, in a folder, or in a checkpoint."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +11,11 @@ import fn_parallel as fp
 from fn_parallel import InputError, Mesh, Sharded
 from fn_parallel.core import settings
 from fn_parallel.core.settings import UPGRADE, blame
-from fn_parallel.models import hub_names
+from fn_parallel.models import families, hub_names, via_transformers
+from fn_parallel.models.carried import Carried, in_checkpoint
 from fn_parallel.models.low_rank import ENDS, lora
 from fn_parallel.models.model import ABOUT, Model, stored_in
+from fn_parallel.models.pieces import Naming
 from fn_parallel.models.transformer import ABOUT_FORMAT, MODIFIED, Transformer, from_config
 from fn_parallel.storage import checkpoint, copies, hub
 
@@ -33,23 +37,20 @@ def from_pretrained(name: str | Path, revision: str | None = None) -> Model:
     folder = hub.locate(name, (*FILES, ABOUT), revision)
     if (saved := checkpoint.of_run(folder)) or checkpoint.is_one(folder):
         return _from_checkpoint([folder, *saved.values()][-1])
-    model = _from_files(folder, _about(folder))
     is_local = Path(name).is_dir()
-    shapes = {path: param.sizes for path, param in fp.leaves(model.params).items()}
 
-    def read(leaves: dict[str, Sharded], mesh: Mesh) -> None:
-        with mesh.agree():
-            # From the config's own commit, though the branch may have moved since.
-            found = folder if is_local else hub.locate(name, (hub.SHARDS, hub.INDEX), folder.name)
-            if not hub.has_weights(found):
-                raise InputError(f"{name} has no safetensors weights, and pickles are never read.")
-            hub_names.read(found, model._family, shapes, leaves)
-        copies.check_same([found / file for file in hub.weight_files(found)], mesh)
+    @cache
+    def weights() -> Path:
+        # From the config's own commit, though the branch may have moved since.
+        found = folder if is_local else hub.locate(name, (hub.SHARDS, hub.INDEX), folder.name)
+        if not hub.has_weights(found):
+            raise InputError(f"{name} has no safetensors weights, and pickles are never read.")
+        return found
 
-    if is_local and not hub.has_weights(folder):
-        return model
-    model = replace(model, _origin=_origin_of(name, revision))
-    return model._with_stored(stored_in(model.params, read))
+    about = _about(folder)
+    if is_local and (folder / "config.json").exists() and not hub.has_weights(folder):
+        return _from_files(folder, about)
+    return replace(_from_files(folder, about, weights), _origin=_origin_of(name, revision))
 
 
 def _origin_of(name: str, revision: str | None) -> dict[str, str | None]:
@@ -64,19 +65,63 @@ def _about(folder: Path) -> dict[str, Any]:
     return about
 
 
-def _from_files(folder: Path, about: dict[str, Any]) -> Transformer:
-    config = hub.read_json(folder / "config.json")
+def _from_files(
+    folder: Path, about: dict[str, Any], weights: Callable[[], Path] | None = None
+) -> Model:
+    config, files = hub.read_json(folder / "config.json"), hub.read_files(folder, FILES)
     if "replaced" in about:
         config["model_type"] = str(config.get("model_type")).removeprefix(MODIFIED)
     with blame(folder / "config.json"):
-        model = from_config(config)
+        if families.has(config):
+            model: Model = _built_in(config, about, weights)
+        else:
+            model = _through_transformers(config, files.get(hub.CONSTANTS), weights)
+    return replace(model, _folder=folder, _files=model._files | files)
+
+
+def _built_in(
+    config: dict[str, Any], about: dict[str, Any], weights: Callable[[], Path] | None
+) -> Model:
+    model = from_config(config)
     assert isinstance(model, Transformer)
+    model, family = model._with_lookaheads() if about.get("mtp") else model, model._family
     if "replaced" in about:  # until those layers are back, it can only be loaded and exported
         params = _described(about["shapes"], about["buffers"])
         model = replace(
             model, params=params, _still_to_replace=about["replaced"], _still_to_place=list(params)
         )
-    return replace(model, _folder=folder, _files=hub.read_files(folder, FILES))
+    if weights is None:
+        return replace(model, _apart=partial(bool, about.get("experts_apart"))).with_mtp(0.0)
+    shapes = {path: param.sizes for path, param in fp.leaves(model.params).items()}
+
+    def opened() -> hub.Tensors:
+        return hub.Tensors(weights(), family.fp8_block())
+
+    @cache
+    def apart() -> bool:
+        own = (x for x in opened().files if not family.carries(x)) if family.fuses_experts else ()
+        return any(".experts.0." in name for name in own)
+
+    def read(leaves: dict[str, Sharded], mesh: Mesh) -> None:
+        with mesh.agree():
+            apart()  # now, so that an export needs the source no longer
+            hub_names.read(tensors := opened(), family, shapes, leaves)
+        copies.check_same([tensors.folder / x for x in hub.weight_files(tensors.folder)], mesh)
+
+    carried = Carried(opened, family.carries, family.fp8_block())
+    model = replace(
+        model,
+        _apart=apart,
+        _carried=carried.without(family.looks_ahead) if about.get("mtp") else carried,
+    )
+    return model._with_stored(stored_in(model.params, read)).with_mtp(0.0)
+
+
+def _through_transformers(config: dict[str, Any], *rest: Any) -> Model:
+    via_transformers.require(f'model_type "{config.get("model_type")}" is not built in, and')
+    from fn_parallel.models.via_transformers import loading
+
+    return loading.from_config(config, *rest)
 
 
 def _from_checkpoint(folder: Path) -> Model:
@@ -89,16 +134,32 @@ def _from_checkpoint(folder: Path) -> Model:
             "export it with --model."
         )
     listed = hub.read_json(folder / checkpoint.MANIFEST).get("sha256", ())
-    for name in hub.read_files(files, (*FILES, ABOUT)):
+    for name in [
+        *hub.read_files(files, (*FILES, ABOUT)),
+        *(x.name for x in files.glob(hub.CARRIED)),
+    ]:
         if f"model/{name}" not in listed:
             raise InputError(f"{files / name} was not saved with the checkpoint. Remove it.")
     about = _about(files)
     model = _weights_alone(folder, about) if about.get("own") else _from_files(files, about)
+    block = (model._hf_config.get("quantization_config") or {}).get("weight_block_size", (128, 128))
+    model = replace(model, _carried=in_checkpoint(files, block), _naming=_naming(about, model))
     model = model._with_stored(stored_in(model.params, read))
     if "lora" not in about:
         return model
     model = lora(replace(model, _origin=about.get("origin", _origin_in(folder))), **about["lora"])
     return model._with_stored(stored_in(model.params, read))
+
+
+def _naming(about: dict[str, Any], model: Model) -> Callable[[], Any] | None:
+    if "pieces" in about:
+        return partial(Naming.stored, about["pieces"])
+    if "peft" not in about:
+        return None
+    via_transformers.require("a module that peft has wrapped")
+    from fn_parallel.models.via_transformers.merging import Merging
+
+    return partial(Merging, model._hf_config, **about["peft"])
 
 
 def _origin_in(folder: Path) -> dict[str, str | None]:
@@ -117,6 +178,8 @@ def _weights_alone(folder: Path, about: dict[str, Any]) -> Model:
         and not ("lora" in about and path.endswith(ENDS))
     }
     config = hub.read_json(files / "config.json") if (files / "config.json").exists() else {}
+    if config and "peft" not in about and any(".base_layer." in path for path in shapes):
+        config["model_type"] = f"{MODIFIED}{config.get('model_type')}"  # or it would load as random
     params, contents = _described(shapes, about["buffers"]), hub.read_files(files, FILES)
     return Model(params=params, _hf_config=config, _folder=files, _files=contents)
 

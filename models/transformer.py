@@ -6,9 +6,10 @@ import json
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
@@ -27,17 +28,21 @@ from fn_parallel.models import (
     hub_names,
     layer_trial,
     outputs,
+    peft,
     replacing,
+    via_transformers,
 )
-from fn_parallel.models.balancing import Balancing, Routers, Scope
+from fn_parallel.models.balancing import Balancing, Routers, Scope, moved_biases
 from fn_parallel.models.decoder import Decoder, Params
+from fn_parallel.models.families import towers
 from fn_parallel.models.families.family import Family
 from fn_parallel.models.layers import Layer
 from fn_parallel.models.layers.layer import identity, is_built_in, walk
-from fn_parallel.models.model import ABOUT, Model, Wholes
+from fn_parallel.models.model import ABOUT, Model, Wholes, stored_in
+from fn_parallel.models.places import Place
 from fn_parallel.models.probe import Reach
+from fn_parallel.ops.attention.cache import Cache
 
-MAX_NEW_TOKENS = 2**20  # the cache is made for all of them at once
 WIDTHS = (
     *("hidden_size", "intermediate_size", "moe_intermediate_size"),
     *("q_lora_rank", "kv_lora_rank", "n_embd", "n_inner"),
@@ -53,6 +58,8 @@ class Transformer(Model):
     _decoder: Decoder
     _findings: layer_trial.Findings
     _balancing: Balancing = field(default_factory=Balancing)
+    _mtp_weight: float = 0.0
+    _apart: Callable[[], bool] = bool  # whether its source has one by one what is usually stacked
     _source: dict[str, Param] = field(default_factory=dict, repr=False)  # the stored leaves
     _replacements: list[tuple[str, Callable[[Any], Layer]]] = field(default_factory=list)
     _replaced: list[str] = field(default_factory=list)  # the paths of the layers that those changed
@@ -83,7 +90,57 @@ class Transformer(Model):
             _still_to_place=to_place,
             _own_layers=tuple(own.values()),
         )
-        return model.balanced(**vars(self._balancing))  # which may no longer suit it
+        return model.with_mtp(self._mtp_weight).balanced(
+            **vars(self._balancing)
+        )  # which may no longer suit it
+
+    def with_mtp(self, weight: float) -> Model:
+        if not 0 <= weight < math.inf:
+            raise InputError(
+                f"the weight of multi-token prediction must be 0 or more, not {weight}."
+            )
+        model = self._with_lookaheads() if weight and not self._decoder.mtp else self
+        ahead = {p: x for p, x in fp.leaves(model.params).items() if p.startswith("mtp.")}
+        ahead = {path: dataclasses.replace(x, frozen=not weight) for path, x in ahead.items()}
+        return dataclasses.replace(
+            model, params=with_leaves(model.params, ahead), _mtp_weight=weight
+        )
+
+    def _with_lookaheads(self) -> "Transformer":
+        """Their weights are among what was carried, unless the model is fresh."""
+        if not (layers := self._family.lookaheads()):
+            raise InputError("this model has no layers of multi-token prediction.")
+        decoder, family, carried = (
+            dataclasses.replace(self._decoder, mtp=layers),
+            self._family,
+            self._carried,
+        )
+        described = fp.leaves(decoder.params)
+        shapes = {path: x.sizes for path, x in described.items() if path.startswith("mtp.")}
+
+        def read(leaves: dict[str, fp.Sharded], mesh: Mesh) -> None:
+            with mesh.agree():
+                if not (tensors := carried and carried.open()) or not any(
+                    map(family.looks_ahead, tensors.files)
+                ):
+                    raise InputError(
+                        "the weights have no layers of multi-token prediction to train."
+                    )
+                hub_names.read(tensors, family, shapes, leaves)
+
+        own = {
+            p: dataclasses.replace(x, tied=described[p].tied)
+            for p, x in fp.leaves(self.params).items()
+        }
+        own |= stored_in({path: described[path] for path in shapes}, read) if self._read else {}
+        return dataclasses.replace(
+            self,
+            params=with_leaves(decoder.params, own),
+            _decoder=decoder,
+            _findings=layer_trial.try_layers(decoder, self._replaced),
+            _source=self._source | {path: x for path, x in own.items() if x.stored},
+            _carried=carried and carried.without(family.looks_ahead),
+        )
 
     def loss(
         self, params: Params, batch: Batch, key: Tensor | None = None
@@ -92,7 +149,9 @@ class Transformer(Model):
         self._reach().check(batch)
         shapes = self._findings.stats
         with written_out():
-            return outputs.loss(self._decoder, shapes, self._balancing, params, batch, key)
+            return outputs.loss(
+                self._decoder, shapes, self._balancing, self._mtp_weight, params, batch, key
+            )
 
     def log_probs(self, params: Params, batch: Batch, key: Tensor | None = None) -> Tensor:
         self._check_batch(batch)
@@ -118,22 +177,15 @@ class Transformer(Model):
         seed: int = 0,
         stop: Collection[int] = (),
     ) -> list[list[int]]:
-        prompts = [[int(token) for token in prompt] for prompt in prompts]
-        if not prompts or not all(prompts):
-            raise InputError("there must be a prompt, and each needs at least one token.")
-        if not (0 <= max_new_tokens <= MAX_NEW_TOKENS and 0 <= temperature < math.inf):
-            raise InputError(
-                f"temperature must be finite and 0 or more, and max_new_tokens from 0 to "
-                f"{MAX_NEW_TOKENS}."
-            )
+        prompts = generation.checked(prompts, max_new_tokens, temperature)
         last = max(map(len, prompts)) + max(1, max_new_tokens) - 2
         tokens = torch.tensor([token for prompt in prompts for token in prompt])
         self._check({"tokens": tokens, "positions": torch.tensor([last])})
-        axes, key = spec.row_axes(params["embed"].layout.mesh), fp.key(seed)
         cached = not self._findings.limits.needs_whole_rows
-        return generation.generate(
-            self._decoder, params, prompts, axes, max_new_tokens, temperature, key, stop, cached
-        )
+        caches = [Cache(last + 2) for _ in self._decoder.layers] if cached else []
+        next_logits = partial(generation.decoder_logits, self._decoder, caches)
+        options = max_new_tokens, temperature, fp.key(seed), stop
+        return generation.generate(next_logits, params, prompts, spec, *options, cached)
 
     def balanced(
         self,
@@ -154,14 +206,8 @@ class Transformer(Model):
     def update_biases(self, params: Any, aux: Mapping[str, Tensor]) -> Any:
         if not (self._balancing.bias_rate and self._routers()):
             return params
-        load_LE, moved = aux["expert_load"], {}
-        signs_LE = (load_LE.sum(1, keepdim=True) - load_LE * load_LE.shape[1]).sign()
-        biases = {p: x for p, x in fp.leaves(params).items() if p.endswith(".selection_bias")}
-        for (path, bias), signs_E in zip(biases.items(), signs_LE, strict=True):
-            if bias.layout.held:
-                step_E = signs_E.to(bias.local.dtype) * self._balancing.bias_rate
-                moved[path] = fp.Sharded(bias.local + step_E, bias.layout)
-        return with_leaves(params, moved)
+        paths = [path for path in fp.leaves(params) if path.endswith(".selection_bias")]
+        return moved_biases(params, paths, aux["expert_load"], self._balancing.bias_rate)
 
     def _check_batch(self, batch: Batch) -> None:
         self._check(batch.arrays)
@@ -234,14 +280,21 @@ class Transformer(Model):
         return any(not x.stored for path, x in named if ".experts." in path or "router" in path)
 
     def _flops(self, params: Any) -> flops.Flops | None:
-        return flops.counter(self._decoder, params)
+        return flops.counter(
+            dataclasses.replace(self._decoder, mtp=self._decoder.mtp * bool(self._mtp_weight)),
+            params,
+        )
 
     def _narrower(self) -> Model | None:
         widths = {key: getattr(self._family, key, None) or 0 for key in WIDTHS}
         halved = {key: width // 2 for key, width in widths.items() if width >= 32}
-        config = {k: v for k, v in self.hf_config.items() if k not in self._family.aliases}
+        config = {
+            k: v for k, v in towers.text_of(self.hf_config).items() if k not in self._family.aliases
+        }
         try:
             narrower: Any = from_config(config | halved)
+            narrower = narrower._with_lookaheads() if self._decoder.mtp else narrower
+            narrower = narrower.with_mtp(self._mtp_weight)
             for pattern, make in self._replacements:
                 narrower = narrower.replace(pattern, make)
             narrower = narrower.balanced(**vars(self._balancing))
@@ -255,7 +308,7 @@ class Transformer(Model):
         findings = layer_trial.try_layers(decoder, [])
         return (
             None
-            if self._about()
+            if self._is_modified() or self._decoder.mtp
             else dataclasses.replace(
                 self, params=decoder.params, _decoder=decoder, _findings=findings
             )
@@ -265,30 +318,60 @@ class Transformer(Model):
         error = self._findings.limits.error
         return self._family.notes() + [f"a new layer failed on the CPU, at {error}"] * bool(error)
 
+    def _is_modified(self) -> bool:
+        return bool(self._still_to_replace or self._replaced)
+
     def _about(self) -> dict[str, Any]:
-        if not (replaced := self._still_to_replace + self._replaced):
-            return {}
+        flags = {"mtp": bool(self._decoder.mtp), "experts_apart": self._apart()}
+        about = {"format": ABOUT_FORMAT, **flags} if any(flags.values()) else {}
+        if not self._is_modified():
+            return about
         named = fp.leaves(self.params)
-        return {
+        return about | {
             "format": ABOUT_FORMAT,
-            "replaced": replaced,
+            "replaced": self._still_to_replace + self._replaced,
             "shapes": {path: param.sizes for path, param in named.items()},
             "buffers": [path for path, param in named.items() if param.buffer],
         }
 
     def _exported_files(self) -> dict[str, bytes]:
-        about = self._about()
-        return self._files | ({ABOUT: json.dumps(about).encode()} if about else {})
+        return self._files | (
+            {ABOUT: json.dumps(self._about()).encode()} if self._is_modified() else {}
+        )
+
+    def _adapter_places(self, targets: Sequence[str]) -> dict[str, Place]:
+        if self._is_modified():
+            raise InputError("peft's base model would lack the replaced layers. Export it merged.")
+        return peft.places(self._family, targets)
+
+    def _carries(self, kind: Callable[[str], bool]) -> bool:
+        return bool(self._carried and any(map(kind, self._carried.tensors())))
+
+    def _exported_family(self) -> Family:
+        """With no tower to put beside it, the text model is exported alone."""
+        has_tower = self._carries(self._family.in_a_tower)
+        return self._family if has_tower else msgspec.structs.replace(self._family, beside=None)
 
     def _exported_config(self) -> dict[str, Any]:
-        config = self._family.exported(dict(self._hf_config))
-        if self._about():
+        family = self._exported_family()
+        config = family.exported(towers.text_of(self._hf_config))
+        if not (self._decoder.mtp or self._carries(family.looks_ahead)):
+            config = family.without_mtp(config)
+        if family.beside:
+            config = towers.around(config, self._hf_config, family.tie_word_embeddings)
+        if self._is_modified():
             config.pop("architectures", None)
             config["model_type"] = MODIFIED + config["model_type"]
         return config
 
     def _named(self, wholes: Wholes) -> Wholes:
-        return hub_names.named(self._family, wholes)
+        copies = self._family.copies() if self._decoder.mtp else {}
+        return hub_names.named(
+            self._exported_family(),
+            wholes,
+            copies,
+            self._family.fuses_experts and not self._apart(),
+        )
 
 
 def from_config(config: Mapping[str, Any]) -> Model:
@@ -298,6 +381,11 @@ def from_config(config: Mapping[str, Any]) -> Model:
     >>> list(models.from_config({"model_type": "gpt2"} | sizes).params)
     ['embed', 'positions', 'layers', 'norm']
     """
+    if not families.has(config):
+        via_transformers.require(f'model_type "{config.get("model_type")}" is not built in, and')
+        from fn_parallel.models.via_transformers import loading
+
+        return loading.from_config(copy.deepcopy(dict(config)))
     family = families.read(config)
     decoder = family.decoder()
     model = Transformer(

@@ -24,6 +24,8 @@ MOE = {"model_type": "qwen3_moe", "moe_intermediate_size": 768, "num_experts": 1
 # The widest norms that each number of stages serves, and the widest heads, with dropout.
 WIDE = BASE | MOE | {"hidden_size": 8192, "head_dim": 256, "attention_dropout": 0.1}
 NARROW = BASE | {"model_type": "llama", "hidden_size": 4096, "head_dim": 128}
+OTHERS = [{"model_type": "qwen3_5_text", "linear_key_head_dim": size} for size in (128, 256)]
+OTHERS += [{"model_type": "gpt_oss"}]
 MODULES = [
     importlib.import_module(f"{kernels.__name__}.{x.name}")
     for x in pkgutil.iter_modules(kernels.__path__)
@@ -43,7 +45,8 @@ def launches(capability):
         for module in MODULES:
             module.launch = launch
         moe, dense = models.from_config(WIDE), models.from_config(NARROW)
-        for model in (moe, models.lora(moe, targets="*.experts.*"), dense):
+        others = [models.from_config(NARROW | x) for x in OTHERS]
+        for model in (moe, models.lora(moe, targets="*.experts.*"), dense, *others):
             job = tools.Job(model, optim.muon(1e-3))
             tools.plan(job, fp.Spec(mesh={"a": 1}), (1, 4096))
     return found

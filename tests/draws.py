@@ -14,9 +14,11 @@ VARIANTS = [{}, {"tie_word_embeddings": True, "num_hidden_layers": 3}, {"num_hid
 SCHEDULES = ["1f1b", "interleaved", "zero_bubble"]
 METHODS = ["gather", "all_to_all", "ring"]
 PATTERNS = ["embed", "layers.0.*", "layers.*.attn.[kv]*", "*.down", "layers.1.attn.q"]
+# Those whose modules in transformers a test can hook, and give packed rows.
+WHOLE = [family for family in oracle.FAMILIES if family not in oracle.CUT_UP]
 
 
-def draw(seed):
+def draw(seed, families=WHOLE):
     """A family and its config, a spec, the rows, and the number of micro-batches."""
     rng = random.Random(seed)
     mesh = FOUR if torch.cuda.is_available() else rng.choice(MESHES)
@@ -50,7 +52,7 @@ def draw(seed):
         "leaves": {p: {"split": split()} for p in rng.sample(PATTERNS, rng.choice([0, 0, 1, 2]))},
     }
     rows = oracle.rows(rng.randint(1, 9), rng.randint(4, 15), seed, packed=rng.random() < 0.5)
-    return rng.choice(list(oracle.FAMILIES)), rng.choice(VARIANTS), spec, rows, rng.randint(1, 5)
+    return rng.choice(families), rng.choice(VARIANTS), spec, rows, rng.randint(1, 5)
 
 
 def features(seed):

@@ -3,7 +3,8 @@
 import copy
 import json
 import re
-from contextlib import nullcontext
+import tempfile
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,6 +62,26 @@ FAMILIES = {
     | {"bos_token_id": 1, "eos_token_id": 2},
     "glm4_moe": DEEPSEEK | {"use_qk_norm": True, "attention_bias": True},
 }
+DELTA = {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3}
+DELTA |= {"linear_key_head_dim": 5, "linear_value_head_dim": 7, "full_attention_interval": 2}
+SPARSE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 11}
+SPARSE |= {"shared_expert_intermediate_size": 13}
+GEMMA4 = {"sliding_window": 3, "global_head_dim": 12, "final_logit_softcapping": 1.5}
+GEMMA4 |= {"hidden_size_per_layer_input": 5, "vocab_size_per_layer_input": VOCAB}
+STRETCHED = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 3}
+# Their tensors are cut up in too many ways for `by_path`, and some read across documents.
+CUT_UP = {
+    "gpt_oss": {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 3},
+    "qwen3_next": DELTA | SPARSE,
+    "qwen3_5_text": DELTA,
+    "qwen3_5_moe_text": DELTA | SPARSE,
+    "gemma3_text": {"sliding_window": 3, "sliding_window_pattern": 2, "query_pre_attn_scalar": 5},
+    "gemma4_text": GEMMA4,
+    "ministral3": {
+        "rope_parameters": STRETCHED | {"llama_4_scaling_beta": 0.4, "rope_theta": 50.0}
+    },
+}
+FAMILIES |= CUT_UP
 
 
 class Float64(TorchFunctionMode):
@@ -74,6 +95,17 @@ class Float64(TorchFunctionMode):
         return func(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
 
 
+@contextmanager
+def float64():
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)  # frequencies come from dividing integers
+    try:
+        with Float64():
+            yield
+    finally:
+        torch.set_default_dtype(default)
+
+
 @dataclass
 class Reference:
     model: torch.nn.Module
@@ -84,7 +116,7 @@ class Reference:
         """In eval mode: dropout, if asked for, is in the saved config alone."""
         import transformers
 
-        config = TINY | FAMILIES[family] | config
+        config = copy.deepcopy(TINY | FAMILIES[family] | config)
         if family == "gpt2":
             del config["num_key_value_heads"], config["head_dim"], config["intermediate_size"]
         if "qk_rope_head_dim" in config:
@@ -94,7 +126,7 @@ class Reference:
             transformers.AutoConfig.for_model(
                 "llama" if family == "deepseek" else family, **config
             ),
-            attn_implementation="sdpa",
+            attn_implementation="eager" if family == "gpt_oss" else "sdpa",
             experts_implementation="eager",
         )
         if family == "deepseek":
@@ -102,7 +134,10 @@ class Reference:
         with torch.no_grad():
             for name, p in _tensors(model):  # ones and zeros would hide mistakes
                 gain = "norm" in name or bool(re.search(r"ln_\w\.weight", name))
+                gain = gain or name.endswith(("scale", "scalar"))
                 p.normal_(float(gain), 0.2 if p.ndim == 1 else max(1, p.shape[-1]) ** -0.5)
+                p.mul_(6 if family == "gpt_oss" and "gate_up" in name else 1)  # up to its clamps
+                p.mul_(0.3 if family == "gemma4_text" and "q_norm" in name else 1)  # or it is sharp
         model.save_pretrained(folder)
         if family == "deepseek":
             _save_as_deepseek(folder)
@@ -111,18 +146,19 @@ class Reference:
     def trainee(self, dtype=torch.float64):
         """A copy of the model, and its loss as a function of a batch's arrays."""
         model = copy.deepcopy(self.model).to(dtype)
-        mode = Float64 if dtype == torch.float64 else nullcontext
+        mode = float64 if dtype == torch.float64 else nullcontext
         with mode():
-            default = torch.get_default_dtype()
-            torch.set_default_dtype(dtype)  # the frequencies come from dividing integers
             if rotary := getattr(model.base_model, "rotary_emb", None):
                 model.base_model.rotary_emb = type(rotary)(model.config)
-            torch.set_default_dtype(default)
+            for table in (x for x in model.modules() if hasattr(x, "scalar_embed_scale")):
+                table.embed_scale = torch.tensor(table.scalar_embed_scale)
 
         def loss(ids, labels, positions=None):
             if positions is not None:
                 labels = labels.masked_fill(positions == 0, -100)
             with mode():
+                if positions is not None and model.config.model_type in CUT_UP:
+                    return document_by_document(model, ids, labels, positions)
                 return model(ids, labels=labels, position_ids=positions, use_cache=False).loss
 
         return model, loss
@@ -131,7 +167,33 @@ class Reference:
         model, loss = self.trainee(dtype)
         value = loss(*arrays)
         value.backward()
+        if model.config.model_type in CUT_UP:
+            return value.detach(), gradients_as_read(model)
         return value.detach(), by_path(model, lambda p: p.grad if p.grad is not None else p * 0)
+
+
+def document_by_document(model, ids, labels, positions):
+    starts = (positions.flatten() == 0).nonzero()[1:, 0].tolist()
+    total = 0
+    for x, y in zip(*(z.flatten().tensor_split(starts) for z in (ids, labels)), strict=True):
+        logits = model(x[None], use_cache=False).logits[0, :-1]
+        total = total + torch.nn.functional.cross_entropy(logits, y[1:], reduction="sum")
+    return total / (labels[positions > 0] >= 0).sum()
+
+
+def gradients_as_read(model):
+    """They go where weights of the same names do. Were that wrong, the loss would show it."""
+    import fn_parallel as fp
+    from fn_parallel import models
+
+    for x in model.state_dict(keep_vars=True).values():
+        x.data = torch.zeros_like(x) if x.grad is None else x.grad
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        read = models.from_pretrained(folder).load(
+            fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1}), "fp64"
+        )
+    return {path: x.local for path, x in fp.leaves(read).items()}
 
 
 def _add_deepseek_experts(llama):
@@ -170,7 +232,11 @@ def _save_as_deepseek(folder):
 
 
 def _tensors(model):
-    biases = [(name, x) for name, x in model.named_buffers() if "e_score" in name]
+    biases = [
+        (name, x)
+        for name, x in model.named_buffers()
+        if "e_score" in name or "layer_scalar" in name
+    ]
     return [*model.named_parameters(), *biases]
 
 

@@ -15,6 +15,7 @@ import fn_parallel as fp
 from fn_parallel import InputError, tools
 from fn_parallel.cli.tables import table
 from fn_parallel.core import settings
+from fn_parallel.core.errors import printable
 from fn_parallel.core.room import FIRST
 from fn_parallel.tools.planning import searching
 from fn_parallel.tools.planning.costs import Flow
@@ -119,6 +120,7 @@ def _text(planned: tools.Plan) -> str:
     return "\n\n".join(
         [
             f"Mesh {mesh}, in {planned.precision} on GPUs.",
+            *(f"Note: {printable(note)}" for note in planned.notes),
             table(headings, leaves),
             f"Memory at the peak of rank {worst.rank}, the worst, on stage {worst.stage}:",
             table(["for", "size"], [(name, _size(size)) for name, size in memory]),

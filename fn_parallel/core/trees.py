@@ -137,7 +137,14 @@ def hidden_matrices(dims: Mapping[str, tuple[Dim, ...]]) -> set[str]:
     Checkpoints of Muon and LoRA hold tensors for just these, so the choice cannot change.
     """
     routers = ".router", ".router.weight", ".gate.weight", ".moe.shared_router"
-    inside = {path for path in dims if block_of(path) and not path.endswith(routers)}
+    others: tuple[str, ...] = (
+        *routers,
+        ".experts.gate_bias",
+        ".experts.up_bias",
+        ".experts.down_bias",
+    )
+    others += ".delta.q_conv", ".delta.k_conv", ".delta.v_conv"
+    inside = {path for path in dims if block_of(path) and not path.endswith(others)}
     return {path for path in inside if len(dims[path]) in (2, 3) and not is_table(dims[path])}
 
 

@@ -101,7 +101,7 @@ def safe_ids(arrays: Mapping[str, Tensor], vocab: int) -> dict[str, Tensor]:
 
 def counts(batch: Batch, like: Tensor) -> tuple[Tensor, Tensor]:
     """The step's targets and its real tokens, as scalars `like` another, for a balance loss."""
-    needed = "balancing needs a step with targets, from `fp.data.batch`."
+    needed = "balancing and mtp need a step with targets, from `fp.data.batch`."
     if batch.targets is None or batch.real_tokens is None:
         raise InputError(needed)
     recording.refuse(batch.targets == 0, needed)

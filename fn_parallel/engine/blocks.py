@@ -59,7 +59,7 @@ def scan(
 
     first = next((some[0] for some in map(sharded_leaves, layers) if some), None)
     if first is None or (pipeline := first.layout.pipeline) is None:
-        return _run(block, layers, start(), args)
+        return run_blocks(block, layers, start(), args)
     chunks, leaf = [], first
     for layer in layers:  # one with no weights runs with the layer before it
         leaf = next(iter(sharded_leaves(layer)), leaf)
@@ -68,7 +68,7 @@ def scan(
 
     def run(chunk: int, x: Tensor | None) -> Tensor:
         mine = [i for i, own in enumerate(chunks) if own == (chunk,)]
-        x, found = _run(block, [layers[i] for i in mine], start() if x is None else x, args)
+        x, found = run_blocks(block, [layers[i] for i in mine], start() if x is None else x, args)
         if chunk + 1 < pipeline.chunks and not isinstance(x, Tensor):
             raise InputError("between the stages of a pipeline, `x` must be one tensor.")
         for i, value in zip(mine, found, strict=True):
@@ -102,7 +102,10 @@ def _relay(run: Callable[[int, Tensor | None], Tensor], pipeline: Pipeline) -> T
     return None
 
 
-def _run(block: Block, layers: Sequence[Tree], x: Tensor, args: Any) -> tuple[Tensor, list[Any]]:
+def run_blocks(
+    block: Block, layers: Sequence[Tree], x: Tensor, args: Any = ()
+) -> tuple[Tensor, list[Any]]:
+    """`scan`, for layers that are all on this stage."""
     if any(map(fast.applies, nodes.tensors(x))):
         mesh = mesh_of(dict(enumerate(next(filter(None, map(sharded_leaves, layers)), []))))
         block, args = mesh._compiled(block, dynamic=False), nodes.map_trees(numbers.plain, args)

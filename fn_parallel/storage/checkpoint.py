@@ -23,7 +23,7 @@ from fn_parallel.core.layout import Layout, Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Mesh
 from fn_parallel.core.settings import UPGRADE, blame, convert
 from fn_parallel.core.trees import Tree, leaves, map_leaves, with_leaves
-from fn_parallel.storage import shards
+from fn_parallel.storage import hub, shards
 from fn_parallel.storage.copies import digest_of
 from fn_parallel.storage.durable import creating as creating
 from fn_parallel.storage.durable import drafting, hidden, publish, refresh, writing
@@ -33,6 +33,7 @@ FORMAT = 1
 MANIFEST = "checkpoint.json"
 FILE_BYTES = 2**30
 
+Content = bytes | dict[str, Tensor]  # of a file; tensors go as safetensors
 Parts = dict[str, Sharded]
 Shard = tuple[dict[str, Layout], Callable[[], list[Tensor]]]  # the latter gives the parts, once
 
@@ -72,7 +73,7 @@ class Saving:
 def save(
     tree: Tree,
     folder: str | Path,
-    files: Mapping[str, bytes] | None = None,
+    files: Mapping[str, Content] | None = None,
     *,
     background: bool = False,
 ) -> Saving:
@@ -130,7 +131,7 @@ def _shard(parts: Parts, background: bool) -> Shard:
 
 
 def _stages(
-    own: list[Shard], manifest: Manifest, files: dict[str, bytes], folder: Path, mesh: Mesh
+    own: list[Shard], manifest: Manifest, files: dict[str, Content], folder: Path, mesh: Mesh
 ) -> Iterator[Future[Any]]:
     """A save, which pauses whenever its thread has work."""
 
@@ -147,7 +148,10 @@ def _stages(
             refresh(partial)
             for name, content in files.items():
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                (partial / name).write_bytes(content)
+                if isinstance(content, dict):
+                    hub.write_tensors(content, partial / name)
+                else:
+                    (partial / name).write_bytes(content)
                 manifest.sha256[name] = digest_of(partial / name)
             manifest.checksum = manifest.digest()
             (partial / MANIFEST).write_text(json.dumps(msgspec.structs.asdict(manifest), indent=1))
@@ -259,7 +263,9 @@ class Reader:
             if self.manifest.checksum != self.manifest.digest():
                 raise damaged
         for i, (name, digest) in enumerate(self.manifest.sha256.items()):
-            if i % mesh.size == mesh.rank or not shards.is_one(name):
+            if i % mesh.size == mesh.rank or not (
+                shards.is_one(name) or name.endswith(hub.CARRIED)
+            ):
                 with blame(folder / name):
                     if digest_of(folder / name) != digest:
                         raise damaged

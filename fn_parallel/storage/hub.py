@@ -11,12 +11,13 @@ from typing import Any
 import huggingface_hub
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from fn_parallel.core.errors import InputError
-from fn_parallel.core.layout import Box
 from fn_parallel.core.settings import blame
 
+Cuts = tuple[slice | Tensor, ...]  # of a tensor: one dimension may have indices
 TEMPLATES = "additional_chat_templates/*.jinja"
 TOKENIZER_FILES = (
     "tokenizer.json",
@@ -38,7 +39,9 @@ TOKENIZER_FILES = (
 )
 # A module's integer buffers, as safetensors. An export takes them in.
 CONSTANTS = "fn_parallel.constants"
-MODEL_FILES = ("config.json", "generation_config.json", CONSTANTS)
+PROCESSORS = "*processor_config.json", "chat_template.json"
+MODEL_FILES = ("config.json", "generation_config.json", CONSTANTS, *PROCESSORS)
+CARRIED = "fn_parallel.carried"  # in a checkpoint: the tensors that no leaf has, as safetensors
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 SHARDS = "model*.safetensors"
 # Files of weights in any format, whole or in the midst of a download.
@@ -53,6 +56,9 @@ LOG_IN = (
 FLOATS = ("F16", "BF16", "F32", "F64")
 DATA = ".txt", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".npy", ".idx"
 FP8 = ("F8_E4M3", "F8_E5M2")
+SCALES = "_scale_inv"  # ends the name of an fp8 matrix's scales
+FP4 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # E2M1, less the sign
+FP4_BLOCK = 32  # of MXFP4's values, which share a power of two
 
 
 def locate(name: str | Path, files: Sequence[str], revision: str | None = None) -> Path:
@@ -118,6 +124,11 @@ def read_files(folder: Path, names: Sequence[str]) -> dict[str, bytes]:
         return {name: (folder / name).read_bytes() for name in found if (folder / name).is_file()}
 
 
+def write_tensors(tensors: dict[str, Tensor], file: Path) -> None:
+    save_file(tensors, file, metadata={"format": "pt"})
+    file.chmod(file.parent.stat().st_mode & 0o666)  # it is made private
+
+
 def has_weights(folder: Path) -> bool:
     """False for a folder that describes a model to start fresh."""
     if (folder / SINGLE).exists() or (folder / INDEX).exists():
@@ -156,13 +167,16 @@ def weight_files(folder: Path) -> list[str]:
 class Tensors:
     """The tensors of a folder's safetensors files. Only the slices asked for are read.
 
-    With a `block`, a matrix may be in fp8, beside a scale for each block of that shape.
+    With a `block`, a matrix may be in fp8, beside a scale for each block of that shape. A stack of
+    matrices may be in MXFP4, as NAME_blocks and NAME_scales.
     """
 
-    def __init__(self, folder: Path, block: tuple[int, int] | None = None) -> None:
+    def __init__(
+        self, folder: Path, block: tuple[int, int] | None = None, files: Sequence[str] = ()
+    ) -> None:
         self.folder, self.block = folder, block
         self.files: dict[str, Any] = {}
-        for name in weight_files(folder):
+        for name in files or weight_files(folder):
             with blame(folder / name):
                 try:
                     file = safe_open(folder / name, framework="pt")
@@ -175,11 +189,15 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self.files
 
-    def check(self, name: str, shape: Sequence[int]) -> tuple[Any, Any]:
-        """Handles on a tensor, which must be there with this shape, and on its scales or None."""
+    def raw(self, name: str) -> Tensor:
+        """It is mapped, so only what is copied from it is read."""
+        return self.files[name].get_tensor(name)
+
+    def check(self, name: str, shape: Sequence[int]) -> bool:
+        """The tensor must be there with this shape. True if it has scales."""
         if name not in self.files:
             raise InputError(f'{self.folder}: the tensor "{name}" is missing from the weights.')
-        tensor, scales = self.files[name].get_slice(name), None
+        tensor = self.files[name].get_slice(name)
         scaled = self.block and len(shape) > 1 and tensor.get_dtype() in FP8
         if tensor.get_shape() != list(shape) or not (scaled or tensor.get_dtype() in FLOATS):
             raise InputError(
@@ -189,25 +207,52 @@ class Tensors:
                 * (tensor.get_dtype() in FP8 and not self.block)
             )
         if scaled:
-            blocks = [
-                -(-size // step) for size, step in zip(shape, self._steps(shape), strict=True)
-            ]
-            scales, _ = self.check(f"{name}_scale_inv", blocks)
+            steps = _steps(shape, self.block or ())
+            blocks = [-(-size // step) for size, step in zip(shape, steps, strict=True)]
+            self.check(name + SCALES, blocks)
         self.unread.discard(name)
-        return tensor, scales
+        return bool(scaled)
 
-    def read(self, name: str, shape: Sequence[int], box: Box, out: Tensor) -> None:
-        tensor, scales = self.check(name, shape)
+    def read(self, name: str, shape: Sequence[int], box: Cuts, out: Tensor) -> None:
+        if name not in self and f"{name}_blocks" in self and len(shape) == 3:
+            return self._read_mxfp4(name, shape, box, out)
+        scaled = self.check(name, shape)
         if not out.numel():
             return
-        out.copy_(tensor[box])
-        if scales is not None:
-            steps = zip(box, self._steps(shape), strict=True)
-            blocks = [torch.arange(cut.start, cut.stop) // step for cut, step in steps]
-            scale = scales[tuple(slice(int(i[0]), int(i[-1]) + 1) for i in blocks)].to(out)
-            for dim, i in enumerate(blocks):
-                scale = scale.index_select(dim, (i - i[0]).to(out.device))
-            out.mul_(scale)  # in the master's dtype, so the product is rounded no further
+        x = self.raw(name)
+        out.copy_(x.view(torch.uint8)[box].view(x.dtype) if scaled else x[box])
+        if scaled:  # in the master's dtype, so the product is rounded no further
+            out.mul_(scales_at(self.raw(name + SCALES).to(out), box, self.block or ()))
 
-    def _steps(self, shape: Sequence[int]) -> tuple[int, ...]:
-        return (1,) * (len(shape) - 2) + (self.block or ())
+    def _read_mxfp4(self, name: str, shape: Sequence[int], box: Cuts, out_EIO: Tensor) -> None:
+        """The files have a matrix's outputs first, and in each byte the low value first."""
+        count, inputs, outputs = shape
+        blocks = [count, outputs, inputs / FP4_BLOCK]
+        for end, wanted in ("_blocks", [*blocks, FP4_BLOCK // 2]), ("_scales", blocks):
+            x = self.raw(name + end) if name + end in self else torch.empty(0)
+            if x.dtype != torch.uint8 or list(x.shape) != wanted:
+                raise InputError(
+                    f'{self.folder}: "{name}{end}" is missing, or is not MXFP4 for {list(shape)}.'
+                )
+            self.unread.discard(name + end)
+        values = out_EIO.new_tensor([*FP4, *(-x for x in FP4)])
+        experts = torch.arange(count)[box[0]].tolist() if out_EIO.numel() else []
+        for expert, out_IO in zip(experts, out_EIO, strict=False):
+            packed, powers = (
+                self.raw(name + end)[expert][box[2]].to(values.device, torch.int32)
+                for end in ("_blocks", "_scales")
+            )
+            found = values[torch.stack([packed % 16, packed // 16], 3).flatten(2)]
+            out_IO.copy_((found * (powers.to(found) - 127).exp2()[..., None]).flatten(1).mT[box[1]])
+
+
+def scales_at(scales: Tensor, box: Cuts, block: Sequence[int]) -> Tensor:
+    """The scale of each element in a box of an fp8 matrix."""
+    for dim, (cut, step) in enumerate(zip(box, _steps(box, block), strict=True)):
+        index = torch.arange(cut.start, cut.stop) if isinstance(cut, slice) else cut
+        scales = scales.index_select(dim, (index // step).to(scales.device))
+    return scales
+
+
+def _steps(shape: Sequence[Any], block: Sequence[int]) -> tuple[int, ...]:
+    return (1,) * (len(shape) - 2) + tuple(block)

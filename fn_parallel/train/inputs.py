@@ -72,7 +72,7 @@ def prepare(keys: Data, model: models.Model, tokenizer: str | None) -> None:
 
 
 def context_notes(keys: Data, model: models.Model) -> list[str]:
-    config = model.hf_config
+    config = model.hf_config.get("text_config") or model.hf_config
     context = config.get("max_position_embeddings") or config.get("n_positions") or math.inf
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     if "yarn" in (rope.get("rope_type"), rope.get("type")):  # which configs may leave it short of

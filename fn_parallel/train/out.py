@@ -100,7 +100,9 @@ def prune(out: Path, keep: int) -> None:
 class Saver:
     """A run's saves, one at a time and in the background. All ranks must call its methods."""
 
-    def __init__(self, out: Path, keep: int, files: dict[str, bytes], mesh: Mesh) -> None:
+    def __init__(
+        self, out: Path, keep: int, files: Mapping[str, checkpoint.Content], mesh: Mesh
+    ) -> None:
         self.out, self.keep, self.files, self.mesh = out, keep, files, mesh
         self.saving: checkpoint.Saving | None = None
         self.pruning: threading.Thread | None = None

@@ -92,6 +92,7 @@ class Run(Settings, frozen=True, kw_only=True):
     lora: Lora | None = None
     optimizer: Optimizer = Optimizer()
     moe: Moe = Moe()
+    mtp: Amount = 0.0
     checkpoint: Checkpoint = Checkpoint()
     deterministic: bool = False
     tensorboard: bool = False

@@ -53,8 +53,10 @@ def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh, deadline: float, command: Com
     start, written = saved.step if saved else 0, replace(spec, mesh=dict(mesh.shape))
     with mesh.agree(), resume.naming_changes(run, saved, command):
         run, model = _with_model(run, saved, mesh)
-        files = _model_files(run, model, is_new=not (saved and saved.is_own))
         model._layouts(spec, mesh, run.precision)  # refuse a bad spec before the slow parts
+        files = dict[str, checkpoint.Content](
+            _model_files(run, model, is_new=not (saved and saved.is_own))
+        )
         check_apart(run)
     peers.check_same(run, model, [written], mesh)
     with resume.naming_changes(run, saved, command):
@@ -94,7 +96,10 @@ def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh, deadline: float, command: Com
             if mesh.rank == 0:
                 rewind(out, start)
                 files.update(describe(out, {"run.yaml": run, "spec.yaml": written}))
+                if carried := model._carried_tensors(mesh):
+                    files[f"model/{hub.CARRIED}"] = carried
                 _announce(run, model, state, dataset, mesh, saved)
+                model._say([model._route(), *model._repeats(spec, mesh)], mesh)
         return state
 
     batches = fp.data.batches(
@@ -180,7 +185,7 @@ def _model_files(run: Run, model: models.Model, is_new: bool) -> dict[str, bytes
         files |= companions.with_stops(tokenizer, files, not is_own)
     elif model._folder:
         files = files | companions.with_stops(Tokenizer(model._folder), files)
-    files = files | ({ABOUT: json.dumps(model._about()).encode()} if model._about() else {})
+    files = files | ({ABOUT: json.dumps(about).encode()} if (about := model._about()) else {})
     files = {f"model/{name}": content for name, content in files.items()}
     if run.model.endswith(".py"):
         files[resume.CODE] = own_model.digest(Path(run.model).expanduser()).encode()

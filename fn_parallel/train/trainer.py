@@ -26,10 +26,16 @@ def model_of(run: Run, saved: Path | None = None, first: Run | None = None) -> m
         getattr(run, x) == getattr(first, x) for x in ("model", "revision", "tokenizer", "lora")
     )
     if saved and same and not run.model.endswith(".py"):
-        return models.from_pretrained(saved)
-    model = own_model.named(run.model, run.seed, run.revision)
+        return _with_mtp(models.from_pretrained(saved), run)
+    model = _with_mtp(own_model.named(run.model, run.seed, run.revision), run)
     with blame("lora"):
         return models.lora(model, **asdict(run.lora)) if run.lora else model
+
+
+def _with_mtp(model: models.Model, run: Run) -> models.Model:
+    """A Python file's model keeps any weight that it has given itself."""
+    with blame("mtp"):
+        return model.with_mtp(run.mtp) if run.mtp else model
 
 
 def resolved(run: Run) -> tuple[Run, models.Model]:
@@ -92,7 +98,7 @@ class Trainer:
     @cached_property
     def evaluate(self) -> Callable[[Any, fp.Batch], tuple[Tensor, Any]]:
         """The mean cross-entropy of some weights on a batch that has targets, with no dropout."""
-        mean = fp.evaluate(self.model.balanced(0.0).loss, self.run.micro_batches)
+        mean = fp.evaluate(self.model.balanced(0.0).with_mtp(0.0).loss, self.run.micro_batches)
         return fp.jit(mean, donate=None, fallback=True)
 
     def _step(self, state: fp.State, batch: fp.Batch) -> tuple[fp.State, dict[str, Any]]:
@@ -107,7 +113,9 @@ class Trainer:
             "lr": lr,
             "tokens": batch.targets,
         }
-        metrics |= {name: aux[name] for name in ("balance_loss", "z_loss") if name in aux}
+        metrics |= {
+            name: aux[name] for name in ("balance_loss", "z_loss", "mtp_loss") if name in aux
+        }
         if (load_LE := aux.get("expert_load")) is not None:
             metrics["expert_load"] = load_LE.amax(-1) / load_LE.double().mean(-1)
         if run.precision == "fp16":

@@ -7,6 +7,7 @@ from fn_parallel.core.errors import InputError
 from fn_parallel.models.families.deepseek import Deepseek
 from fn_parallel.models.families.family import Count, Size, Whole
 from fn_parallel.models.layers import MLP, LatentAttention, MoE
+from fn_parallel.models.places import Place
 
 LATENT_NAMES = {
     r"(.*)\.attn\.kv": r"\1.self_attn.kv_b_proj.weight",
@@ -90,9 +91,9 @@ class DeepseekV2(Deepseek, frozen=True, kw_only=True):
             )
         return (count, kept) if kept < count else None
 
-    def hub_name(self, path: str) -> str:
-        name = super().hub_name(path)
-        return name.replace(".q_proj.", ".q_b_proj.") if self.q_lora_rank else name
+    def place(self, path: str) -> Place:
+        name = super().place(path).name
+        return Place(name.replace(".q_proj.", ".q_b_proj.") if self.q_lora_rank else name)
 
     def notes(self) -> list[str]:
         unused = "the config's norm_topk_prob is not used, as in transformers' deepseek_v2."

@@ -8,6 +8,15 @@ from fn_parallel.core.settings import Positive
 from fn_parallel.models.decoder import Decoder
 from fn_parallel.models.families.deepseek_v2 import DeepseekV2
 from fn_parallel.models.families.family import Count, Size, Whole
+from fn_parallel.models.layers import Layer
+from fn_parallel.models.places import Place
+
+LOOKAHEAD = {
+    "embed_norm": "enorm",
+    "hidden_norm": "hnorm",
+    "join": "eh_proj",
+    "norm": "shared_head.norm",
+}
 
 
 class DeepseekV3(DeepseekV2, frozen=True, kw_only=True):
@@ -46,16 +55,33 @@ class DeepseekV3(DeepseekV2, frozen=True, kw_only=True):
         own = {"sigmoid": True, "selection_bias": True, "groups": self.groups(experts, top_k, 2)}
         return own | {"normalize": bool(self.norm_topk_prob)}
 
-    def leaves_out(self, tensor: str) -> bool:
+    def lookaheads(self) -> tuple[Layer, ...]:
+        first = self.num_hidden_layers
+        return tuple(
+            self.lookahead(self.block(first + i)) for i in range(self.num_nextn_predict_layers)
+        )
+
+    def place(self, path: str) -> Place:
+        if not (found := re.fullmatch(r"mtp\.(\d+)\.(?:block\.(.*)|(\w+))", path)):
+            return super().place(path)
+        layer = f"layers.{self.num_hidden_layers + int(found[1])}."
+        if found[2]:
+            return super().place(layer + found[2])
+        return Place(f"{self.prefix}{layer}{LOOKAHEAD[found[3]]}.weight")
+
+    def looks_ahead(self, tensor: str) -> bool:
         layer = re.match(r"model\.layers\.(\d+)\.", tensor)
         beyond = int(layer[1]) - self.num_hidden_layers if layer else -1
-        return 0 <= beyond < self.num_nextn_predict_layers or super().leaves_out(tensor)
+        return 0 <= beyond < self.num_nextn_predict_layers
 
-    def notes(self) -> list[str]:
-        left_out = "multi-token-prediction layers (num_nextn_predict_layers) are left out."
-        return super().notes() + [left_out] * bool(self.num_nextn_predict_layers)
+    def copies(self) -> dict[str, str]:
+        head = "embed" if self.tie_word_embeddings else "head"
+        return {
+            f"{self.prefix}layers.{self.num_hidden_layers + i}.{name}.weight": path
+            for i in range(self.num_nextn_predict_layers)
+            for name, path in (("embed_tokens", "embed"), ("shared_head.head", head))
+        }
 
-    def exported(self, config: dict[str, Any]) -> dict[str, Any]:
-        config = super().exported(config)
-        config.pop("num_mtp_layers", None)
-        return config | {"num_nextn_predict_layers": 0}
+    def without_mtp(self, config: dict[str, Any]) -> dict[str, Any]:
+        kept = {key: value for key, value in config.items() if key != "num_mtp_layers"}
+        return kept | {"num_nextn_predict_layers": 0}

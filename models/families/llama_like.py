@@ -7,7 +7,8 @@ from fn_parallel.core.settings import Amount, Fraction, blame, convert
 from fn_parallel.models.decoder import Decoder
 from fn_parallel.models.families.family import Count, Family, Size
 from fn_parallel.models.families.rope import Rope
-from fn_parallel.models.layers import MLP, Attention, Block, Layer, MoE, RMSNorm, Router
+from fn_parallel.models.layers import MLP, Attention, Block, Layer, MoE, RMSNorm, Rotary, Router
+from fn_parallel.models.layers.lookahead import Lookahead
 
 
 class LlamaLike(Family, frozen=True, kw_only=True):
@@ -66,6 +67,10 @@ class LlamaLike(Family, frozen=True, kw_only=True):
             {"attn_norm": self.norm(), "attn": attention, "mlp_norm": self.norm(), **second}
         )
 
+    def lookahead(self, block: Block) -> Lookahead:
+        norms = dict.fromkeys(["embed_norm", "hidden_norm", "norm"], self.norm())
+        return Lookahead(width=self.hidden_size, std=self.initializer_range, block=block, **norms)
+
     def norm(self) -> Layer:
         return RMSNorm(self.hidden_size, self.rms_norm_eps)
 
@@ -79,11 +84,14 @@ class LlamaLike(Family, frozen=True, kw_only=True):
             heads=heads,
             kv_heads=self.num_key_value_heads or heads,
             head_size=size,
-            rotary=self.rope().rotary(size),
+            rotary=self.rotary(layer, size),
             window=self.window(layer),
             dropout=self.attention_dropout or 0.0,
             std=self.initializer_range,
         )
+
+    def rotary(self, layer: int, size: int) -> Rotary:
+        return self.rope().rotary(size)
 
     def mlp(self, inner: int) -> MLP:
         return MLP(self.hidden_size, inner, std=self.initializer_range)

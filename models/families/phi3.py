@@ -12,6 +12,7 @@ from fn_parallel.models.decoder import Decoder
 from fn_parallel.models.families.family import Size
 from fn_parallel.models.families.llama_like import LlamaLike
 from fn_parallel.models.layers import Attention, Block, Rotary
+from fn_parallel.models.places import Place
 
 LONG = "longrope", "su", "yarn"  # all one to this family
 
@@ -63,15 +64,13 @@ class Phi3(LlamaLike, frozen=True, kw_only=True):
         slowed = tuple(x / by for x, by in zip(speeds, long.short_factor, strict=True))
         return replace(plain, rotary=Rotary(slowed, gain))
 
-    def hub_name(self, path: str) -> str:
+    def place(self, path: str) -> Place:
         block, _, matrix = path.partition(".attn.")
-        queries = self.num_attention_heads
-        keys = self.num_key_value_heads or queries
-        runs = {"q": (0, queries), "k": (queries, keys), "v": (queries + keys, keys)}
-        if matrix not in runs:
-            return super().hub_name(path)
+        if matrix not in ("q", "k", "v"):
+            return super().place(path)
+        keys = self.num_key_value_heads or self.num_attention_heads
         name = f"{self.prefix}{block}.self_attn.qkv_proj.weight"
-        return "{}:{}+{}/{}".format(name, *runs[matrix], queries + 2 * keys)
+        return Place.among(name, [self.num_attention_heads, keys, keys], "qkv".index(matrix))
 
     def _long_rope(self) -> LongRope | None:
         given = self.rope_scaling or self.rope_parameters or {}

@@ -1,4 +1,4 @@
-"""LlamaLike frequencies: plain, or stretched for longer contexts."""
+"""RoPE's frequencies: plain, or stretched for longer contexts."""
 
 import math
 from typing import Annotated, Literal
@@ -16,7 +16,7 @@ Positive = Annotated[float, msgspec.Meta(gt=0)]
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
     """A Hugging Face config's `rope_parameters`."""
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"]
+    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"]
     rope_theta: Annotated[float, msgspec.Meta(gt=1)]
     original_max_position_embeddings: Positive
     factor: Positive | None = None
@@ -31,13 +31,19 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     truncate: bool = True
 
     def __post_init__(self) -> None:
-        needs = ["factor"] * (self.rope_type != "default")
+        needs = ["factor"] * (self.rope_type not in ("default", "proportional"))
         needs += ["low_freq_factor", "high_freq_factor"] * (self.rope_type == "llama3")
         if missing := [name for name in needs if getattr(self, name) is None]:
             raise InputError(f"{self.rope_type} RoPE needs {' and '.join(missing)}")
 
     def rotary(self, size: int) -> Rotary:
         """For a head of `size` features."""
+        if self.rope_type == "proportional":  # of a whole head's pairs, the slowest stand still
+            turning, speeds = (
+                int(size * (self.partial_rotary_factor or 1) // 2),
+                self._frequencies(size),
+            )
+            return Rotary(tuple((speeds * (torch.arange(size // 2) < turning)).tolist()))
         if (size := int(size * (self.partial_rotary_factor or 1))) % 2 or not size:
             raise InputError(
                 f"partial_rotary_factor leaves RoPE {size} features, and it needs pairs."

@@ -6,11 +6,12 @@ Shape letters are listed in `fn_parallel.ops`. Activations between layers are [T
 from fn_parallel.models.layers.attention import Attention
 from fn_parallel.models.layers.block import Block
 from fn_parallel.models.layers.context import Context
+from fn_parallel.models.layers.delta import DeltaNet
 from fn_parallel.models.layers.latent import LatentAttention
 from fn_parallel.models.layers.layer import Layer
 from fn_parallel.models.layers.mlp import MLP
 from fn_parallel.models.layers.moe import MoE
-from fn_parallel.models.layers.norms import LayerNorm, RMSNorm
+from fn_parallel.models.layers.norms import LayerNorm, OffsetNorm, RMSNorm
 from fn_parallel.models.layers.rotary import Rotary
 from fn_parallel.models.layers.router import Choices, Router
 
@@ -20,10 +21,12 @@ __all__ = [
     "Block",
     "Choices",
     "Context",
+    "DeltaNet",
     "LatentAttention",
     "Layer",
     "LayerNorm",
     "MoE",
+    "OffsetNorm",
     "RMSNorm",
     "Rotary",
     "Router",

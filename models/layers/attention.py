@@ -19,7 +19,8 @@ from fn_parallel import (
 )
 from fn_parallel.core import fast, recording
 from fn_parallel.models.layers.context import Context
-from fn_parallel.models.layers.leaves import Weights, add_bias, biases, matrix, ones
+from fn_parallel.models.layers.leaves import Weights, add_bias, affine, biases, matrix, ones, zeros
+from fn_parallel.models.layers.norms import plus_one, wide_norm
 from fn_parallel.models.layers.rotary import Angles, Rotary
 from fn_parallel.ops.attention.causal import Mask, attend
 from fn_parallel.ops.attention.sequence import key_heads, split_attention, take_heads
@@ -57,8 +58,7 @@ class Heads:
 
     def rows(self, p: Weights, x_TD: Tensor, at: Context) -> Tensor:
         """[B, S, D]. Ranks that split both the heads and the positions gather those positions."""
-        x_BSD = x_TD.unflatten(0, at.positions.shape)
-        return all_gather(x_BSD, p["o"].axes("heads") & at.axes, 1).contiguous()
+        return rows_for(p, x_TD, at)
 
     def project(self, p: Weights, x_BSD: Tensor, at: Context) -> Qkv:
         """Rotated queries [B, S, H, K], and keys and values [B, S, G, K]."""
@@ -71,17 +71,19 @@ class Heads:
             heads_H = torch.arange(q.shape[2], device=q.device) + p["o"].span("heads").start
             seeds_BH = fold_in(at.row_keys()[:, None], heads_H)
         mask = Mask(at.row_positions_BS, self.window, self.dropout, seeds_BH)
+        sinks_H, joined = self._sinks(p), p["o"].axes("heads") & at.axes
         if at.cache is not None:
-            return at.cache.attend(q, k, v, at.row_positions_BS, self.window)
+            return at.cache.attend(q, k, v, at.row_positions_BS, self.window, sinks_H)
         if at.sequence.axes.size > 1:
-            return split_attention((q, k, v), mask, at.sequence, p["o"].axes("heads") & at.axes)
-        return attend(q, k, v, mask)
+            return split_attention((q, k, v), mask, at.sequence, joined, sinks_H)
+        return attend(q, k, v, mask, sinks_H)
 
     def output(self, p: Weights, y_BSHK: Tensor, at: Context) -> Tensor:
         """[T, D]: the heads through `o`, summed over ranks, for this rank's own tokens."""
-        heads, y_BSD = p["o"].axes("heads"), ops.linear(y_BSHK.flatten(2), p["o"])
-        y_BSD = psum(reduce_scatter(y_BSD, heads & at.axes, 1), heads - at.axes)
-        return add_bias(p, "o", y_BSD.flatten(0, 1))
+        return output_of(p, y_BSHK, at)
+
+    def _sinks(self, p: Weights) -> Tensor | None:
+        return None
 
     def _angles(self, p: Weights, x_BSD: Tensor, at: Context) -> Angles | None:
         if self.rotary is None:
@@ -102,12 +104,20 @@ class Attention(Heads):
     get an RMS norm, or with `norm_all_heads` all of a token's together. A `rotary` that is narrower
     than a head turns its first features. It runs as `rows`, `project`, `attend` and `output`, which
     you may call too.
+
+    With `offset_norms`, those norms are as `OffsetNorm` is. `sinks` gives each head a score that
+    takes a share of the softmax. If `gated`, a step `gate` comes before `output`. With a
+    `sharpening` of (b, n), the query at position i is multiplied by `1 + b * log(1 + i // n)`.
     """
 
     kv_heads: int
     head_size: int
     qk_norm: float | None = None
     norm_all_heads: bool = False
+    offset_norms: bool = False
+    sinks: bool = False
+    gated: bool = False
+    sharpening: tuple[float, int] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -115,6 +125,8 @@ class Attention(Heads):
             raise InputError(
                 f"num_key_value_heads ({self.kv_heads}) must divide the {self.heads} heads."
             )
+        if self.offset_norms and self.qk_norm is None:
+            raise InputError("offset_norms needs a qk_norm.")
         if self.rotary and 2 * len(self.rotary.frequencies) > self.head_size:
             raise InputError(f"the rotary frequencies are too many for a head of {self.head_size}.")
 
@@ -123,9 +135,11 @@ class Attention(Heads):
         d, heads = self.width, Dim("heads", self.heads, self.head_size)
         shared = Dim("heads", self.kv_heads, self.head_size, even=True)
         counts = {"q_norm": self.heads, "k_norm": self.kv_heads}
+        norm = zeros if self.offset_norms else ones
         norms = {
-            k: ones(self.head_size * (n if self.norm_all_heads else 1)) for k, n in counts.items()
+            k: norm(self.head_size * (n if self.norm_all_heads else 1)) for k, n in counts.items()
         }
+        gate = {"o_gate": matrix(self.std, heads, d)} | biases(self.qkv_bias, o_gate=heads)
         return {
             "q": matrix(self.std, heads, d),
             "k": matrix(self.std, shared, d),
@@ -134,7 +148,23 @@ class Attention(Heads):
             **({} if self.qk_norm is None else norms),
             **biases(self.qkv_bias, q=heads, k=shared, v=shared),
             **biases(self.o_bias, o=d),
+            **({"sinks": zeros(Dim("heads", self.heads))} if self.sinks else {}),
+            **(gate if self.gated else {}),
         }
+
+    def __call__(self, p: Weights, x_TD: Tensor, at: Context) -> tuple[Tensor, None]:
+        x_BSD = self.rows(p, x_TD, at)
+        y_BSHK = self.attend(p, *self.project(p, x_BSD, at), at)
+        return self.output(p, self.gate(p, y_BSHK, x_BSD), at), None
+
+    def gate(self, p: Weights, y_BSHK: Tensor, x_BSD: Tensor) -> Tensor:
+        """The heads, and if `gated` times a sigmoid of the input through `o_gate`."""
+        if not self.gated:
+            return y_BSHK
+        return y_BSHK * by_head(affine(p, "o_gate", x_BSD), self.head_size).sigmoid()
+
+    def _sinks(self, p: Weights) -> Tensor | None:
+        return p["sinks"].local if self.sinks else None
 
     def project(self, p: Weights, x_BSD: Tensor, at: Context) -> Qkv:
         angles = self._angles(p, x_BSD, at)
@@ -145,11 +175,12 @@ class Attention(Heads):
         def rotated(name: str, y_TO: Tensor) -> Tensor:
             y, eps = heads(name, y_TO), self.qk_norm or 0.0
             norm_K = None if self.qk_norm is None else p[name + "_norm"].local
+            norm_K = plus_one(p[name + "_norm"]) if self.offset_norms else norm_K
             if norm_K is not None and self.norm_all_heads:
                 y, norm_K = _normed_together(y, norm_K, p[name], eps), None
             if angles is not None and 2 * angles[0].shape[-1] == self.head_size:
                 return ops.rotate(y, *angles, norm_K, eps)
-            y = y if norm_K is None else torch.rms_norm(y, norm_K.shape, norm_K, eps)
+            y = y if norm_K is None else wide_norm(y, norm_K, eps).to(y.dtype)
             if angles is None:
                 return y
             turned = 2 * angles[0].shape[-1]
@@ -157,11 +188,28 @@ class Attention(Heads):
 
         q, k, v = linears(x_BSD.flatten(0, 1), p["q"], p["k"], p["v"])
         q_BSHK, k_BSGK, v_BSGK = rotated("q", q), rotated("k", k), heads("v", v)
+        if self.sharpening:
+            positions_BS = all_gather(at.positions, p["o"].axes("heads") & at.axes, 1)
+            steps_BS = (positions_BS // self.sharpening[1]).to(fast.accumulation_dtype(q.dtype))
+            q_BSHK = (q_BSHK * (1 + self.sharpening[0] * steps_BS.log1p())[..., None, None]).to(
+                q.dtype
+            )
         # Key heads that the ranks do not divide are whole on each.
         if p["k"].axes("heads").size < p["q"].axes("heads").size:
             wanted = key_heads(list(p["q"].span("heads")), self.heads // self.kv_heads)
             k_BSGK, v_BSGK = take_heads(k_BSGK, wanted), take_heads(v_BSGK, wanted)
         return q_BSHK, k_BSGK, v_BSGK
+
+
+def rows_for(p: Weights, x_TD: Tensor, at: Context) -> Tensor:
+    x_BSD = x_TD.unflatten(0, at.positions.shape)
+    return all_gather(x_BSD, p["o"].axes("heads") & at.axes, 1).contiguous()
+
+
+def output_of(p: Weights, y_BSHK: Tensor, at: Context) -> Tensor:
+    heads, y_BSD = p["o"].axes("heads"), ops.linear(y_BSHK.flatten(2), p["o"])
+    y_BSD = psum(reduce_scatter(y_BSD, heads & at.axes, 1), heads - at.axes)
+    return add_bias(p, "o", y_BSD.flatten(0, 1))
 
 
 def _normed_together(y_BSHK: Tensor, weight: Tensor, matrix: Sharded, eps: float) -> Tensor:

@@ -39,6 +39,7 @@ class Context:
     ends_block: bool = False  # whether the layer's result is only added to its block's output
     balancing: bool = False  # whether routers' statistics are wanted for a loss
     cache: Cache | None = None
+    following_TD: Tensor | None = None  # for a `Lookahead`: the embeddings of the tokens after
 
     @property
     def key(self) -> Tensor | None:

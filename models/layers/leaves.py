@@ -11,7 +11,7 @@ Weights = Mapping[str, Sharded]
 
 
 @dataclass(frozen=True)
-class _Normal:
+class Normal:
     std: float
 
     def __call__(self, key: Tensor, positions: Tensor) -> Tensor:
@@ -19,7 +19,7 @@ class _Normal:
 
 
 def matrix(std: float, *shape: Dim | int, tied: bool = False) -> Param:
-    return Param(shape, _Normal(std), tied=tied)
+    return Param(shape, Normal(std), tied=tied)
 
 
 def ones(size: int) -> Param:

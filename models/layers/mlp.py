@@ -11,31 +11,32 @@ from fn_parallel.core.collectives import gather_tokens, scatter_tokens
 from fn_parallel.models.layers.context import Context
 from fn_parallel.models.layers.leaves import Weights, add_bias, affine, biases, matrix
 from fn_parallel.ops.mlp import swiglu
+from fn_parallel.ops.moe.experts import ACTIVATIONS
 
 
 @dataclass(frozen=True)
 class MLP:
-    """From `width` features to `inner` and back, through `up`, `down` and for SwiGLU `gate`.
+    """From `width` features to `inner` and back, through `up`, `down` and for a GLU `gate`.
 
     A spec splits `inner` as "mlp". Matrices start from a normal of `std`, times `output_gain` for
-    `down`.
+    `down`. "geglu" has GELU's tanh form.
     """
 
     width: int
     inner: int
-    activation: Literal["swiglu", "gelu", "gelu_tanh"] = "swiglu"
+    activation: Literal["swiglu", "geglu", "gelu", "gelu_tanh"] = "swiglu"
     bias: bool = False
     std: float = 0.02
     output_gain: float = 1.0
 
     def __post_init__(self) -> None:
-        if self.activation not in ("swiglu", "gelu", "gelu_tanh"):
-            raise InputError(f'an MLP has swiglu, gelu or gelu_tanh, not "{self.activation}".')
+        if self.activation not in (kinds := ("swiglu", "geglu", "gelu", "gelu_tanh")):
+            raise InputError(f'an MLP has one of {", ".join(kinds)}, not "{self.activation}".')
 
     @property
     def params(self) -> dict[str, Param]:
         d, f = self.width, Dim("mlp", self.inner)
-        first = ["gate", "up"] if self.activation == "swiglu" else ["up"]
+        first = ["gate", "up"] if self.activation in ACTIVATIONS else ["up"]
         return {
             **dict.fromkeys(first, matrix(self.std, f, d)),
             "down": matrix(self.std * self.output_gain, d, f),
@@ -52,7 +53,7 @@ class MLP:
         return add_bias(p, "down", scatter_tokens(y_TD, split, at.axes)), None
 
     def _hidden(self, p: Weights, x_TD: Tensor) -> Tensor:
-        if self.activation == "swiglu":
-            return F.silu(affine(p, "gate", x_TD)) * affine(p, "up", x_TD)
+        if self.activation in ACTIVATIONS:
+            return ACTIVATIONS[self.activation](affine(p, "gate", x_TD), affine(p, "up", x_TD))
         approximate = "tanh" if self.activation == "gelu_tanh" else "none"
         return F.gelu(affine(p, "up", x_TD), approximate=approximate)

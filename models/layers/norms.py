@@ -28,6 +28,21 @@ class RMSNorm:
 
 
 @dataclass(frozen=True)
+class OffsetNorm:
+    """`RMSNorm` times 1 plus its weight, which starts at 0. The sum is in float32 at least."""
+
+    width: int
+    eps: float = 1e-6
+
+    @property
+    def params(self) -> Param:
+        return zeros(self.width)
+
+    def __call__(self, p: Sharded, x_TD: Tensor, at: Context) -> tuple[Tensor, None]:
+        return wide_norm(x_TD, plus_one(p), self.eps).to(x_TD.dtype), None
+
+
+@dataclass(frozen=True)
 class LayerNorm:
     """`RMSNorm` of the centred input, plus a bias. Its weights are `p.weight` and `p.bias`."""
 
@@ -49,3 +64,13 @@ class LayerNorm:
 
 def rms_norm(x: Tensor, weight: Sharded, eps: float) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], weight.local, eps)
+
+
+def wide_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """In float32 or wider, whatever the types of the two."""
+    y = F.rms_norm(x.to(fast.accumulation_dtype(x.dtype)), x.shape[-1:], None, eps)
+    return y if weight is None else y * weight
+
+
+def plus_one(weight: Sharded) -> Tensor:
+    return weight.local.to(fast.accumulation_dtype(weight.local.dtype)) + 1

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fn_parallel import InputError, Param, ops
 from fn_parallel.models.layers.context import Context
-from fn_parallel.models.layers.leaves import Weights, matrix
+from fn_parallel.models.layers.leaves import Weights, add_bias, biases, matrix
 
 
 class Choices(NamedTuple):
@@ -27,7 +27,7 @@ class Router:
     """The `top_k` of `experts` by a matrix's scores, times `gain`. See `ops.route` for the rest.
 
     A router's leaves lie beside the experts in its `MoE`'s dict, and it is given all of that. They
-    are `router`, which no spec splits, and any `selection_bias`.
+    are `router`, which no spec splits, any `selection_bias`, and with `bias` a `router_bias`.
     """
 
     width: int
@@ -39,6 +39,7 @@ class Router:
     selection_bias: bool = False
     groups: tuple[int, int] | None = None
     std: float = 0.02
+    bias: bool = False
 
     def __post_init__(self) -> None:
         if not 1 <= self.top_k <= self.experts:
@@ -48,10 +49,12 @@ class Router:
     def params(self) -> dict[str, Param]:
         bias = {"selection_bias": Param((self.experts,), 0.0, decay=False, buffer=True)}
         router = {"router": matrix(self.std, self.experts, self.width)}
+        router |= biases(self.bias, router=self.experts)
         return router | bias if self.selection_bias else router
 
     def __call__(self, p: Weights, x_TD: Tensor, at: Context) -> tuple[Choices, None]:
-        logits_TE, sigmoid = ops.linear(x_TD, p["router"], wide=True), self.sigmoid
+        logits_TE = add_bias(p, "router", ops.linear(x_TD, p["router"], wide=True))
+        sigmoid = self.sigmoid
         bias_E = p["selection_bias"].local if self.selection_bias else None
         experts_TK, weights_TK = ops.route(
             logits_TE,

@@ -1,7 +1,7 @@
 """One call of a module on given leaves, with its blocks run by the engine."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import count
 from typing import Any, cast
 
@@ -18,11 +18,19 @@ from fn_parallel.engine.blocks import run_block
 from fn_parallel.models.modules.copies import Copies
 from fn_parallel.models.modules.random_draws import from_here
 
+Around = Callable[[nn.Module], AbstractContextManager[Any]]  # a call of the copy that runs
 NOT_THE_USERS = frozenset([*vars(nn.Module()), _torch.MODULE_CALL])  # of a module's attributes
 
 
 def call(
-    copies: Copies, training: bool, leaves: Tree, device: torch.device, /, *args: Any, **kwargs: Any
+    copies: Copies,
+    training: bool,
+    leaves: Tree,
+    device: torch.device,
+    around: Around,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     """`leaves` has a leaf for each float in the state dict. The module keeps its other buffers."""
     dtype = min((leaf.layout.dtype for leaf in leaves.values()), key=lambda d: d.itemsize)
@@ -51,6 +59,7 @@ def call(
         mha = torch.backends.mha
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
+        stack.enter_context(around(module))
         stack.enter_context(copies.guard())
         tensors = {n: _Unread.of(x, n) if block_of(n) else x for n, x in leaves.items()}
         return _apply(module, tensors, others, args, kwargs)
@@ -130,7 +139,7 @@ def _swap(wanted: dict[nn.Module, dict[str, Any]]) -> dict[nn.Module, dict[str, 
 
 
 def _apply(module: nn.Module, leaves: Tree, others: Tree, args: Any, kwargs: Any) -> Any:
-    tensors = {n: x if isinstance(x, Tensor) else _weight(x) for n, x in leaves.items()} | others
+    tensors = {n: x if isinstance(x, Tensor) else _given(x, n) for n, x in leaves.items()} | others
     own = [n for n, x in leaves.items() if isinstance(x, Sharded) and x.layout.buffer]
     before = {
         n: (tensors[n], _torch.version(tensors[n]), tensors[n].clone()) for n in (*own, *others)
@@ -147,6 +156,17 @@ def _apply(module: nn.Module, leaves: Tree, others: Tree, args: Any, kwargs: Any
                 "Return such statistics in the loss's aux."
             )
     return result
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """For our own ops within a module, which choose their types themselves."""
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
+def _given(leaf: Sharded, path: str) -> Tensor:
+    """Experts are read as leaves, which know where the others are."""
+    are_experts = any(dim.name == "experts" for dim in leaf.layout.dims)
+    return _Unread.of(leaf, path) if are_experts else _weight(leaf)
 
 
 def _weight(leaf: Sharded) -> Tensor:

@@ -24,9 +24,7 @@ def check_module(module: nn.Module, tensors: dict[str, Tensor]) -> None:
             raise InputError(f"{name} is complex. Keep it as torch.view_as_real gives it.")
         if _torch.weight_hooks(x) or _on_accumulator(x):
             raise InputError(HOOKED.format(name))
-    if not tensors or any(x.is_meta for x in tensors.values()):
-        raise InputError("the module has no weights to start from. Build it on the CPU.")
-    starts = Counter(x.data_ptr() for x in tensors.values() if x.numel())
+    starts = Counter(x.data_ptr() for x in tensors.values() if x.numel() and not x.is_meta)
     if shared := [path for path, x in tensors.items() if starts[x.data_ptr()] > 1]:
         raise InputError(
             f"{shared[0]} and {shared[1]} share memory. To tie them, make them one Parameter."

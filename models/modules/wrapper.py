@@ -1,7 +1,6 @@
 """Any `nn.Module` as a model, through `functional_call`."""
 
 import hashlib
-import json
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -14,15 +13,14 @@ import torch
 from torch import Tensor, nn
 
 import fn_parallel as fp
-from fn_parallel import Batch, InputError, Mesh, Sharded, _torch
+from fn_parallel import Axes, Batch, InputError, Mesh, Sharded, _torch
 from fn_parallel.core import fast, nodes, recording
 from fn_parallel.core.trees import Tree
 from fn_parallel.engine.blocks import without_backward
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.models import probe
-from fn_parallel.models.balancing import Balancing, Routers, Scope
 from fn_parallel.models.model import Model, stored_in
-from fn_parallel.models.modules import balancing, calling, random_draws
+from fn_parallel.models.modules import calling, random_draws
 from fn_parallel.models.modules.checks import Hooks, check_module
 from fn_parallel.models.modules.copies import Copies
 from fn_parallel.models.modules.random_draws import Site
@@ -32,17 +30,8 @@ ModuleLoss = Callable[[Callable[..., Any], Batch], tuple[Tensor, Any, Tree]]
 NUMBERS = Tensor, int, float
 
 
-def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
-    """A model with a module's weights as leaves, named as in its state dict. Tied ones are one.
-
-    `loss(call, batch) -> (sum, count, aux)` gets a function that calls the module. By default the
-    module maps token ids to logits, or is a causal language model of transformers.
-
-    >>> _ = torch.manual_seed(0)
-    >>> module = torch.nn.Sequential(torch.nn.Embedding(16, 8), torch.nn.Linear(8, 16))
-    >>> list(models.from_module(module).params)
-    ['0.weight', '1.weight', '1.bias']
-    """
+def described(module: nn.Module, loss: ModuleLoss | None) -> dict[str, Any]:
+    """The fields of its `Module`."""
     state = module.state_dict(keep_vars=True)
     first: dict[int, str] = {}
     paths = {n: first.setdefault(id(x), n) for n, x in state.items() if x.is_floating_point()}
@@ -59,36 +48,18 @@ def from_module(module: nn.Module, loss: ModuleLoss | None = None) -> Model:
         )
         for path, x in tensors.items()
     }
-    config: Any = getattr(module, "config", None)
-    about = json.loads(config.to_json_string()) if hasattr(config, "to_json_string") else {}
-    if about and hasattr(type(module), "config_class"):  # as transformers does when it saves
-        about["architectures"] = [type(module).__name__]
-    files = {"config.json": json.dumps(about, indent=2).encode()} if about else {}
-    if about and hasattr(
-        generation := getattr(module, "generation_config", None), "to_json_string"
-    ):
-        files["generation_config.json"] = generation.to_json_string().encode()  # type: ignore[union-attr]
     whole = {n: x for n, x in state.items() if n not in paths and not x.is_complex()}
-    if constants := {n: x.cpu().to_dense().contiguous().clone() for n, x in whole.items()}:
-        files[hub.CONSTANTS] = safetensors.torch.save(constants)
-    model = Module(
-        params=stored_in(params, partial(_copy, tensors)),
-        vocab=about.get("vocab_size"),
-        _hf_config=about,
-        _files=files,
-        _module_loss=loss,
-        _copies=Copies(module, tensors),
-        _hooks=Hooks(module),
-        _paths=paths,
-        _tensors=tensors,
-        _pipelines=False,
-        _top_k=getattr(config, "num_experts_per_tok", None) if about else None,
-        # transformers' from_pretrained leaves this mark.
-        _read=any(hasattr(part, "_weight_conversions") for part in module.modules()),
-    )
-    routers = model._find_routers() if "output_router_logits" in about and not loss else None
-    asked = Balancing(routers.asked if routers else 0.0)
-    return replace(model, _router_config=routers, _balancing=asked)
+    constants = {n: x.cpu().to_dense().contiguous().clone() for n, x in whole.items()}
+    return {
+        "params": stored_in(params, partial(_copy, tensors)),
+        "_files": {hub.CONSTANTS: safetensors.torch.save(constants)} if constants else {},
+        "_module_loss": loss,
+        "_copies": Copies(module, tensors),
+        "_hooks": Hooks(module),
+        "_paths": paths,
+        "_tensors": tensors,
+        "_pipelines": False,
+    }
 
 
 def _tables(module: nn.Module) -> set[int]:
@@ -129,18 +100,12 @@ def _with_the_batchs_labels(loss: ModuleLoss, call: Callable[..., Any], batch: B
     return loss(relabelled, batch)
 
 
-def _next_token(by_name: bool, top_k: int | None, call: Callable[..., Any], batch: Batch) -> Any:
-    """With the `top_k` of a transformers MoE, its aux is the routers' statistics."""
-    tokens, targets, aux = batch["tokens"], batch["targets"].flatten(), None
-    if by_name:  # with no cache, transformers keeps apart the documents that the positions show
-        asked = {"output_router_logits": True} if top_k else {}
-        output = call(input_ids=tokens, position_ids=batch["positions"], use_cache=False, **asked)
-        aux = balancing.statistics(output.router_logits, top_k, batch) if top_k else None
-    logits = (output.logits if by_name else call(tokens)).flatten(0, 1)
+def _next_token(call: Callable[..., Any], batch: Batch) -> Any:
+    logits, targets = call(batch["tokens"]).flatten(0, 1), batch["targets"].flatten()
     total = nn.functional.cross_entropy(
         logits.to(fast.accumulation_dtype(logits.dtype)), targets, reduction="sum"
     )
-    return total, (targets >= 0).sum(), aux
+    return total, (targets >= 0).sum(), None
 
 
 class _Tried(WeakKeyDictionary[Mesh, dict[bool, list[Site] | None]]):
@@ -158,16 +123,13 @@ class Module(Model):
     _paths: dict[str, str]  # the leaf behind each name in the state dict
     _tensors: dict[str, Tensor] = field(repr=False)  # the module's own, by leaf
     _tried: _Tried = field(default_factory=_Tried, repr=False)
-    _top_k: int | None  # the experts that a token chooses, in a model of transformers
-    _router_config: Routers | None = None
-    _balancing: Balancing = field(default_factory=Balancing)
 
     def loss(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Any:
         self._hooks.check()
         batch = self._checked(batch)
         rows, mesh = batch.axes.span(len(batch)), batch.axes.mesh
         self._check_rows(batch)
-        run = partial(self._run, self._copies, params, key is not None)
+        run = partial(self._run, self._copies, params, key is not None, batch.axes)
         shared = self._shared_draws(params, batch, key is not None)
         if shared is not None and key is None and torch.is_grad_enabled():
             raise InputError("the module draws random numbers even in eval mode. Pass a key.")
@@ -187,33 +149,19 @@ class Module(Model):
             return result if i < len(rows) else nodes.map_only(NUMBERS, _zero, result)
 
         once = shared is None or turns <= 1
-        result = turn(0) if once else nodes.map_trees(_sum, *map(turn, range(turns)))
-        if self._balances():
-            return balancing.balanced(result, self._balancing, shared is not None, batch)
-        return result
+        return turn(0) if once else nodes.map_trees(_sum, *map(turn, range(turns)))
 
-    def balanced(
-        self,
-        balance: float | None = None,
-        balance_over: Scope = "micro_batch",
-        z_loss: float = 0.0,
-        bias_rate: float = 0.0,
-    ) -> Model:
-        if bias_rate or not self._router_config:
-            return super().balanced(balance, balance_over, z_loss, bias_rate)
-        balance = self._balancing.balance if balance is None else balance
-        return replace(self, _balancing=Balancing(balance, balance_over, z_loss))
-
-    def _balances(self) -> bool:
-        return bool(self._balancing.balance or self._balancing.z_loss)
-
-    def _run(self, copies: Copies, params: Tree, training: bool, batch: Batch) -> Any:
-        leaves = {name: params[path] for name, path in self._paths.items()}
-        top_k = self._top_k if self._balances() else None
-        loss = self._module_loss or partial(_next_token, bool(self._hf_config), top_k)
-        device = batch.axes.mesh.device
+    def _run(self, copies: Copies, params: Tree, training: bool, axes: Axes, batch: Batch) -> Any:
+        """`axes` split the step's rows, though `batch` may be one of those alone."""
+        call = self._caller(copies, params, training, axes, nullcontext)
         with written_out():
-            return loss(partial(calling.call, copies, training, leaves, device), batch)
+            return (self._module_loss or _next_token)(call, batch)
+
+    def _caller(
+        self, copies: Copies, params: Tree, training: bool, axes: Axes, around: calling.Around
+    ) -> Callable[..., Any]:
+        leaves = {name: params[path] for name, path in self._paths.items()}
+        return partial(calling.call, copies, training, leaves, axes.mesh.device, around)
 
     def _by_row(self, params: Tree, batch: Batch, key: Tensor | None = None) -> bool:
         """For `value_and_grad`: whether the loss takes a rank's rows one at a time."""
@@ -224,7 +172,11 @@ class Module(Model):
             return [] if training and self._draws() else None
         tried = self._tried.setdefault(batch.axes.mesh, {})
         if training not in tried and len(batch):
-            run = partial(self._run, self._copies.unused(), params)
+            copies = self._copies.unused()
+
+            def run(training: bool, rows: Batch) -> Any:
+                return self._run(copies, params, training, batch.axes, rows)
+
             dtype = min((x.layout.dtype for x in params.values()), key=lambda d: d.itemsize)
             with recording.outside(), without_backward(params):
                 tried[training] = random_draws.shared_draws(run, training, batch, dtype)
@@ -238,7 +190,13 @@ class Module(Model):
     def _draws_on_the_host(self) -> bool:
         def draws(params: Tree, batch: Callable[..., Batch]) -> bool:
             with (trial := random_draws.Trial()).running(probe.MESH.device):
-                spare._run(spare._copies, params, True, batch(probe.ROW, probe.LABELS[0]))
+                spare._run(
+                    spare._copies,
+                    params,
+                    True,
+                    probe.MESH.axes(),
+                    batch(probe.ROW, probe.LABELS[0]),
+                )
             return bool(trial.shapes or trial.refusal)
 
         spare = self._spare()
@@ -247,12 +205,6 @@ class Module(Model):
         parts = [x for x in self._copies.pattern.modules() if x.training]
         rates = [x.p for x in parts if isinstance(x, _torch.Dropout)]
         return any(rates) if found is None else found
-
-    def _routers(self) -> Routers | None:
-        return self._router_config
-
-    def _has_experts(self) -> bool:
-        return bool(self._top_k) and not self._module_loss
 
     def _reach(self, length: int = 0) -> probe.Reach:
         if (found := super()._reach(length)).later_tokens and not self._module_loss:
@@ -265,21 +217,7 @@ class Module(Model):
 
     def _spare(self) -> "Module":
         """A copy to try, so that no table which it keeps from a call reaches the real ones."""
-        return replace(self, _copies=self._copies.unused(), _tried=_Tried(), _balancing=Balancing())
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if self._router_config:
-            balancing.enable_recording(self._copies.pattern)
-
-    def _find_routers(self) -> Routers | None:
-        params = self._random_weights()
-        leaves = {name: params[path] for name, path in self._paths.items()}
-        call = partial(calling.call, self._copies.unused(), False, leaves, probe.MESH.device)
-        ids = torch.tensor([probe.ROW]) % (self.vocab or 1)
-        with torch.no_grad():
-            batch = fp.data.batch(ids, probe.SPEC, probe.MESH)
-            return balancing.routers(self._hf_config, self._top_k or 1, call, batch)
+        return replace(self, _copies=self._copies.unused(), _tried=_Tried())
 
 
 def _sum(*terms: Any) -> Any:

@@ -63,6 +63,12 @@ def test_random_specs_match_transformers(ranks, reference, seed):
     check(ranks, spec, reference(family, **config), arrays, micro_batches)
 
 
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWS", 24)) // 2))
+def test_random_specs_match_transformers_a_document_at_a_time(ranks, reference, seed):
+    family, config, spec, arrays, micro_batches = draws.draw(5000 + seed, list(oracle.CUT_UP))
+    check(ranks, spec, reference(family, **config), arrays, micro_batches)
+
+
 def clipped_steps(spec, mesh, folder, arrays, precision):
     model, params, batch = jobs.prepare(spec, mesh, folder, arrays, precision)
     tx = optim.chain(optim.clip_by_global_norm(0.1), optim.sgd(1.0, momentum=0.9))

@@ -81,6 +81,10 @@ CONFIGS = {
     "gpt2": {"hidden_size": 48, "n_positions": LENGTH},
     "qwen2": ALIGNED | {"sliding_window": LENGTH // 3},
     "deepseek_v3": ALIGNED | EVERY_EXPERT | LATENT | {"moe_intermediate_size": 32},
+    "gpt_oss": ALIGNED | {"num_local_experts": 3, "num_experts_per_tok": 3, "num_hidden_layers": 2},
+    "qwen3_next": MOE | {"num_hidden_layers": 2},
+    "gemma4_text": MOE
+    | {"num_hidden_layers": 2, "enable_moe_block": True, "top_k_experts": 3, "global_head_dim": 32},
 }
 needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
 OTHERS = [("1-single", "gpt2"), ("1-single", "deepseek_v3"), ("2-gathered-keys", "qwen2")]
@@ -112,6 +116,21 @@ def test_compiled_gradients_match_transformers(ranks, reference, spec, family):
         assert all(x.dtype == torch.float32 for x in got["grads"].values())
         assert oracle.relative_error(got["norms"][2], oracle.norm(got["grads"])) < 1e-5
         assert max(errors.values()) < {"bf16": 5e-2, "fp16": 1e-2}[precision], errors
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_next", "gemma4_text"])
+def test_sensitive_families_compile_whole_and_round_as_transformers_does(ranks, reference, family):
+    """In fp16 transformers' own gradients are off by 1% to 3%, so it sets the bound."""
+    model, arrays = reference(family, **CONFIGS[family]), oracle.rows(4, LENGTH, packed=True)
+    exact, theirs = (model.gradients(arrays, x)[1] for x in (torch.float64, torch.float16))
+    ((got, (graphs, breaks)),) = ranks(
+        SPECS["1-single"], fast_gradients, model.folder, arrays, "fp16"
+    )
+    ours, bound = (
+        max(oracle.relative_error(grads[p], x) for p, x in exact.items() if x.norm() > 1e-12)
+        for grads in (got["grads"], theirs)
+    )
+    assert ours < 2 * bound < 0.1 and graphs and not breaks
 
 
 @contextmanager

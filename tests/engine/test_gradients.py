@@ -80,7 +80,9 @@ def check(ranks, spec, model, arrays, micro_batches):
         oracle.assert_same({"loss": got["loss"]}, {"loss": loss})
         oracle.assert_same(got["norms"], {p: oracle.norm(grads, p) for p in got["norms"]})
         for load in got["aux"].get("expert_load", []):
-            assert load.sum() == arrays[0].numel() * model.model.config.num_experts_per_tok
+            config = model.model.config
+            top_k = getattr(config, "top_k_experts", None) or config.num_experts_per_tok
+            assert load.sum() == arrays[0].numel() * top_k
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "mixtral", "qwen3_moe"])

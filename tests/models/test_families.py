@@ -11,14 +11,37 @@ from safetensors.torch import load_file, save_file
 import fn_parallel as fp
 from fn_parallel import models
 from tests import jobs, oracle
+from tests.engine.test_composition import CASES
 from tests.engine.test_gradients import SPECS, YARN, check
 from tests.pool import wholes
 from tests.storage.test_weights import SPLIT, loaded
 
+ONE = fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1})
 LATER = ["gpt2", "mistral", "qwen2", "deepseek", "deepseek_v2", "deepseek_v3"]
-RECENT = ["phi3", "olmo2", "olmoe", "qwen2_moe", "minimax_m2", "glm4_moe"]
+RECENT = ["phi3", "olmo2", "olmoe", "qwen2_moe", "minimax_m2", "glm4_moe", *oracle.CUT_UP]
 SCALED = YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}
 LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.7], "long_factor": [2.0, 9.0]}
+GEMMA4_MOE = {
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "attention_k_eq_v": True,
+}
+GEMMA4_MOE |= {
+    "moe_intermediate_size": 11,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+}
+GEMMA4_SHARING = {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SHARING |= {
+    "layer_types": [
+        "sliding_attention",
+        "full_attention",
+        "sliding_attention",
+        "sliding_attention",
+        "full_attention",
+    ]
+}
 OPTIONS = {
     "gpt2-unscaled": {"scale_attn_weights": False, "activation_function": "gelu"},
     "gpt2-by-depth": {"scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False},
@@ -32,6 +55,12 @@ OPTIONS = {
     "phi3-partial": {"partial_rotary_factor": 0.75},
     "olmoe-biased": {"attention_bias": True, "norm_topk_prob": True},
     "glm4_moe-yarn": {"rope_parameters": YARN, "use_qk_norm": False, "n_group": 3, "topk_group": 2},
+    "gemma3_text-capped": {"final_logit_softcapping": 0.7, "attention_bias": True}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 30.0},
+    "gemma4_text-sparse": GEMMA4_MOE,
+    "gemma4_text-sharing": GEMMA4_SHARING,
+    "qwen3_next-dense": {"mlp_only_layers": [1], "attention_bias": True, "norm_topk_prob": False},
+    "qwen3_5_text-one-tap": {"linear_conv_kernel_dim": 1, "linear_num_value_heads": 3},
     "deepseek-normalised": {"norm_topk_prob": True, "num_hidden_layers": 4, "moe_layer_freq": 2},
     "deepseek_v2-lite": {"q_lora_rank": None, "topk_method": "greedy", "norm_topk_prob": True},
     "deepseek_v2-yarn": {"rope_parameters": SCALED, "attention_bias": True, "mlp_bias": True},
@@ -66,28 +95,71 @@ def changed(source, folder, config, change):
     return folder
 
 
-def test_block_scaled_fp8_loads_and_the_prediction_layer_is_left_out(ranks, reference, tmp_path):
+def test_block_scaled_fp8_loads(ranks, reference, tmp_path):
     source, exact = reference("deepseek_v3").folder, {}
 
     def quantised(tensors):
         torch.manual_seed(0)
+        tensors["model.layers.3.eh_proj.weight"] = torch.randn(6, 7)  # which is only carried
         exact.update(tensors)
         for name in [name for name in tensors if "_proj" in name]:
             x = tensors[name] = tensors[name].to(torch.float8_e4m3fn)
             scales = torch.rand(-(-x.shape[0] // 4), -(-x.shape[1] // 5)) + 0.5
             tensors[f"{name}_scale_inv"] = scales
             exact[name] = x.float() * scales.kron(torch.ones(4, 5))[: x.shape[0], : x.shape[1]]
-        return tensors | {"model.layers.3.eh_proj.weight": torch.ones(2, 2)}
+        return tensors
 
     fp8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [4, 5]}}
     stored = changed(source, tmp_path / "fp8", fp8 | {"num_nextn_predict_layers": 1}, quantised)
-    plain = changed(source, tmp_path / "plain", {}, lambda _: exact)
+    plain = changed(source, tmp_path / "plain", {"num_nextn_predict_layers": 1}, lambda _: exact)
     oracle.assert_same(ranks(SPLIT, loaded, stored)[0][0], ranks(SPLIT, loaded, plain)[0][0], 0)
-    notes = " ".join(models.from_pretrained(stored)._notes())
-    assert "fp8" in notes and "multi-token" in notes
+    model = models.from_pretrained(stored)
+    assert "fp8" in " ".join(model._notes())
+    model.export(model.load(*ONE), tmp_path / "export")
+    exported = load_file(tmp_path / "export/model.safetensors")
+    torch.testing.assert_close(exported, exact, rtol=0, atol=0)
     changed(source, stored, {}, quantised)
     with pytest.raises(fp.InputError, match="quantization_config"):
         models.from_pretrained(stored).load(fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1}))
+
+
+def test_mxfp4_is_read_as_transformers_reads_it(ranks, reference, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    source, exact = reference("gpt_oss", hidden_size=96, intermediate_size=64).folder, {}
+
+    def quantised(tensors):
+        torch.manual_seed(0)
+        exact.update(tensors)
+        for name in [name for name in tensors if name.endswith("_proj")]:
+            experts, inputs, outputs = tensors.pop(name).shape
+            blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(120, 130, blocks.shape[:3], dtype=torch.uint8)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            exact[name] = convert_moe_packed_tensors(blocks, scales)
+        return tensors
+
+    mxfp4 = {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": []}}
+    stored = changed(source, tmp_path / "mxfp4", mxfp4, quantised)
+    plain = changed(source, tmp_path / "plain", {}, lambda _: exact)
+    spec = {"mesh": {"a": 2, "b": 3}, "split": {"experts": "a", "expert_mlp": "b"}}
+    oracle.assert_same(ranks(spec, loaded, stored)[0][0], ranks(spec, loaded, plain)[0][0], 0)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_next-dense", "gemma4_text-sharing", "gemma4_text-sparse", "gpt_oss"]
+)
+@pytest.mark.parametrize("spec", ["8-three-ways", "4-1f1b-all_to_all"])
+@pytest.mark.slow
+def test_the_newer_layers_take_split_positions_and_pipelines(ranks, reference, spec, name):
+    model = reference(name.partition("-")[0], **OPTIONS.get(name, {}))
+    check(ranks, CASES[spec], model, oracle.rows(3, 13, packed=True), micro_batches=2)
+
+
+def test_the_delta_rule_goes_on_from_chunk_to_chunk(ranks, reference):
+    ids, labels, positions = oracle.rows(3, 150, packed=True)
+    positions[0] = torch.cat([torch.arange(n) for n in (64, 1, 70, 15)])
+    check(ranks, SPECS["1-single"], reference("qwen3_5_text"), (ids, labels, positions), 1)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "deepseek_v2", "deepseek_v3", *RECENT])
@@ -95,14 +167,14 @@ def test_transformers_opens_an_export_and_gives_our_logits(reference, tmp_path, 
     import transformers
 
     spec, mesh, arrays = fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1}), oracle.rows(2)
-    model, params, batch = jobs.prepare(spec, mesh, reference(family).folder, arrays, "fp32")
+    model, params, batch = jobs.prepare(spec, mesh, reference(family).folder, arrays)
     params = fp.tree_map(lambda x: x + 0.1 * x.sin(), params)
     model.export(params, tmp_path)
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(
-        tmp_path, experts_implementation="eager"
-    )
-    with torch.no_grad():
-        torch.testing.assert_close(theirs(arrays[0]).logits, model.logits(params, batch))
+    with oracle.float64(), torch.no_grad():
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path, experts_implementation="eager"
+        )(arrays[0])
+    oracle.assert_same({"logits": model.logits(params, batch)}, {"logits": theirs.logits})
 
 
 def test_kimi_k2_is_deepseek_v3_and_exports_as_that(ranks, reference, tmp_path):

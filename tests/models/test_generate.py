@@ -34,7 +34,7 @@ def generated(spec, mesh, folder, prompts, options):
 
 
 def their_logits(module, ids):
-    with oracle.Float64(), torch.no_grad():
+    with oracle.float64(), torch.no_grad():
         return module(torch.as_tensor(ids), use_cache=False).logits
 
 
@@ -50,6 +50,7 @@ def greedy(module, prompt, count):
     [
         *((None, family) for family in oracle.FAMILIES),
         *zip(SPECS, ["deepseek_v3", "gpt2", "mistral"], strict=True),
+        ("4-more-ranks-than-prompts", "qwen3_next"),
     ],
 )
 def test_greedy_tokens_and_logits_match_transformers(ranks, reference, spec, family):

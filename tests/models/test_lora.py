@@ -47,6 +47,9 @@ def trained(spec, mesh, folder, out=None, targets=None):
         ("deepseek_v3", None),
         ("phi3", ["*.attn.[kq]", "*.mlp.up"]),
         ("qwen2_moe", None),
+        ("gpt_oss", None),
+        ("qwen3_next", None),
+        ("gemma4_text", None),
     ],
 )
 @pytest.mark.gpu

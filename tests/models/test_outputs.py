@@ -41,3 +41,16 @@ def test_log_probs_and_hidden_states_are_transformers_under_random_specs(ranks, 
         torch.testing.assert_close(found, [expected, out.hidden_states[-1]], rtol=0, atol=1e-10)
         if got is not None:
             oracle.assert_same(got, grads, 1e-9)
+
+
+def test_log_probs_of_capped_logits_have_transformers_gradients(ranks, reference):
+    theirs, (ids, labels, _) = reference("gemma4_text"), oracle.rows(3)
+    module, targets = theirs.trainee()[0], F.pad(labels[:, 1:], (0, 1), value=-100)
+    with oracle.float64():
+        expected = -F.cross_entropy(module(ids).logits.mT, targets, reduction="none")
+    (objective(expected) / len(ids)).backward()
+    spec = {"mesh": {"a": 2}, "split": {"vocab": "a"}}
+    (log_probs, _), grads = ranks(spec, outputs, theirs.folder, (ids, labels))[0]
+    oracle.assert_same(
+        grads | {"": log_probs}, oracle.gradients_as_read(module) | {"": expected.detach()}
+    )

@@ -38,7 +38,7 @@ def loss_on(model, packed):
     ("family", "config", "mixes"),
     [
         ("opt", {"ffn_dim": 8, "word_embed_proj_dim": 8}, True),
-        ("falcon", {}, True),
+        ("falcon", {}, False),
         ("mamba", {"state_size": 2}, True),
         ("llama", SMALL, False),
         ("mixtral", SMALL | {"num_hidden_layers": 6}, False),
@@ -171,9 +171,10 @@ def test_a_fresh_moe_module_is_balanced(keys):
     assert metrics(Path("out"))[0]["balance_loss"] > 0
 
 
-def test_one_that_cannot_be_balanced_is_refused_unless_told_so(keys, capsys, monkeypatch):
-    monkeypatch.setattr("fn_parallel.models.modules.balancing.routers", lambda *_: None)
-    module_of("mixtral", **SMALL).config.save_pretrained("model")
+def test_one_that_cannot_be_balanced_is_refused_unless_told_so(keys, capsys):
+    module_of("llama4_text", **SMALL, head_dim=4, intermediate_size_mlp=8).config.save_pretrained(
+        "model"
+    )
     start = "from transformers import AutoConfig, AutoModelForCausalLM as Auto\n"
     code = "model = Auto.from_config(AutoConfig.from_pretrained('model'))"
     Path("mine.py").write_text(start + code)

@@ -76,6 +76,7 @@ class Plan:
     leaves: dict[str, Leaf]
     ranks: list[Cost]  # one for each kind of stage
     expert_room: float | None  # None unless tokens travel in buffers of a fixed capacity
+    notes: list[str]  # whose code the model runs, and the splits that only repeat work
 
 
 def plan(
@@ -125,7 +126,9 @@ def plan(
         pattern: Rule(split=split, replicated=axes) for pattern, (split, axes) in claims.items()
     }
     resolved = msgspec.structs.replace(spec, mesh=dict(shape), leaves=rules)
-    return Plan(resolved, str(job.precision), leaves, costs, expert_room if room.routes else None)
+    notes = [*filter(None, [job.model._route()]), *job.model._repeats(spec, first)]
+    routed = expert_room if room.routes else None
+    return Plan(resolved, str(job.precision), leaves, costs, routed, notes)
 
 
 def state_bytes(job: Job, spec: fp.Spec) -> int:

@@ -1,6 +1,8 @@
 """The truth from transformers, in float64 throughout."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,10 +25,17 @@ AGREEMENT = 1e-8  # of a leaf's gradient in float64, as a share of the whole gra
 
 def comparable(model: models.Model) -> models.Model:
     """Without dropout and balancing, which transformers draws and defines in its own way."""
-    is_theirs = model.hf_config.get("model_type") != "deepseek" and not model._about()
-    if not (isinstance(model, Transformer) and is_theirs):
+    if not isinstance(model, Transformer) and model._route():
+        raise InputError("this model runs transformers' own code already. Leave out --against.")
+    is_theirs = model.hf_config.get("model_type") != "deepseek"
+    if (
+        not (isinstance(model, Transformer) and is_theirs)
+        or model._is_modified()
+        or model._decoder.mtp
+    ):
         raise InputError("transformers has no model like this one to compare with.")
-    return replace(model, _decoder=_without_dropout(model._decoder)).balanced(0.0)
+    # With nothing to carry, its export is the text model alone.
+    return replace(model, _decoder=_without_dropout(model._decoder), _carried=None).balanced(0.0)
 
 
 def _without_dropout(layer: Any) -> Any:
@@ -42,10 +51,11 @@ def transformers_outcome(job: Job, state: fp.State, batch: fp.Batch, ours: Outco
     mesh = batch.axes.mesh
     with tempfile.TemporaryDirectory(dir=cache.root()) as scratch:
         job.model.export(state.params, Path(scratch, "weights"), torch.float64)
-        model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            Path(scratch, "weights"), attn_implementation="sdpa", experts_implementation="eager"
-        )
-        loss = _backward(model.to(mesh.device), batch)
+        with in_float64():
+            model: Any = transformers.AutoModelForCausalLM.from_pretrained(
+                Path(scratch, "weights"), experts_implementation="eager"
+            )
+            loss = _backward(model.to(mesh.device), batch)
         for weight in model.parameters():
             weight.data = torch.zeros_like(weight) if weight.grad is None else weight.grad
         model.save_pretrained(Path(scratch, "gradient"))
@@ -64,20 +74,34 @@ def transformers_outcome(job: Job, state: fp.State, batch: fp.Batch, ours: Outco
 
 
 def _backward(model: Any, batch: fp.Batch) -> torch.Tensor:
+    """A document at a time, since not all of their models keep packed ones apart."""
+    starts_BS = (batch["positions"] == 0).index_fill(1, batch["positions"].new_zeros(1), True)
+    starts, arrays = (
+        starts_BS.flatten().nonzero()[1:, 0].tolist(),
+        ("tokens", "positions", "targets"),
+    )
+    count, terms = (batch["targets"] >= 0).sum(), []
+    for tokens, positions, targets in zip(
+        *(batch[x].flatten().tensor_split(starts) for x in arrays), strict=True
+    ):
+        if (targets >= 0).any():
+            logits = model(tokens[None], position_ids=positions[None], use_cache=False).logits[0]
+            (
+                term := torch.nn.functional.cross_entropy(logits, targets, reduction="sum") / count
+            ).backward()
+            terms.append(term.detach())
+    return torch.stack(terms).sum()
+
+
+@contextmanager
+def in_float64() -> Iterator[None]:
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)  # RoPE's frequencies come from dividing integers
     try:
         with _Float64():
-            if rotary := getattr(model.base_model, "rotary_emb", None):
-                model.base_model.rotary_emb = type(rotary)(model.config).to(model.device)
-            output = model(batch["tokens"], position_ids=batch["positions"], use_cache=False)
+            yield
     finally:
         torch.set_default_dtype(default)
-    loss = torch.nn.functional.cross_entropy(
-        output.logits.flatten(0, 1), batch["targets"].flatten()
-    )
-    loss.backward()
-    return loss.detach()
 
 
 class _Float64(TorchFunctionMode):

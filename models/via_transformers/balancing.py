@@ -1,20 +1,21 @@
-"""The auxiliary loss of a transformers MoE, computed so that it is the same under every spec.
+"""The balancing terms of a transformers MoE, computed so that they are the same under every spec.
 
-The module's own would be over one rank's rows. Like it, this pools the layers' statistics.
+A module's own would be over one rank's rows. Where it has Mixtral's kind, ours pools the layers'
+statistics as that does.
 """
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fn_parallel import Batch, InputError
+from fn_parallel import Batch
 from fn_parallel.core import fast
 from fn_parallel.data.rows import counts
-from fn_parallel.models.balancing import Balancing, Routers, penalties
+from fn_parallel.models.balancing import Balancing, penalties
 from fn_parallel.models.layers.moe import Routing
 
 UNKNOWN = (
@@ -31,29 +32,24 @@ def enable_recording(module: nn.Module) -> None:
                 type(part)(copy.deepcopy(part.config))
 
 
-def routers(
-    config: Mapping[str, Any], top_k: int, call: Callable[..., Any], batch: Batch
-) -> Routers | None:
-    """Try the module on a row, to see that its own auxiliary loss is the one computed here."""
-    try:
-        output = call(input_ids=batch["tokens"], use_cache=False, output_router_logits=True)
-        if (theirs := getattr(output, "aux_loss", None)) is None:
-            return None
-        share = top_k / len(output.router_logits)
-        ours = statistics(output.router_logits, top_k, batch)["by_row"]
-        if (ours[0] * share / batch["real"].sum()).allclose(theirs.float(), rtol=1e-4):
-            weight = config["router_aux_loss_coef"] * bool(config["output_router_logits"])
-            return Routers(asked=weight * share)
-    except Exception as error:
-        if config["output_router_logits"]:
-            raise InputError(UNKNOWN) from error
-    if config["output_router_logits"]:
-        raise InputError(UNKNOWN)
-    return None
+def share_of_theirs(output: Any, top_k: int, batch: Batch) -> float | None:
+    """The factor from `pooled` to an output's auxiliary loss, if that is of its kind."""
+    share = top_k / len(output.router_logits)
+    ours = pooled(output.router_logits, top_k, batch)["by_row"][0] * share / batch["real"].sum()
+    return share if ours.allclose(output.aux_loss.float(), rtol=1e-4) else None
 
 
-def statistics(logits: Sequence[Tensor], top_k: int, batch: Batch) -> dict[str, Tensor]:
-    """Sums over the real tokens of this rank's rows, from each layer's router logits."""
+def by_layer(layers: list[Routing], batch: Batch) -> dict[str, Tensor]:
+    """Sums over the real tokens of this rank's rows."""
+    return {
+        "expert_load": torch.stack([x.load_BE.sum(0) for x in layers]),
+        "shares": torch.stack([x.shares_BE.sum(0) for x in layers if x.shares_BE is not None]),
+        "by_row": penalties(layers, "sequence", replace(batch, sequence=None)),
+    }
+
+
+def pooled(logits: Sequence[Tensor], top_k: int, batch: Batch) -> dict[str, Tensor]:
+    """As `by_layer`, from each layer's router logits, and with one row of shares for all."""
     real_BS1 = batch["real"][..., None]
     logits_LBSE = torch.stack(list(logits)).view(len(logits), *real_BS1.shape[:2], -1)
     logits_LBSE = logits_LBSE.to(fast.accumulation_dtype(logits_LBSE.dtype))
@@ -65,17 +61,20 @@ def statistics(logits: Sequence[Tensor], top_k: int, batch: Batch) -> dict[str, 
     z = (logits_LBSE.logsumexp(-1, keepdim=True).square() * real_BS1).sum()
     routing = Routing(load_LBE.sum(0), shares_BE, z)
     by_row = penalties([routing], "sequence", replace(batch, sequence=None))
-    return {"expert_load": load_LBE.sum(1), "shares": shares_BE.sum(0), "by_row": by_row}
+    return {"expert_load": load_LBE.sum(1), "shares": shares_BE.sum(0)[None], "by_row": by_row}
 
 
 def balanced(result: Any, b: Balancing, by_row: bool, batch: Batch) -> Any:
-    """A cross-entropy and its `statistics`, as a built-in model's loss. All ranks must call it."""
+    """A cross-entropy and those sums, as a built-in model's loss. All ranks must call it."""
     total, count, found = result
     targets, real_tokens = counts(batch, total)
     terms = found["by_row"]
     if b.balance_over == "micro_batch" and not by_row:
-        routing = Routing(found["expert_load"].sum(0)[None], found["shares"][None], terms[1])
-        terms = penalties([routing], "micro_batch", replace(batch, sequence=None))
+        load_LE, shares_LE = found["expert_load"], found["shares"]
+        load_LE = load_LE if len(load_LE) == len(shares_LE) else load_LE.sum(0, keepdim=True)
+        z_L = terms[1].expand(len(load_LE)) / len(load_LE)
+        layers = list(map(Routing, load_LE[:, None], shares_LE[:, None], z_L))
+        terms = penalties(layers, "micro_batch", replace(batch, sequence=None))
     balance, z = terms / real_tokens
     aux = {"cross_entropy": total / targets, "balance_loss": balance, "z_loss": z}
     aux["expert_load"] = found["expert_load"]

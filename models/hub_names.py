@@ -25,22 +25,23 @@ def read(
     family: Family,
     shapes: Mapping[str, tuple[int, ...]],
     leaves: Mapping[str, Sharded],
-) -> None:
-    """Fill this rank's parts of some leaves. The files must have just the leaves of `shapes`."""
-    spelled = _spelling(family, tensors)
+) -> dict[str, torch.dtype]:
+    """Fill this rank's parts of some leaves. The files must have just the leaves of `shapes`.
+
+    It returns the type that each of those is stored in.
+    """
+    spelled, dtypes = _spelling(family, tensors), {}
     for path, shape in shapes.items():
         leaf = Part.of(leaves.get(path), shape)
         if path in tensors:  # a replaced layer's own
             Place(path).read(tensors, leaf)
-            continue
-        place = family.place(path)
-        place = place._replace(name=spelled(place.name))
-        if place.name.endswith(".experts"):
-            _read_experts(tensors, place.name, family, path.rpartition(".")[2], leaf)
+        elif (name := spelled((place := family.place(path)).name)).endswith(".experts"):
+            _read_experts(tensors, name, family, path.rpartition(".")[2], leaf)
         else:
-            place.read(tensors, leaf)
+            place._replace(name=name).read(tensors, leaf)
+        dtypes[path] = tensors.dtype_of_latest()
     if "embed" not in shapes:
-        return
+        return dtypes
     if (name := spelled(family.place("head").name)) in tensors.unread:
         embed = Part.of(leaves.get("embed"), shapes["embed"])
         head = embed._replace(out=torch.empty_like(embed.out))
@@ -53,6 +54,7 @@ def read(
     refuse_unplaced(
         tensors, [x for x in tensors.unread if not (family.leaves_out(x) or family.carries(x))]
     )
+    return dtypes
 
 
 def refuse_unplaced(tensors: hub.Tensors, names: Collection[str]) -> None:

@@ -3,7 +3,7 @@
 import math
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,8 @@ from fn_parallel.models.model import Model, Wholes, narrowed
 from fn_parallel.models.probe import Reach
 from fn_parallel.ops.weights import Adapted
 
-ENDS = A, B = "_lora_a", "_lora_b"
+A, B = ENDS = "_lora_a", "_lora_b"
+Size = tuple[int, float]  # an adapter's rank and alpha
 MAX_RANK = 2**12
 NO_ORIGIN = (
     "Note: the adapter names no base, since that is no Hugging Face folder. Export the base too, "
@@ -36,11 +37,13 @@ def lora(
     rank: int = 16,
     alpha: float | None = None,
     targets: str | Sequence[str] | None = None,
+    also_train: str | Sequence[str] = (),
 ) -> Model:
     """The model, frozen, with `alpha / rank * B @ A` added to some matrices and to each expert's.
 
     `alpha` is `rank` by default. `targets` are patterns over leaf paths, by default the blocks'
     matrices other than routers. The weights are a dict by path, with PATH_lora_a and PATH_lora_b.
+    The leaves that `also_train` matches are trained in full. A tied "head" is the embedding.
 
     >>> models.lora(model, rank=2, targets="*.attn.q").params["layers.0.attn.q_lora_a"].sizes
     (2, 8)
@@ -59,18 +62,44 @@ def lora(
     }
     # A new layer's own leaves have no trained values to adapt, and are trained in full.
     new = {path for path, param in base.items() if model._read and not param.stored}
+    patterns = [also_train] if isinstance(also_train, str) else also_train
+    is_tied = "head" not in base and "embed" in base
+    patterns = ["embed" if x == "head" and is_tied else x for x in patterns]
+    full = {path for path in select(patterns, base, "also_train") if not base[path].buffer}
     chosen = (
-        hidden_matrices(matrices) - new
+        hidden_matrices(matrices) - new - full
         if targets is None
         else select(targets, matrices, "targets, of the matrices but embeddings and heads")
     )
     if not chosen:
         raise InputError("LoRA has no matrix to adapt. Name some as its targets.")
-    params: dict[str, Param] = {}
+    for path in sorted(chosen & full):
+        raise InputError(f"{path} is among both the targets and also_train. Keep it in one.")
+    return adapted(model, dict.fromkeys(chosen, (rank, alpha)), full)
+
+
+def as_stored(
+    model: Model,
+    rank: int,
+    alpha: float,
+    targets: list[str],
+    also_train: Sequence[str] = (),
+    others: Any = None,
+) -> Model:
+    """From what `_about` says."""
+    return adapted(
+        model, {path: (others or {}).get(path, (rank, alpha)) for path in targets}, also_train
+    )
+
+
+def adapted(model: Model, sizes: Mapping[str, Size], full: Collection[str]) -> "Lora":
+    """`lora`, given each target's rank and alpha, and the paths to train in full."""
+    base, params = fp.leaves(model.params), dict[str, Param]()
     for path, param in base.items():
-        params[path] = param if path in new - chosen else replace(param, frozen=True)
-        if path in chosen:
-            *experts, outputs, inputs = param.dims
+        is_new = model._read and not param.stored and path not in sizes
+        params[path] = param if is_new or path in full else replace(param, frozen=True)
+        if path in sizes:
+            (*experts, outputs, inputs), rank = param.dims, sizes[path][0]
             bound = (inputs.size * inputs.unit) ** -0.5
             params[path + A] = Param((*experts, rank, inputs), _uniform(bound))
             params[path + B] = Param((*experts, outputs, rank), 0.0)
@@ -85,9 +114,8 @@ def lora(
         _carried=model._carried,
         _printed=model._printed,
         _base=model,
-        _rank=rank,
-        _alpha=alpha,
-        _targets=[path for path in base if path in chosen],
+        _targets={path: (sizes[path][0], sizes[path][1]) for path in base if path in sizes},
+        _full=[path for path in base if path in full],
     )
 
 
@@ -98,17 +126,14 @@ def _uniform(bound: float) -> Callable[[Tensor, Tensor], Tensor]:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Lora(Model):
     _base: Model
-    _rank: int
-    _alpha: float
-    _targets: list[str]
+    _targets: dict[str, Size]
+    _full: list[str]  # the leaves of `also_train`
 
     def _tree(self, p: dict[str, Sharded]) -> Tree:
         """The base model's weights."""
-        scale = self._alpha / self._rank
-        adapted = {
-            path: Adapted(p[path], p[path + A], p[path + B], scale) for path in self._targets
-        }
-        return with_leaves(self._base.params, {**p, **adapted})
+        sizes = self._targets.items()
+        own = {x: Adapted(p[x], p[x + A], p[x + B], alpha / rank) for x, (rank, alpha) in sizes}
+        return with_leaves(self._base.params, {**p, **own})
 
     def loss(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Any:
         return self._base.loss(self._tree(params), batch, key)
@@ -128,9 +153,8 @@ class Lora(Model):
 
     def replace(self, pattern: str, make: Callable[[Any], Layer]) -> Model:
         base = self._base.replace(pattern, make)
-        targets = [path for path in fp.leaves(base.params) if path in self._targets]
-        new = lora(base, self._rank, self._alpha, targets)
-        thin = {path: x for path, x in self.params.items() if path.endswith(ENDS)}
+        new = adapted(base, self._targets, self._full)
+        thin = {p: x for p, x in self.params.items() if p.endswith(ENDS) or p in self._full}
         kept = {
             path: x
             for path, x in thin.items()
@@ -192,15 +216,15 @@ class Lora(Model):
 
     def _narrower(self) -> Model | None:
         base = self._base._narrower()
-        return base and lora(base, self._rank, self._alpha, self._targets)
+        return base and adapted(base, self._targets, self._full)
 
     def _shallower(self, blocks: int) -> Model | None:
-        last = [x for x in self._targets if block_of(x) == block_of(self._targets[-1])]
+        last = [x for x in self._targets if block_of(x) == block_of([*self._targets][-1])]
         targets = [re.sub(r"\.\d+\.", ".*.", path, count=1) for path in last]
         base = self._base._shallower(blocks)
         if not base or {x.replace("*", "0") for x in targets} - set(fp.leaves(base.params)):
             return None
-        return lora(replace(base, _read=False), self._rank, self._alpha, targets)
+        return lora(replace(base, _read=False), *self._targets[last[0]], targets)
 
     def _drawn_note(self) -> str | None:
         return self._base._drawn_note()
@@ -212,7 +236,14 @@ class Lora(Model):
         return self._base._notes()
 
     def _about(self) -> dict[str, Any]:
-        own = {"rank": self._rank, "alpha": self._alpha, "targets": self._targets}
+        rank, alpha = usual = next(iter(self._targets.values()))
+        own = {
+            "rank": rank,
+            "alpha": alpha,
+            "targets": list(self._targets),
+            "also_train": self._full,
+        }
+        own["others"] = {path: x for path, x in self._targets.items() if x != usual}
         return self._base._about() | {"lora": own, "origin": self._base._origin}
 
     def _writer(self, dtype: torch.dtype, adapter: bool) -> Callable[[Wholes, Path], None]:
@@ -220,15 +251,24 @@ class Lora(Model):
         if not adapter:
             write = base._writer(dtype, adapter)
             return lambda wholes, folder: write(self._merged(wholes), folder)
-        places = base._adapter_places(self._targets)
+        places, saved = (
+            base._adapter_places([*self._targets]),
+            peft.to_save(base._module_names(), self._full, self._targets),
+        )
 
         def write_adapter(wholes: Wholes, folder: Path) -> None:
-            thin = {p: narrowed(p, x, dtype) for p, x in wholes if p.endswith(ENDS)}
+            thin = {
+                p: narrowed(p, x, dtype)
+                for p, x in wholes
+                if p.endswith(ENDS) or p in saved.values()
+            }
             pairs = {path: (thin[path + A], thin[path + B]) for path in self._targets}
             if not base._origin:
                 print(NO_ORIGIN, file=sys.stderr)
-            sparse = base._has_experts()
-            peft.write(folder, places, pairs, self._rank, self._alpha, sparse, base._origin)
+            full = {name: thin[path].clone() for name, path in saved.items()}
+            peft.write(
+                folder, places, pairs, self._targets, full, base._has_experts(), base._origin
+            )
 
         return write_adapter
 
@@ -236,5 +276,6 @@ class Lora(Model):
         for path, x in wholes:
             if path in self._targets:
                 (_, a), (_, b) = next(wholes), next(wholes)
-                x = x + self._alpha / self._rank * b @ a
+                rank, alpha = self._targets[path]
+                x = x + alpha / rank * b @ a
             yield path, x

@@ -21,9 +21,9 @@ from fn_parallel import Batch, InputError, Layout, Mesh, Sharded, Spec
 from fn_parallel.core import fast, recording
 from fn_parallel.core.errors import printable
 from fn_parallel.core.layout import mesh_of
-from fn_parallel.core.params import Reader, Stored, empty
+from fn_parallel.core.params import Dtypes, Reader, Stored, empty
 from fn_parallel.core.spec_keys import listed
-from fn_parallel.core.trees import Tree, map_leaves, with_leaves
+from fn_parallel.core.trees import Tree, select, with_leaves
 from fn_parallel.data.rows import check_ids, safe_ids
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.models import companions, hub_names, probe
@@ -80,7 +80,8 @@ class Model:
     def load(self, spec: Spec, mesh: Mesh, precision: str | None = None, seed: int = 0) -> Tree:
         """This rank's parts of the master weights: read if the model has any, else drawn.
 
-        `precision` is "fp64", "fp32", "bf16" or "fp16"; by default bf16 on a GPU, else fp32.
+        `precision` is "fp64", "fp32", "bf16" or "fp16"; by default bf16 on a GPU, else fp32. A
+        frozen leaf is kept in the type that it is read in, or if it is drawn in the config's.
 
         >>> model.load(spec, mesh, "bf16")["embed"].local.dtype  # masters are float32 or wider
         torch.float32
@@ -89,7 +90,7 @@ class Model:
         if mesh.device.type != "meta":
             self._reach()
             self._say([self._route(), self._drawn_note()], mesh)
-        values = self._values(layouts, mesh, seed)
+        values = self._values(self._kept(layouts, self._stored_dtypes(mesh)), mesh, seed)
         if self._carried and mesh.device.type != "meta":
             with mesh.agree():  # now, so that an export needs the source no longer
                 self._carried_tensors(mesh)
@@ -253,8 +254,46 @@ class Model:
             )
         return spec.resolve(self.params, mesh, PRECISIONS[precision])
 
-    def _blank(self, spec: Spec, mesh: Mesh, precision: str | None) -> Tree:
-        return map_leaves(empty, self._layouts(spec, mesh, precision))
+    def _blank(
+        self,
+        spec: Spec,
+        mesh: Mesh,
+        precision: str | None,
+        dtypes: Mapping[str, torch.dtype] | None = None,
+    ) -> Tree:
+        layouts = self._kept(fp.leaves(self._layouts(spec, mesh, precision)), dtypes or {})
+        return with_leaves(self.params, {path: empty(x) for path, x in layouts.items()})
+
+    def _training_only(self, patterns: str | Sequence[str]) -> "Model":
+        """The model with all other leaves frozen, before they take any memory."""
+        named = fp.leaves(self.params)
+        others = named.keys() - select(patterns, named, "trainable")
+        frozen = {path: replace(named[path], frozen=True) for path in others}
+        return replace(self, params=with_leaves(self.params, frozen)) if frozen else self
+
+    def _stored_dtypes(self, mesh: Mesh) -> dict[str, torch.dtype]:
+        """Of the frozen leaves that are read. A plan reads nothing."""
+        named = fp.leaves(self.params).items() if mesh.device.type != "meta" else ()
+        stored = {path: x.stored for path, x in named if x.stored and x.frozen and not x.buffer}
+        found = {ask: ask(mesh) for ask in dict.fromkeys(x.dtypes for x in stored.values()) if ask}
+        return {
+            path: found[x.dtypes].get(x.path, torch.float32)
+            for path, x in stored.items()
+            if x.dtypes
+        }
+
+    def _kept(
+        self, layouts: dict[str, Layout], dtypes: Mapping[str, torch.dtype]
+    ) -> dict[str, Layout]:
+        """A frozen leaf keeps the type that it is stored in, or else has the config's."""
+        usual = self._config_dtype()
+        frozen = {path: x for path, x in layouts.items() if not (x.trainable or x.buffer)}
+        return layouts | {p: replace(x, kept_as=dtypes.get(p, usual)) for p, x in frozen.items()}
+
+    def _config_dtype(self) -> torch.dtype | None:
+        configs = self._hf_config, self._hf_config.get("text_config") or {}
+        name = next((x[key] for x in configs for key in DTYPE_KEYS if x.get(key)), None)
+        return {str(known): known for known in PRECISIONS.values()}.get(f"torch.{name}")
 
     def _values(self, layouts: dict[str, Layout], mesh: Mesh, seed: int) -> dict[str, Sharded]:
         params = {path: x for path, x in fp.leaves(self.params).items() if path in layouts}
@@ -378,12 +417,9 @@ class Model:
         return {"own": True, "buffers": buffers} | (self._naming().about() if self._naming else {})
 
     def _export_dtype(self, precision: torch.dtype) -> torch.dtype:
-        configs = self._hf_config, self._hf_config.get("text_config") or {}
-        source = next((x[key] for x in configs for key in DTYPE_KEYS if x.get(key)), None)
         if self._naming and not isinstance(self._naming(), Naming):  # peft will merge adapters in
             precision = fast.accumulation_dtype(precision)
-        known = {str(known): known for known in PRECISIONS.values()}
-        return torch.promote_types(known.get(f"torch.{source}", torch.float32), precision)
+        return torch.promote_types(self._config_dtype() or torch.float32, precision)
 
     def _export(
         self, wholes: Wholes, folder: Path, dtype: torch.dtype, adapter: bool, mesh: Mesh
@@ -420,6 +456,10 @@ class Model:
         """Where peft would put an adapter for each of some leaves."""
         raise InputError("peft has no base model like this one. Export it merged.")
 
+    def _module_names(self) -> dict[str, str]:
+        """The tensors of transformers' module that are one leaf as it is, and that leaf's path."""
+        return {}
+
     def _exported_files(self) -> dict[str, bytes]:
         return dict(self._files)
 
@@ -451,10 +491,10 @@ def from_function(
     return Model(params=params, vocab=vocab, _loss=loss, _pipelines=pipelines, _read=read)
 
 
-def stored_in(params: Tree, read: Reader) -> Tree:
+def stored_in(params: Tree, read: Reader, dtypes: Dtypes) -> Tree:
     """The tree, with each leaf to be read from its own path."""
     named = fp.leaves(params).items()
-    return with_leaves(params, {p: replace(x, stored=Stored(read, p)) for p, x in named})
+    return with_leaves(params, {p: replace(x, stored=Stored(read, p, dtypes)) for p, x in named})
 
 
 def drawn(params: dict[str, fp.Param], layouts: dict[str, Layout], seed: int) -> dict[str, Sharded]:

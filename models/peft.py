@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -21,9 +21,7 @@ def places(family: Family, targets: Sequence[str]) -> dict[str, Place]:
     for path in targets:
         if not path.startswith("layers.") or path.endswith(("router", "_conv", "_bias")):
             raise InputError(f"peft cannot adapt {path} as it was trained. Export it merged.")
-        place = family.place(path)
-        name = family.module_prefix() + place.name.removeprefix(family.text_prefix())
-        name = name.replace(".block_sparse_moe.", ".mlp.").removesuffix(".weight")
+        name = _in_module(family, place := family.place(path)).removesuffix(".weight")
         if name.endswith(".experts"):
             found[path] = fused(name, path.rpartition(".")[2])
         else:
@@ -31,18 +29,52 @@ def places(family: Family, targets: Sequence[str]) -> dict[str, Place]:
     return found
 
 
+def _in_module(family: Family, place: Place) -> str:
+    name = family.module_prefix() + place.name.removeprefix(family.text_prefix())
+    return name.replace(".block_sparse_moe.", ".mlp.")
+
+
+def whole_names(family: Family, paths: Sequence[str]) -> dict[str, str]:
+    """See `Model._module_names`."""
+    found = {"lm_head.weight": "head" if "head" in paths else "embed"}
+    for path in (path for path in paths if path != "head"):
+        place = family.place(path)
+        if (
+            place.parts == 1
+            and ".experts" not in place.name
+            and not (place.transposed and "_bias" not in path)
+        ):
+            found[_in_module(family, place)] = path
+    return found
+
+
+def to_save(
+    names: Mapping[str, str], full: Collection[str], targets: Collection[str]
+) -> dict[str, str]:
+    """Of `names`, all the tensors of the modules that have a leaf that is trained in full."""
+    modules = {name.rpartition(".")[0] for name, path in names.items() if path in full}
+    saved = {name: path for name, path in names.items() if name.rpartition(".")[0] in modules}
+    inner = {x for x in modules if f"{x}.weight" in saved and not re.search(r"\.(gate|router)$", x)}
+    for path in [*full, *saved.values()]:
+        own = [name.rpartition(".")[0] for name in saved if saved[name] == path]
+        if path in targets or not own or not inner.issuperset(own):
+            raise InputError(f"peft cannot hold {path} as it was trained. Export it merged.")
+    return saved
+
+
 def write(
     folder: Path,
     where: Mapping[str, Place],
     pairs: Mapping[str, tuple[Tensor, Tensor]],
-    rank: int,
-    alpha: float,
+    sizes: Mapping[str, tuple[int, float]],
+    full: Mapping[str, Tensor],
     sparse: bool,
     origin: Mapping[str, str | None],
 ) -> None:
     """Matrices that transformers keeps as one get one adapter, of the sum of their ranks.
 
-    `sparse` says that the model has experts, and `origin` where its weights are.
+    `sizes` has each one's rank and alpha, and `full` the tensors of whole modules. `sparse` says
+    that the model has experts, and `origin` where its weights are.
     """
     joined: dict[str, list[tuple[Tensor, Tensor]]] = {}
     for path, (a, b) in pairs.items():
@@ -59,7 +91,16 @@ def write(
             name += ".base_layer" * (tensor != "down_proj" and f"{name}.down_proj" in joined)
         for letter, x in ("A", a), ("B", b):
             tensors[f"base_model.model.{name}.lora_{letter}.weight"] = x.contiguous()
-    counts = {re.escape(name): len(some) for name, some in joined.items() if some[1:]}
+    tensors |= {f"base_model.model.{name}": x for name, x in full.items()}
+    rank, alpha = next(iter(sizes.values()))
+    together = {
+        name: [sizes[path] for path in pairs if where[path].name == name] for name in joined
+    }
+    summed = {
+        re.escape(name): [sum(x) for x in zip(*some, strict=True)]
+        for name, some in together.items()
+    }
+    others = {name: x for name, x in summed.items() if x != [rank, alpha]}
     # In an MoE, peft before 0.22 takes any module of these names for the experts, and skips it.
     mlps = [name for name in joined if sparse and re.search(r"\.(gate|up|down)_proj$", name)]
     mlps = [name for name in mlps if name not in experts]
@@ -71,8 +112,9 @@ def write(
         "lora_alpha": alpha,
         "target_modules": [name for name in joined if name not in experts + mlps],
         "target_parameters": experts + [f"{name}.weight" for name in mlps] or None,
-        "rank_pattern": {name: count * rank for name, count in counts.items()},
-        "alpha_pattern": {name: count * alpha for name, count in counts.items()},
+        "rank_pattern": {name: x[0] for name, x in others.items()},
+        "alpha_pattern": {name: x[1] for name, x in others.items()},
+        "modules_to_save": sorted({name.rpartition(".")[0] for name in full}) or None,
         "fan_in_fan_out": any(x.transposed and x.name not in experts for x in where.values()),
     }
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))

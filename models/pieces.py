@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -66,6 +66,14 @@ class Naming:
                     f"{tensors.folder}: config.json ties {piece.tensor} to {first}, but they "
                     'differ. Set "tie_word_embeddings" to false.'
                 )
+
+    def dtypes(self, tensors: hub.Tensors, paths: Collection[str]) -> dict[str, torch.dtype]:
+        found: dict[str, torch.dtype] = {}
+        for piece in (piece for piece in self.pieces if piece.path in paths):
+            tensors.check(piece.tensor, piece.shape)
+            dtype = tensors.dtype_of_latest()
+            found[piece.path] = torch.promote_types(found.get(piece.path, dtype), dtype)
+        return found
 
     def named(self, wholes: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """A leaf that no piece is of keeps its path."""

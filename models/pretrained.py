@@ -7,13 +7,15 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import fn_parallel as fp
 from fn_parallel import InputError, Mesh, Sharded
 from fn_parallel.core import settings
 from fn_parallel.core.settings import UPGRADE, blame
-from fn_parallel.models import families, hub_names, via_transformers
+from fn_parallel.models import adapters, families, hub_names, low_rank, via_transformers
 from fn_parallel.models.carried import Carried, in_checkpoint
-from fn_parallel.models.low_rank import ENDS, lora
+from fn_parallel.models.low_rank import ENDS
 from fn_parallel.models.model import ABOUT, Model, stored_in
 from fn_parallel.models.pieces import Naming
 from fn_parallel.models.transformer import ABOUT_FORMAT, MODIFIED, Transformer, from_config
@@ -23,7 +25,7 @@ FILES = hub.MODEL_FILES + hub.TOKENIZER_FILES
 
 
 def from_pretrained(name: str | Path, revision: str | None = None) -> Model:
-    """A model from a hub id, a Hugging Face folder, a checkpoint, or a run's `out`.
+    """A model from a hub id, a folder of transformers or peft, a checkpoint, or a run's `out`.
 
     A folder with a config.json and no weights starts fresh. No weight is read until `load`.
     `revision` is a branch, a tag or a commit of a hub model.
@@ -34,10 +36,13 @@ def from_pretrained(name: str | Path, revision: str | None = None) -> Model:
     True
     """
     name = os.path.expanduser(name)
-    folder = hub.locate(name, (*FILES, ABOUT), revision)
+    folder = hub.locate(name, (*FILES, ABOUT, adapters.CONFIG), revision)
     if (saved := checkpoint.of_run(folder)) or checkpoint.is_one(folder):
         return _from_checkpoint([folder, *saved.values()][-1])
     is_local = Path(name).is_dir()
+    if (folder / adapters.CONFIG).exists():
+        folder = folder if is_local else hub.locate(name, [adapters.WEIGHTS], folder.name)
+        return adapters.read(folder, _base_of_an_adapter)
 
     @cache
     def weights() -> Path:
@@ -51,6 +56,12 @@ def from_pretrained(name: str | Path, revision: str | None = None) -> Model:
     if is_local and (folder / "config.json").exists() and not hub.has_weights(folder):
         return _from_files(folder, about)
     return replace(_from_files(folder, about, weights), _origin=_origin_of(name, revision))
+
+
+def _base_of_an_adapter(name: str, revision: str | None) -> Model:
+    if (hub.locate(name, (*FILES, adapters.CONFIG), revision) / adapters.CONFIG).exists():
+        raise InputError(f"its base, {name}, is an adapter too. Name a whole model there.")
+    return from_pretrained(name, revision)
 
 
 def _origin_of(name: str, revision: str | None) -> dict[str, str | None]:
@@ -108,13 +119,17 @@ def _built_in(
             hub_names.read(tensors := opened(), family, shapes, leaves)
         copies.check_same([tensors.folder / x for x in hub.weight_files(tensors.folder)], mesh)
 
+    def dtypes(mesh: Mesh) -> dict[str, torch.dtype]:
+        with mesh.agree():
+            return hub_names.read(opened(), family, shapes, {})
+
     carried = Carried(opened, family.carries, family.fp8_block())
     model = replace(
         model,
         _apart=apart,
         _carried=carried.without(family.looks_ahead) if about.get("mtp") else carried,
     )
-    return model._with_stored(stored_in(model.params, read)).with_mtp(0.0)
+    return model._with_stored(stored_in(model.params, read, dtypes)).with_mtp(0.0)
 
 
 def _through_transformers(config: dict[str, Any], *rest: Any) -> Model:
@@ -125,8 +140,15 @@ def _through_transformers(config: dict[str, Any], *rest: Any) -> Model:
 
 
 def _from_checkpoint(folder: Path) -> Model:
+    checked: dict[Mesh, checkpoint.Reader] = {}  # by `dtypes`, for the `read` that follows
+
+    def dtypes(mesh: Mesh) -> dict[str, torch.dtype]:
+        checked[mesh] = checkpoint.opened(folder, mesh)
+        return checked[mesh].dtypes("params.")
+
     def read(leaves: dict[str, Sharded], mesh: Mesh) -> None:
-        checkpoint.fill(fp.leaves({"params": leaves}), folder, mesh)
+        reader = checked.pop(mesh, None) or checkpoint.opened(folder, mesh)
+        reader.restore(fp.leaves({"params": leaves}))
 
     if not (files := folder / "model").is_dir():
         raise InputError(
@@ -144,11 +166,12 @@ def _from_checkpoint(folder: Path) -> Model:
     model = _weights_alone(folder, about) if about.get("own") else _from_files(files, about)
     block = (model._hf_config.get("quantization_config") or {}).get("weight_block_size", (128, 128))
     model = replace(model, _carried=in_checkpoint(files, block), _naming=_naming(about, model))
-    model = model._with_stored(stored_in(model.params, read))
+    model = model._with_stored(stored_in(model.params, read, dtypes))
     if "lora" not in about:
         return model
-    model = lora(replace(model, _origin=about.get("origin", _origin_in(folder))), **about["lora"])
-    return model._with_stored(stored_in(model.params, read))
+    model = replace(model, _origin=about.get("origin", _origin_in(folder)))
+    model = low_rank.as_stored(model, **about["lora"])
+    return model._with_stored(stored_in(model.params, read, dtypes))
 
 
 def _naming(about: dict[str, Any], model: Model) -> Callable[[], Any] | None:

@@ -118,21 +118,22 @@ class Transformer(Model):
         described = fp.leaves(decoder.params)
         shapes = {path: x.sizes for path, x in described.items() if path.startswith("mtp.")}
 
-        def read(leaves: dict[str, fp.Sharded], mesh: Mesh) -> None:
+        def read(leaves: dict[str, fp.Sharded], mesh: Mesh) -> Any:
             with mesh.agree():
-                if not (tensors := carried and carried.open()) or not any(
-                    map(family.looks_ahead, tensors.files)
-                ):
-                    raise InputError(
-                        "the weights have no layers of multi-token prediction to train."
-                    )
-                hub_names.read(tensors, family, shapes, leaves)
+                tensors = carried.open() if carried else None
+                if not (tensors and any(map(family.looks_ahead, tensors.files))):
+                    raise InputError("the weights have no layers of multi-token prediction.")
+                return hub_names.read(tensors, family, shapes, leaves)
 
         own = {
             p: dataclasses.replace(x, tied=described[p].tied)
             for p, x in fp.leaves(self.params).items()
         }
-        own |= stored_in({path: described[path] for path in shapes}, read) if self._read else {}
+        own |= (
+            stored_in({path: described[path] for path in shapes}, read, partial(read, {}))
+            if self._read
+            else {}
+        )
         return dataclasses.replace(
             self,
             params=with_leaves(decoder.params, own),
@@ -343,6 +344,10 @@ class Transformer(Model):
         if self._is_modified():
             raise InputError("peft's base model would lack the replaced layers. Export it merged.")
         return peft.places(self._family, targets)
+
+    def _module_names(self) -> dict[str, str]:
+        paths = [path for path in self._paths if not path.startswith("mtp.")]
+        return peft.whole_names(self._family, paths)
 
     def _carries(self, kind: Callable[[str], bool]) -> bool:
         return bool(self._carried and any(map(kind, self._carried.tensors())))

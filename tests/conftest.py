@@ -3,6 +3,7 @@ import fcntl
 import pytest
 import torch
 
+from tests import interpreter  # noqa: F401  (before anything imports triton)
 from tests.oracle import Reference
 from tests.pool import Pool
 

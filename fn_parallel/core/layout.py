@@ -66,6 +66,7 @@ class Layout:
     chunks: tuple[int, ...] = (0,)  # of the pipeline, that read the leaf
     remat: str = field(default="none", compare=False)
     offload: str = field(default="none", compare=False)
+    kept_as: torch.dtype | None = field(default=None, compare=False)  # if frozen, and so no master
 
     @cached_property
     def settings(self) -> tuple[Any, ...]:

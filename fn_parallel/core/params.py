@@ -1,7 +1,7 @@
 """A parameter described once, with no memory, and its initial values on any mesh."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ DRAW = 2**22  # elements drawn at a time, since a draw takes several int64 tempo
 
 
 Reader = Callable[[dict[str, Sharded], Mesh], None]  # overwrites leaves, given by their paths
+Dtypes = Callable[[Mesh], Mapping[str, torch.dtype]]  # that hold them exactly; all ranks call it
 
 
 class Stored(NamedTuple):
@@ -24,6 +25,7 @@ class Stored(NamedTuple):
 
     read: Reader
     path: str
+    dtypes: Dtypes | None = None
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ def empty(layout: Layout) -> Sharded:
     """An uninitialised master weight."""
     shape, dtype, device = (
         layout.local_shape,
-        fast.accumulation_dtype(layout.dtype),
+        layout.kept_as or fast.accumulation_dtype(layout.dtype),
         layout.mesh.device,
     )
     if layout.offload != "none":

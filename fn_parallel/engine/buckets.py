@@ -29,6 +29,7 @@ def into_buckets(masters: dict[str, Sharded], micro_batches: int) -> list["Bucke
             layout.dtype,
             layout.trainable,
             layout.offload,
+            layout.kept_as,
         )
         groups.setdefault(path if size >= ALONE else kind, {})[path] = leaf
     return [Bucket(group, micro_batches) for group in groups.values()]
@@ -44,6 +45,11 @@ class Bucket:
         self.mesh = self.kind.mesh
         self.streamed = self.kind.offload == "all"
         self.transient = self.streamed or (self.kind.zero == 3 and self.kind.stored.size > 1)
+        # A frozen weight is held once, so a copy in another type lasts only while its block runs.
+        self.transient |= self.kind.stored.size == 1 and self.kind.kept_as not in (
+            None,
+            self.kind.dtype,
+        )
         self.weights: dict[str, Sharded] = {}
         terms = micro_batches * self.kind.replicas.size * len(self.kind.chunks)
         first = self.kind.dtype if terms == 1 else fast.accumulation_dtype(self.kind.dtype)
@@ -111,7 +117,7 @@ class Bucket:
         return Sharded(WithSink(weight, self.sums[path].sink), layout)
 
     def release(self) -> None:
-        """Under ZeRO-3 or a full offload, free the weights until the next `wait`."""
+        """If they are transient, free the weights until the next `wait`."""
         if self.transient and self.present:
             for weight in self.weights.values():
                 self.mesh._resize(weight.local, 0)

@@ -88,6 +88,13 @@ class Adapted:
         return self.base.span(name)
 
 
+def transposed(weight: Any) -> Any:
+    """For `linear`, from a weight that has its inputs first. Its layout is left as it was."""
+    if isinstance(weight, Adapted):
+        return Adapted(*map(transposed, (weight.base, weight.b, weight.a)), weight.scale)  # type: ignore[call-arg]
+    return Sharded(weight.local.mT, weight.layout)
+
+
 def weight_of(leaf: Sharded) -> Weight:
     """The one place that picks a leaf's kind."""
     return Dense(leaf.local, sink_of(leaf))

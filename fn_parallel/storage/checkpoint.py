@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from fn_parallel.storage import hub, shards
 from fn_parallel.storage.copies import digest_of
 from fn_parallel.storage.durable import creating as creating
 from fn_parallel.storage.durable import drafting, hidden, publish, refresh, writing
+from fn_parallel.storage.frozen import Frozen, is_frozen
 from fn_parallel.storage.hub import read_json
 
 FORMAT = 1
@@ -86,6 +87,17 @@ def save(
     >>> saving = fp.save({"params": params, "step": 7}, folder / "step-7", background=True)
     >>> saving.wait()
     """
+    return save_again(tree, Path(folder), files or {}, background, None)
+
+
+def save_again(
+    tree: Tree,
+    folder: Path,
+    files: Mapping[str, Content],
+    background: bool,
+    frozen: "Frozen | None",
+) -> Saving:
+    """`save`, where the tree's frozen leaves may be known to be as they were the last time."""
     named = leaves(tree)
     mesh, tensors = _tensors(named)
     values = {path: value for path, value in named.items() if path not in tensors}
@@ -96,9 +108,19 @@ def save(
     shapes = {path: list(leaf.layout.shape) for path, leaf in tensors.items()}
     for device in {mesh.device, *(leaf.local.device for leaf in tensors.values())}:
         host.settle(device)  # it may still be writing a leaf that lives on the host
-    own = [_shard(parts, background) for parts in _in_files(tensors)]
+    own = [
+        _shard(parts, background) for parts in _in_files(_changing(tensors) if frozen else tensors)
+    ]
+    still = {path: x for path, x in tensors.items() if is_frozen(x)} if frozen else {}
     manifest = Manifest(FORMAT, values, shapes, {}, "")
-    stages = _stages(own, manifest, dict(files or {}), Path(folder), mesh)
+    stages = _stages(
+        own,
+        manifest,
+        dict(files),
+        folder,
+        mesh,
+        partial((frozen or Frozen()).place, _in_files(still)),
+    )
     saving = Saving(stages, mesh)
     if not background:
         saving.wait()
@@ -107,8 +129,14 @@ def save(
 
 def reserve(tree: Tree) -> None:
     """Pin a snapshot's memory now, so that no save has to."""
-    parts = (x.local for file in _in_files(_tensors(leaves(tree))[1]) for x in file.values())
+    parts = (
+        x.local for file in _in_files(_changing(_tensors(leaves(tree))[1])) for x in file.values()
+    )
     [host.room_for(x) for x in parts if x.is_cuda]
+
+
+def _changing(tensors: Parts) -> Parts:
+    return {path: x for path, x in tensors.items() if not is_frozen(x)}
 
 
 def _in_files(tensors: Parts) -> list[Parts]:
@@ -131,33 +159,40 @@ def _shard(parts: Parts, background: bool) -> Shard:
 
 
 def _stages(
-    own: list[Shard], manifest: Manifest, files: dict[str, Content], folder: Path, mesh: Mesh
+    own: list[Shard],
+    manifest: Manifest,
+    files: dict[str, Content],
+    folder: Path,
+    mesh: Mesh,
+    frozen: Callable[[Path, Path, int], Callable[[], dict[str, str]]],
 ) -> Iterator[Future[Any]]:
     """A save, which pauses whenever its thread has work."""
 
     def write_shards() -> dict[str, str]:
-        digests = {}
+        digests = linked()
         for number, (layouts, copies) in enumerate(own, 1):
-            file = partial / f"shard-{mesh.rank + 1:05}-{number:05}.safetensors"
+            file = draft / f"shard-{mesh.rank + 1:05}-{number:05}.safetensors"
             shards.write(layouts, copies(), file)
             digests[file.name] = digest_of(file)
         return digests
 
     def commit() -> None:
         if mesh.rank == 0:
-            refresh(partial)
+            refresh(draft)
             for name, content in files.items():
-                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 if isinstance(content, dict):
-                    hub.write_tensors(content, partial / name)
+                    hub.write_tensors(content, draft / name)
                 else:
-                    (partial / name).write_bytes(content)
-                manifest.sha256[name] = digest_of(partial / name)
+                    (draft / name).write_bytes(content)
+                manifest.sha256[name] = digest_of(draft / name)
             manifest.checksum = manifest.digest()
-            (partial / MANIFEST).write_text(json.dumps(msgspec.structs.asdict(manifest), indent=1))
-            publish(partial, folder)
+            (draft / MANIFEST).write_text(json.dumps(msgspec.structs.asdict(manifest), indent=1))
+            publish(draft, folder)
 
-    with drafting(folder, mesh) as partial, ThreadPoolExecutor(1) as thread:
+    with drafting(folder, mesh) as draft, ThreadPoolExecutor(1) as thread:
+        with writing(folder, mesh):
+            linked = frozen(draft, folder, mesh.rank)
         yield (written := thread.submit(write_shards))
         with writing(folder, mesh):
             digests = written.result()
@@ -183,11 +218,6 @@ def load(like: Tree, folder: str | Path) -> Tree:
         return Sharded(x.local.new_empty(x.local.shape), x.layout) if isinstance(x, Sharded) else x
 
     return opened(Path(folder), mesh_of(leaves(like))).restore(map_leaves(blank, like))
-
-
-def fill(tensors: Mapping[str, Sharded], folder: Path, mesh: Mesh) -> None:
-    """Overwrite leaves with the saved ones, once every rank has found its files sound."""
-    opened(folder, mesh).restore(dict(tensors))
 
 
 def opened(folder: Path, mesh: Mesh) -> "Reader":
@@ -278,6 +308,20 @@ class Reader:
 
     def dtype(self, path: str) -> torch.dtype:
         return self.index.dtype(path)
+
+    def dtypes(self, prefix: str) -> dict[str, torch.dtype]:
+        """Of the tensors under a path, by the rest of theirs. All ranks must call it."""
+        paths, index = (
+            [path for path in self.manifest.shapes if path.startswith(prefix)],
+            self.index,
+        )
+        mine = {path: index.dtype(path) for path in paths[self.mesh.rank :: self.mesh.size]}
+        found = self.mesh.exchange(
+            {path: str(x).removeprefix("torch.") for path, x in mine.items()}
+        )
+        return {
+            p.removeprefix(prefix): getattr(torch, x) for some in found for p, x in some.items()
+        }
 
     def misfit(self, tree: Tree) -> str | None:
         """The first way in which the tree and the checkpoint do not have just the same leaves."""

@@ -5,6 +5,8 @@ import json
 import os
 import re
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +55,7 @@ WEIGHTS = re.compile(
 LOG_IN = (
     " If it is gated or private, get access on its page, then run `hf auth login` or set HF_TOKEN."
 )
-FLOATS = ("F16", "BF16", "F32", "F64")
+FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 DATA = ".txt", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".npy", ".idx"
 FP8 = ("F8_E4M3", "F8_E5M2")
 SCALES = "_scale_inv"  # ends the name of an fp8 matrix's scales
@@ -90,6 +92,11 @@ def reason(error: BaseException) -> str:
     statuses = {getattr(getattr(x, "response", None), "status_code", None) for x in errors}
     is_closed = statuses & {401, 403, 404} or re.search("gated|private|accessed", said)
     return said.strip() + LOG_IN * bool(is_closed)
+
+
+def is_of_the_model(file: str) -> bool:
+    """As opposed to its tokenizer."""
+    return any(fnmatchcase(file, pattern) for pattern in MODEL_FILES)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -176,6 +183,7 @@ class Tensors:
     ) -> None:
         self.folder, self.block = folder, block
         self.files: dict[str, Any] = {}
+        self._met: set[torch.dtype] = set()
         for name in files or weight_files(folder):
             with blame(folder / name):
                 try:
@@ -211,7 +219,13 @@ class Tensors:
             blocks = [-(-size // step) for size, step in zip(shape, steps, strict=True)]
             self.check(name + SCALES, blocks)
         self.unread.discard(name)
+        self._met.add(FLOATS.get(tensor.get_dtype(), torch.float32))
         return bool(scaled)
+
+    def dtype_of_latest(self) -> torch.dtype:
+        """The type that holds all that was checked or read since the last call."""
+        met, self._met = self._met, set()
+        return reduce(torch.promote_types, met or {torch.float32})
 
     def read(self, name: str, shape: Sequence[int], box: Cuts, out: Tensor) -> None:
         if name not in self and f"{name}_blocks" in self and len(shape) == 3:
@@ -235,6 +249,7 @@ class Tensors:
                     f'{self.folder}: "{name}{end}" is missing, or is not MXFP4 for {list(shape)}.'
                 )
             self.unread.discard(name + end)
+        self._met.add(torch.bfloat16)
         values = out_EIO.new_tensor([*FP4, *(-x for x in FP4)])
         experts = torch.arange(count)[box[0]].tolist() if out_EIO.numel() else []
         for expert, out_IO in zip(experts, out_EIO, strict=False):

@@ -1,8 +1,10 @@
 """The `export` command."""
 
 from collections.abc import Iterator
+from functools import reduce
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 import fn_parallel as fp
@@ -34,7 +36,7 @@ def export(
         raise InputError(f"{reader.folder} holds its model: leave out --model.")
     model = own_model.named(name, 0) if name else models.from_pretrained(reader.folder)
     prefix = _prefix(reader, model) if name else "params."
-    master = reader.dtype(prefix + next(iter(fp.leaves(model.params))))
+    master = reduce(torch.promote_types, reader.dtypes(prefix).values(), torch.float32)
     layouts = fp.Spec(mesh={"dp": 1}).resolve(model.params, mesh, master)
 
     def wholes() -> Iterator[tuple[str, Tensor]]:

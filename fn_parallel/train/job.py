@@ -43,7 +43,7 @@ class Job:
 
     def start(self, spec: fp.Spec, mesh: fp.Mesh) -> fp.State:
         """The state before the first step."""
-        return self._state(self.model.load(spec, mesh, self.precision, self.seed))
+        return self._state(self._model().load(spec, mesh, self.precision, self.seed))
 
     def step(self, state: fp.State, batch: fp.Batch) -> tuple[fp.State, Outcome]:
         """One pure step, through the public functions alone."""
@@ -65,9 +65,12 @@ class Job:
         outcome = Outcome(loss, norm, grads, aux)
         return fp.State(params, opt_state, state.step + 1, state.key), outcome
 
-    def _blank(self, spec: fp.Spec, mesh: fp.Mesh) -> fp.State:
-        """A state whose weights are left for a checkpoint to fill."""
-        return self._state(self.model._blank(spec, mesh, self.precision))
+    def _blank(self, spec: fp.Spec, mesh: fp.Mesh, dtypes: Any = None) -> fp.State:
+        """A state whose weights are left for a checkpoint to fill, which has these `dtypes`."""
+        return self._state(self._model()._blank(spec, mesh, self.precision, dtypes))
+
+    def _model(self) -> models.Model:
+        return self.model._training_only(self.trainable)
 
     def _state(self, params: Tree) -> fp.State:
         params = optim.train_only(params, self.trainable)

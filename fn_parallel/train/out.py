@@ -16,6 +16,7 @@ from fn_parallel import InputError, Mesh
 from fn_parallel.core import settings
 from fn_parallel.launch import pulse
 from fn_parallel.storage import checkpoint, durable
+from fn_parallel.storage.frozen import Frozen
 from fn_parallel.train import lock, metrics
 
 SHARING_SECONDS = 10.0  # for a new folder to show on another machine
@@ -105,13 +106,14 @@ class Saver:
     ) -> None:
         self.out, self.keep, self.files, self.mesh = out, keep, files, mesh
         self.saving: checkpoint.Saving | None = None
+        self.frozen = Frozen()
         self.pruning: threading.Thread | None = None
         self.seconds: float | None = None  # that the latest save took
 
     def start(self, state: fp.State) -> None:
         self.wait()
         self.began, folder = time.monotonic(), self.out / "checkpoints" / f"step-{state.step}"
-        self.saving = fp.save(state, folder, self.files, background=True)
+        self.saving = checkpoint.save_again(state, folder, self.files, True, self.frozen)
 
     def poll(self) -> None:
         if self.saving and self.saving.done():

@@ -56,6 +56,7 @@ class Lora(Settings, frozen=True):
     rank: Count = 16
     alpha: Positive | None = None
     targets: str | list[str] | None = None
+    also_train: str | list[str] = msgspec.field(default_factory=list)
 
 
 class Eval(Settings, frozen=True):

@@ -28,7 +28,7 @@ from fn_parallel.train.held_out import check_apart, evaluator
 from fn_parallel.train.loop import Diverged, loop
 from fn_parallel.train.out import Saver, claim, describe, prune, rewind
 from fn_parallel.train.run_file import Run, read
-from fn_parallel.train.trainer import Trainer, model_of
+from fn_parallel.train.trainer import Trainer, job_of, model_of
 
 
 def train(
@@ -90,7 +90,7 @@ def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh, deadline: float, command: Com
 
     def begin() -> fp.State:
         """Called in place, so that the loop holds the only reference and a step can free it."""
-        state = trainer.start(spec, mesh, blank=bool(saved))
+        state = trainer.start(spec, mesh, saved.reader if saved else None)
         state = saved.reader.restore(state)._replace(key=state.key) if saved else state
         with mesh.agree(), settings.blame(out):
             if mesh.rank == 0:
@@ -151,7 +151,7 @@ def _check(
             raise InputError(
                 f"steps is {run.steps}, but {saved.folder} is at step {saved.step}. Raise it."
             )
-        resume.check(run, faults, trainer.start(spec, mesh, blank=True), saved, command)
+        resume.check(run, faults, job_of(run, model)._blank(spec, mesh), saved, command)
 
 
 @contextmanager
@@ -181,7 +181,7 @@ def _model_files(run: Run, model: models.Model, is_new: bool) -> dict[str, bytes
                 f"tokenizer: {run.tokenizer} has {tokenizer.size:,} tokens, but the model has rows "
                 f"for {rows:,}. Add rows first, with transformers' resize_token_embeddings."
             )
-        files = {name: x for name, x in files.items() if name in hub.MODEL_FILES} | theirs
+        files = {name: x for name, x in files.items() if hub.is_of_the_model(name)} | theirs
         files |= companions.with_stops(tokenizer, files, not is_own)
     elif model._folder:
         files = files | companions.with_stops(Tokenizer(model._folder), files)

@@ -80,10 +80,12 @@ class Trainer:
     run: Run  # as resolved
     model: models.Model
 
-    def start(self, spec: fp.Spec, mesh: fp.Mesh, blank: bool = False) -> fp.State:
-        """The state before step 1. If `blank`, its weights are left for a checkpoint to fill."""
+    def start(
+        self, spec: fp.Spec, mesh: fp.Mesh, saved: checkpoint.Reader | None = None
+    ) -> fp.State:
+        """The state before step 1, or else one that is left for a checkpoint to fill."""
         job = job_of(self.run, self.model)
-        return job._blank(spec, mesh) if blank else job.start(spec, mesh)
+        return job._blank(spec, mesh, saved.dtypes("params.")) if saved else job.start(spec, mesh)
 
     @property
     def own_rows(self) -> int | None:

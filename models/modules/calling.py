@@ -6,6 +6,7 @@ from itertools import count
 from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -17,6 +18,7 @@ from fn_parallel.core.trees import Tree, block_of
 from fn_parallel.engine.blocks import run_block
 from fn_parallel.models.modules.copies import Copies
 from fn_parallel.models.modules.random_draws import from_here
+from fn_parallel.ops.weights import Adapted, transposed
 
 Around = Callable[[nn.Module], AbstractContextManager[Any]]  # a call of the copy that runs
 NOT_THE_USERS = frozenset([*vars(nn.Module()), _torch.MODULE_CALL])  # of a module's attributes
@@ -164,9 +166,9 @@ def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
 
 
 def _given(leaf: Sharded, path: str) -> Tensor:
-    """Experts are read as leaves, which know where the others are."""
+    """Experts are read as leaves, which know where the others are, and so are adapted matrices."""
     are_experts = any(dim.name == "experts" for dim in leaf.layout.dims)
-    return _Unread.of(leaf, path) if are_experts else _weight(leaf)
+    return _Unread.of(leaf, path) if are_experts or isinstance(leaf, Adapted) else _weight(leaf)
 
 
 def _weight(leaf: Sharded) -> Tensor:
@@ -175,6 +177,17 @@ def _weight(leaf: Sharded) -> Tensor:
         return x.clone()  # the state's own must not change
     # Autocast on a CPU leaves norms alone, and they refuse a float32 input to a narrower weight.
     return x.to(fast.accumulation_dtype(x.dtype)) if x.is_cpu and x.ndim == 1 else x
+
+
+def _adapted(x: Any) -> Any:
+    return fp.gather(x.leaf) if isinstance(x, _Unread) and isinstance(x.leaf, Adapted) else None
+
+
+def _through_factors(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
+    """In 16 bits, the sum of a matrix and its adapter would have lost most of the latter."""
+    with without_autocast(x):
+        y = fp.ops.linear(x.to(weight.layout.dtype), weight)
+    return y if bias is None else y + bias.to(y.dtype)
 
 
 class _Unread(Tensor):
@@ -191,6 +204,10 @@ class _Unread(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs and (found := _adapted(args[1])):
+            return _through_factors(args[0], found, *args[2:])
+        if func is torch.addmm and not kwargs and (found := _adapted(args[2])):
+            return _through_factors(args[1], transposed(found), args[0])
         args, kwargs = nodes.map_only(cls, cls.read, (args, kwargs))
         return func(*args, **kwargs or {})
 

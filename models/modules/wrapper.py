@@ -51,7 +51,7 @@ def described(module: nn.Module, loss: ModuleLoss | None) -> dict[str, Any]:
     whole = {n: x for n, x in state.items() if n not in paths and not x.is_complex()}
     constants = {n: x.cpu().to_dense().contiguous().clone() for n, x in whole.items()}
     return {
-        "params": stored_in(params, partial(_copy, tensors)),
+        "params": stored_in(params, partial(_copy, tensors), partial(_dtypes, tensors)),
         "_files": {hub.CONSTANTS: safetensors.torch.save(constants)} if constants else {},
         "_module_loss": loss,
         "_copies": Copies(module, tensors),
@@ -79,6 +79,10 @@ def _copy(tensors: dict[str, Tensor], leaves: dict[str, Sharded], mesh: Mesh) ->
             )
     for path, leaf in leaves.items():
         leaf.local.copy_(tensors[path].detach()[leaf.layout.box])
+
+
+def _dtypes(tensors: dict[str, Tensor], mesh: Mesh) -> dict[str, torch.dtype]:
+    return {path: x.dtype if x.itemsize > 1 else torch.float32 for path, x in tensors.items()}
 
 
 def _digest(x: Tensor) -> str:

@@ -23,6 +23,7 @@ from fn_parallel.models.layers.router import Choices
 from fn_parallel.models.modules.calling import without_autocast
 from fn_parallel.ops.moe.experts import Experts
 from fn_parallel.ops.moe.routing import through
+from fn_parallel.ops.weights import transposed
 
 NAME = "fn_parallel"
 BIASES = "e_score_correction_bias", "expert_bias"
@@ -146,7 +147,7 @@ def _logits(router: Any, x_TD: Tensor) -> Tensor:
 def _experts(part: Any) -> Experts:
     first, down, *biases = (fp.gather(getattr(part, name).leaf) for name in _names(part))
     if part.is_transposed:
-        first, down = (Sharded(x.local.mT, x.layout) for x in (first, down))
+        first, down = transposed(first), transposed(down)
     is_usual = part.has_gate and type(part)._apply_gate is moe._default_apply_gate
     is_usual = is_usual and isinstance(part.act_fn, SiLUActivation | nn.SiLU) and not biases
     if is_usual and isinstance(first, Sharded) and fast.applies(first.local):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from fn_parallel import Mesh, Sharded
@@ -53,6 +54,10 @@ def from_config(
             planned()[0].read(tensors := opened(), leaves)
         copies.check_same([tensors.folder / x for x in hub.weight_files(tensors.folder)], mesh)
 
+    def dtypes(mesh: Mesh) -> dict[str, torch.dtype]:
+        with mesh.agree():
+            return planned()[0].dtypes(opened(), fresh)
+
     # Integer buffers are no leaves, and some hold tables that were learnt or drawn.
     whole: dict[str, Tensor] = safetensors.torch.load(constants) if constants else {}
     if weights and (
@@ -68,7 +73,7 @@ def from_config(
     fresh = {path: replace(x, init=inits[path], stored=None) for path, x in model.params.items()}
     model = replace(
         model,
-        params=stored_in(fresh, read) if weights else fresh,
+        params=stored_in(fresh, read, dtypes) if weights else fresh,
         _hf_config=config,
         _fresh=fresh,
         _read=bool(weights),

@@ -298,6 +298,9 @@ class CausalLM(Module):
                 raise InputError(f"peft cannot adapt {path} as it was trained. Export it merged.")
         return found
 
+    def _module_names(self) -> dict[str, str]:
+        return dict(self._paths)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if self._has_experts():

@@ -23,6 +23,6 @@ def test_every_kernel_fits_each_card():
     assert done.returncode == 0, done.stderr
     for card, limit in LIMITS.items():
         needs = json.loads(done.stdout)[str(card)]
-        experts = {"ragged"} if card < 90 else {"rows", "grouped", "swiglu"}
+        experts = {"ragged"} if card < 90 else {"ragged", "rows", "grouped", "swiglu"}
         assert {name.partition(".")[0] for name in needs} == ALL | experts
         assert max(needs.values()) <= limit, (card, needs)

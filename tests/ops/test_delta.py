@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from fn_parallel.core import fast
 from fn_parallel.ops import delta
-from tests import interpreter, oracle  # noqa: F401
+from tests import oracle
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

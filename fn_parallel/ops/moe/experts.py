@@ -10,7 +10,7 @@ from torch import Tensor
 from fn_parallel.core import fast, tape
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.sums import Write, overwriting, sink_of, token, writer
-from fn_parallel.ops.weights import linear
+from fn_parallel.ops.weights import Adapted, linear
 
 Activation = Literal["swiglu", "geglu", "clamped"] | Callable[..., Tensor]
 
@@ -48,7 +48,7 @@ def local_experts(
     A choice of E, one past the last expert here, adds nothing. At most `pairs` choices are here.
     """
     matrices, biases, kind = experts
-    if pairs and isinstance(kind, str) and _fuses(x_TD, matrices[0]):
+    if pairs and isinstance(kind, str) and _fuses(x_TD, matrices):
         tensors, sinks = [w.local for w in matrices], [sink_of(w) for w in matrices]
         bias_2EF = torch.stack([biases[0].local, biases[1].local]) if biases else None
         y_TD = _Fused.apply(
@@ -67,9 +67,11 @@ def _among(chosen: Tensor, count: int) -> Tensor:
     return chosen[..., None] == torch.arange(count, device=chosen.device)
 
 
-def _fuses(x_TD: Tensor, gate_EFD: Sharded) -> bool:
+def _fuses(x_TD: Tensor, matrices: tuple[Sharded, ...]) -> bool:
     """The kernels lean on Hopper's copy engine. Without it, the plain twin's are sounder."""
-    experts, width, size = getattr(gate_EFD, "base", gate_EFD).local.shape
+    if any(isinstance(w, Adapted) for w in matrices):  # their sum would round the adapter away
+        return False
+    experts, width, size = matrices[0].local.shape
     aligned = width % 8 == 0 and size % 8 == 0 and experts * width > 0
     return aligned and fast.applies(x_TD) and not fast.before_hopper(x_TD.device)
 

@@ -36,7 +36,7 @@ class Carried:
             if block and (scales := held.get(name + hub.SCALES)) is not None:
                 whole = tuple(slice(0, size) for size in x.shape)
                 yield name, (x.to(scales.dtype) * hub.scales_at(scales, whole, block)).to(dtype)
-            elif not (block and name.endswith(hub.SCALES)):
+            elif not (block and name.endswith((hub.SCALES, hub.ACTIVATION_SCALE))):
                 yield name, x
 
     def __reduce__(self) -> tuple[Any, ...]:

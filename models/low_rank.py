@@ -20,12 +20,14 @@ from fn_parallel.models.balancing import Routers, Scope
 from fn_parallel.models.flops import Flops
 from fn_parallel.models.layers import Layer
 from fn_parallel.models.model import Model, Wholes, narrowed
+from fn_parallel.models.places import Place
 from fn_parallel.models.probe import Reach
 from fn_parallel.ops.weights import Adapted
 
 A, B = ENDS = "_lora_a", "_lora_b"
 Size = tuple[int, float]  # an adapter's rank and alpha
 MAX_RANK = 2**12
+NO_MTP = "Note: peft has no layers of multi-token prediction. Only a merged export has theirs."
 NO_ORIGIN = (
     "Note: the adapter names no base, since that is no Hugging Face folder. Export the base too, "
     "and give both to peft's PeftModel.from_pretrained."
@@ -67,7 +69,7 @@ def lora(
     patterns = ["embed" if x == "head" and is_tied else x for x in patterns]
     full = {path for path in select(patterns, base, "also_train") if not base[path].buffer}
     chosen = (
-        hidden_matrices(matrices) - new - full
+        hidden_matrices(matrices) - new - full - model._not_matrices()
         if targets is None
         else select(targets, matrices, "targets, of the matrices but embeddings and heads")
     )
@@ -166,7 +168,9 @@ class Lora(Model):
         base = self._base.with_mtp(weight)
         if fp.leaves(base.params).keys() != fp.leaves(self._base.params).keys():
             raise InputError("this LoRA has no layers of multi-token prediction. Add them first.")
-        return replace(self, _base=base)
+        ahead = {p: x for p, x in self.params.items() if p.startswith("mtp.") and p.endswith(ENDS)}
+        ahead = {path: replace(x, frozen=not weight) for path, x in ahead.items()}
+        return replace(self, params=self.params | ahead, _base=base)
 
     def generate(self, params: Tree, *args: Any, **options: Any) -> list[list[int]]:
         return self._base.generate(self._tree(params), *args, **options)
@@ -233,7 +237,19 @@ class Lora(Model):
         return self._base._route()
 
     def _notes(self) -> list[str]:
+        try:
+            self._for_peft()
+        except InputError as error:
+            return self._base._notes() + [f"--adapter will be refused: {error}"] * bool(
+                self._hf_config
+            )
         return self._base._notes()
+
+    def _for_peft(self) -> tuple[dict[str, Place], dict[str, str]]:
+        """Where its adapters go, and its whole tensors. transformers runs no layer under "mtp"."""
+        targets = [path for path in self._targets if not path.startswith("mtp.")]
+        places = self._base._adapter_places(targets)
+        return places, peft.to_save(self._base._module_names(), self._full, self._targets)
 
     def _about(self) -> dict[str, Any]:
         rank, alpha = usual = next(iter(self._targets.values()))
@@ -251,10 +267,7 @@ class Lora(Model):
         if not adapter:
             write = base._writer(dtype, adapter)
             return lambda wholes, folder: write(self._merged(wholes), folder)
-        places, saved = (
-            base._adapter_places([*self._targets]),
-            peft.to_save(base._module_names(), self._full, self._targets),
-        )
+        places, saved = self._for_peft()
 
         def write_adapter(wholes: Wholes, folder: Path) -> None:
             thin = {
@@ -262,7 +275,9 @@ class Lora(Model):
                 for p, x in wholes
                 if p.endswith(ENDS) or p in saved.values()
             }
-            pairs = {path: (thin[path + A], thin[path + B]) for path in self._targets}
+            pairs = {path: (thin[path + A], thin[path + B]) for path in places}
+            if len(places) < len(self._targets):
+                print(NO_MTP, file=sys.stderr)
             if not base._origin:
                 print(NO_ORIGIN, file=sys.stderr)
             full = {name: thin[path].clone() for name, path in saved.items()}

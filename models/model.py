@@ -44,6 +44,8 @@ PRECISIONS = {
     "fp16": torch.float16,
 }
 ABOUT = "fn_parallel.json"  # among a checkpoint's model files: what config.json does not tell
+# Before the model_type of an export that is not the usual model, so that no engine runs it as that.
+MODIFIED = "modified_"
 DTYPE_KEYS = "torch_dtype", "dtype"
 ONLY_BUILT_IN = "only the built-in families have `{}`; a model of your own has a loss."
 
@@ -261,7 +263,9 @@ class Model:
         precision: str | None,
         dtypes: Mapping[str, torch.dtype] | None = None,
     ) -> Tree:
-        layouts = self._kept(fp.leaves(self._layouts(spec, mesh, precision)), dtypes or {})
+        """Frozen leaves have these `dtypes`, or else those that `load` would give them."""
+        layouts = fp.leaves(self._layouts(spec, mesh, precision))
+        layouts = self._kept(layouts, self._stored_dtypes(mesh) if dtypes is None else dtypes)
         return with_leaves(self.params, {path: empty(x) for path, x in layouts.items()})
 
     def _training_only(self, patterns: str | Sequence[str]) -> "Model":
@@ -455,6 +459,10 @@ class Model:
     def _adapter_places(self, targets: Sequence[str]) -> dict[str, Place]:
         """Where peft would put an adapter for each of some leaves."""
         raise InputError("peft has no base model like this one. Export it merged.")
+
+    def _not_matrices(self) -> set[str]:
+        """Leaves that look like LoRA's usual targets, and are none."""
+        return set()
 
     def _module_names(self) -> dict[str, str]:
         """The tensors of transformers' module that are one leaf as it is, and that leaf's path."""

@@ -16,9 +16,9 @@ from fn_parallel.core.settings import UPGRADE, blame
 from fn_parallel.models import adapters, families, hub_names, low_rank, via_transformers
 from fn_parallel.models.carried import Carried, in_checkpoint
 from fn_parallel.models.low_rank import ENDS
-from fn_parallel.models.model import ABOUT, Model, stored_in
+from fn_parallel.models.model import ABOUT, MODIFIED, Model, stored_in
 from fn_parallel.models.pieces import Naming
-from fn_parallel.models.transformer import ABOUT_FORMAT, MODIFIED, Transformer, from_config
+from fn_parallel.models.transformer import ABOUT_FORMAT, Transformer, from_config
 from fn_parallel.storage import checkpoint, copies, hub
 
 FILES = hub.MODEL_FILES + hub.TOKENIZER_FILES
@@ -164,13 +164,13 @@ def _from_checkpoint(folder: Path) -> Model:
             raise InputError(f"{files / name} was not saved with the checkpoint. Remove it.")
     about = _about(files)
     model = _weights_alone(folder, about) if about.get("own") else _from_files(files, about)
-    block = (model._hf_config.get("quantization_config") or {}).get("weight_block_size", (128, 128))
+    block = hub.fp8_block(model._hf_config.get("quantization_config") or {})
     model = replace(model, _carried=in_checkpoint(files, block), _naming=_naming(about, model))
     model = model._with_stored(stored_in(model.params, read, dtypes))
     if "lora" not in about:
         return model
     model = replace(model, _origin=about.get("origin", _origin_in(folder)))
-    model = low_rank.as_stored(model, **about["lora"])
+    model = low_rank.as_stored(model, **about["lora"]).with_mtp(0.0)
     return model._with_stored(stored_in(model.params, read, dtypes))
 
 
@@ -201,7 +201,8 @@ def _weights_alone(folder: Path, about: dict[str, Any]) -> Model:
         and not ("lora" in about and path.endswith(ENDS))
     }
     config = hub.read_json(files / "config.json") if (files / "config.json").exists() else {}
-    if config and "peft" not in about and any(".base_layer." in path for path in shapes):
+    unmerged = "peft" not in about and any(".base_layer." in path for path in shapes)
+    if config and (unmerged or about.get("wraps")):
         config["model_type"] = f"{MODIFIED}{config.get('model_type')}"  # or it would load as random
     params, contents = _described(shapes, about["buffers"]), hub.read_files(files, FILES)
     return Model(params=params, _hf_config=config, _folder=files, _files=contents)

@@ -10,16 +10,14 @@ from functools import cached_property, partial
 from typing import Any
 
 import msgspec
-import numpy as np
 import torch
 from torch import Tensor
 
 import fn_parallel as fp
 from fn_parallel import Batch, InputError, Mesh, Param, Spec
-from fn_parallel.core import recording
 from fn_parallel.core.settings import blame
 from fn_parallel.core.trees import Tree, with_leaves
-from fn_parallel.data.rows import check_ids, sequence_of
+from fn_parallel.data.rows import check_ids, check_positions, sequence_of
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.models import (
     families,
@@ -38,7 +36,7 @@ from fn_parallel.models.families import towers
 from fn_parallel.models.families.family import Family
 from fn_parallel.models.layers import Layer
 from fn_parallel.models.layers.layer import identity, is_built_in, walk
-from fn_parallel.models.model import ABOUT, Model, Wholes, stored_in
+from fn_parallel.models.model import ABOUT, MODIFIED, Model, Wholes, stored_in
 from fn_parallel.models.places import Place
 from fn_parallel.models.probe import Reach
 from fn_parallel.ops.attention.cache import Cache
@@ -47,8 +45,6 @@ WIDTHS = (
     *("hidden_size", "intermediate_size", "moe_intermediate_size"),
     *("q_lora_rank", "kv_lora_rank", "n_embd", "n_inner"),
 )
-# Before the model_type of an export with replaced layers, so that no engine runs it as the usual.
-MODIFIED = "modified_"
 ABOUT_FORMAT = 1
 
 
@@ -148,7 +144,7 @@ class Transformer(Model):
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         self._check_batch(batch)
         self._reach().check(batch)
-        shapes = self._findings.stats
+        shapes = self._running_stats()
         with written_out():
             return outputs.loss(
                 self._decoder, shapes, self._balancing, self._mtp_weight, params, batch, key
@@ -207,7 +203,7 @@ class Transformer(Model):
     def update_biases(self, params: Any, aux: Mapping[str, Tensor]) -> Any:
         if not (self._balancing.bias_rate and self._routers()):
             return params
-        paths = [path for path in fp.leaves(params) if path.endswith(".selection_bias")]
+        paths = [x for x in fp.leaves(params) if x.endswith(".selection_bias") and self._runs(x)]
         return moved_biases(params, paths, aux["expert_load"], self._balancing.bias_rate)
 
     def _check_batch(self, batch: Batch) -> None:
@@ -223,16 +219,8 @@ class Transformer(Model):
         check_ids(arrays, self._decoder.vocab)
         table = self._decoder.learned_positions or self._decoder.most_positions
         kind = "learned positions" if self._decoder.learned_positions else "positions of short RoPE"
-
-        def judge(last: np.ndarray) -> None:
-            if last.max() >= table:
-                raise InputError(
-                    f"the model has {table} {kind}, too few for {last.max() + 1} "
-                    "tokens. Use shorter rows."
-                )
-
-        if table and arrays["positions"].numel():
-            recording.check(judge, arrays["positions"].amax())
+        if table:
+            check_positions(arrays["positions"], table, kind)
 
     def _check_splits(self, splits_positions: bool, has_stages: bool = False) -> None:
         limits = self._findings.limits
@@ -267,10 +255,22 @@ class Transformer(Model):
         return False
 
     def _routers(self) -> Routers | None:
-        if not (count := sum(len(x.experts) for x in self._findings.stats.values())):
+        if not (count := sum(len(x.experts) for x in self._running_stats().values())):
             return None
-        biases = sum(path.endswith(".selection_bias") for path in self._paths)
-        return dataclasses.replace(self._family.routers(count), biased=biases == count)
+        return dataclasses.replace(self._family.routers(count), biased=len(self._biases) == count)
+
+    def _runs(self, path: str) -> bool:
+        return bool(self._mtp_weight) or not path.startswith("mtp.")
+
+    def _running_stats(self) -> dict[str, outputs.StatsShapes]:
+        return {name: x for name, x in self._findings.stats.items() if self._runs(name)}
+
+    def _not_matrices(self) -> set[str]:
+        return {path for path in self._paths if not self._runs(path)}
+
+    @cached_property
+    def _biases(self) -> list[str]:
+        return [x for x in self._paths if x.endswith(".selection_bias") and self._runs(x)]
 
     @cached_property
     def _paths(self) -> list[str]:

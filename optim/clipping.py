@@ -28,7 +28,7 @@ def clip_by_global_norm(limit: float, order: float = 2.0) -> Transformation:
     """
 
     def init(params: Tree) -> ClipState:
-        leaf = next(iter(leaves(params).values()))
+        leaf = next(iter((trainable(params) or leaves(params)).values()))
         x = leaf.local if isinstance(leaf, Sharded) else leaf
         return ClipState(x.new_zeros((), dtype=fast.accumulation_dtype(x.dtype)))
 

@@ -89,6 +89,18 @@ def check_ids(arrays: Mapping[str, Tensor], vocab: int) -> None:
             recording.check(judge, ids.amax(), ids.amin())
 
 
+def check_positions(positions_BS: Tensor, most: int, kind: str) -> None:
+    def judge(last: np.ndarray) -> None:
+        if last.max() >= most:
+            raise InputError(
+                f"the model has {most} {kind}, too few for {last.max() + 1} tokens. "
+                "Use shorter rows."
+            )
+
+    if positions_BS.numel():
+        recording.check(judge, positions_BS.amax())
+
+
 def safe_ids(arrays: Mapping[str, Tensor], vocab: int) -> dict[str, Tensor]:
     """The tokens and targets, with 0 for each id that `check_ids` refuses."""
     found = {}

@@ -259,4 +259,5 @@ def _gradient(total: Tensor, factor: Tensor, master: Sharded) -> Sharded:
 
 def _zero(leaf: Sharded) -> Sharded:
     """Zeros that take no memory."""
-    return Sharded(leaf.local.new_zeros(()).expand(leaf.local.shape), leaf.layout)
+    dtype = fast.accumulation_dtype(leaf.layout.dtype) if leaf.layout.kept_as else None
+    return Sharded(leaf.local.new_zeros((), dtype=dtype).expand(leaf.local.shape), leaf.layout)

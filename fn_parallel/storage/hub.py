@@ -2,9 +2,10 @@
 
 import glob
 import json
+import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import reduce
 from pathlib import Path
@@ -59,6 +60,7 @@ FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F
 DATA = ".txt", ".jsonl", ".csv", ".tsv", ".parquet", ".arrow", ".npy", ".idx"
 FP8 = ("F8_E4M3", "F8_E5M2")
 SCALES = "_scale_inv"  # ends the name of an fp8 matrix's scales
+ACTIVATION_SCALE = "activation_scale"  # for inference in fp8 alone
 FP4 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # E2M1, less the sign
 FP4_BLOCK = 32  # of MXFP4's values, which share a power of two
 
@@ -217,7 +219,10 @@ class Tensors:
         if scaled:
             steps = _steps(shape, self.block or ())
             blocks = [-(-size // step) for size, step in zip(shape, steps, strict=True)]
-            self.check(name + SCALES, blocks)
+            is_one = (
+                name + SCALES in self and self.raw(name + SCALES).numel() == math.prod(blocks) == 1
+            )
+            self.check(name + SCALES, self.raw(name + SCALES).shape if is_one else blocks)
         self.unread.discard(name)
         self._met.add(FLOATS.get(tensor.get_dtype(), torch.float32))
         return bool(scaled)
@@ -261,8 +266,16 @@ class Tensors:
             out_IO.copy_((found * (powers.to(found) - 127).exp2()[..., None]).flatten(1).mT[box[1]])
 
 
+def fp8_block(quantization: Mapping[str, Any]) -> tuple[int, int] | None:
+    """What shares a scale, by a config's `quantization_config`. A null size is the whole matrix."""
+    if quantization.get("quant_method") != "fp8":
+        return None
+    return quantization.get("weight_block_size", (128, 128)) or (2**31, 2**31)
+
+
 def scales_at(scales: Tensor, box: Cuts, block: Sequence[int]) -> Tensor:
     """The scale of each element in a box of an fp8 matrix."""
+    scales = scales.view([1] * len(box)) if scales.numel() == 1 else scales
     for dim, (cut, step) in enumerate(zip(box, _steps(box, block), strict=True)):
         index = torch.arange(cut.start, cut.stop) if isinstance(cut, slice) else cut
         scales = scales.index_select(dim, (index // step).to(scales.device))

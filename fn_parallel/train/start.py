@@ -151,7 +151,7 @@ def _check(
             raise InputError(
                 f"steps is {run.steps}, but {saved.folder} is at step {saved.step}. Raise it."
             )
-        resume.check(run, faults, job_of(run, model)._blank(spec, mesh), saved, command)
+        resume.check(run, faults, job_of(run, model)._blank(spec, mesh, {}), saved, command)
 
 
 @contextmanager

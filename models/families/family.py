@@ -11,6 +11,7 @@ from fn_parallel.models.decoder import Decoder
 from fn_parallel.models.families.towers import HEADS, PREFIXES, TOWERS
 from fn_parallel.models.layers import Layer
 from fn_parallel.models.places import Place
+from fn_parallel.storage import hub
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 Count = Annotated[int, msgspec.Meta(ge=1, le=2**12)]
@@ -18,11 +19,11 @@ Whole = Annotated[int, msgspec.Meta(ge=0, le=2**12)]
 
 
 class Fp8(msgspec.Struct, frozen=True):
-    """A `quantization_config` for matrices stored in fp8, with a scale for each block."""
+    """A `quantization_config` for matrices in fp8, each with one scale or one for each block."""
 
     quant_method: Literal["fp8"]
-    weight_block_size: tuple[Size, Size] = (128, 128)
-    activation_scheme: Literal["dynamic"] = "dynamic"
+    weight_block_size: tuple[Size, Size] | None = (128, 128)
+    activation_scheme: Literal["dynamic", "static"] = "dynamic"
 
 
 class Mxfp4(msgspec.Struct, frozen=True):
@@ -79,7 +80,8 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
         return TOWERS[self.beside].module_prefix if self.beside else self.prefix
 
     def fp8_block(self) -> tuple[int, int] | None:
-        return getattr(self.quantization_config, "weight_block_size", None)
+        given = self.quantization_config
+        return hub.fp8_block(msgspec.structs.asdict(given)) if given else None
 
     def in_a_tower(self, tensor: str) -> bool:
         return bool(self.beside) and not tensor.startswith((*PREFIXES, *HEADS))
@@ -98,7 +100,7 @@ class Family(msgspec.Struct, frozen=True, kw_only=True):
 
     def leaves_out(self, tensor: str) -> bool:
         """Whether the files may have this tensor although no leaf does."""
-        return tensor.endswith("inv_freq")
+        return tensor.endswith(("inv_freq", hub.ACTIVATION_SCALE))
 
     def notes(self) -> list[str]:
         """What a user should know is not as the config says."""

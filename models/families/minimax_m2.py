@@ -1,11 +1,14 @@
 """MiniMax-M2: Mixtral with sigmoid scores, a selection bias, and norms on all queries and keys."""
 
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
+
+import msgspec
 
 from fn_parallel.core.errors import InputError
 from fn_parallel.models.families.family import Count, Size
 from fn_parallel.models.families.mixtral import Mixtral
+from fn_parallel.models.families.rope import Rope
 from fn_parallel.models.layers import Attention, MoE
 
 
@@ -31,11 +34,21 @@ class MiniMaxM2(Mixtral, frozen=True, kw_only=True):
     def attention(self, layer: int) -> Attention:
         plain = super().attention(layer)
         if self.rotary_dim not in (None, 2 * len(plain.rotary.frequencies)):
-            share = (self.rotary_dim or 0) / plain.head_size
-            raise InputError(
-                f'transformers ignores rotary_dim. Add "partial_rotary_factor": {share}.'
-            )
+            raise InputError("rotary_dim and partial_rotary_factor disagree. Remove one.")
         return replace(plain, qk_norm=self.rms_norm_eps, norm_all_heads=True)
+
+    def rope(self) -> Rope:
+        rope, size = super().rope(), self.head_dim or self.hidden_size // self.num_attention_heads
+        if rope.partial_rotary_factor or not self.rotary_dim:
+            return rope
+        return msgspec.structs.replace(rope, partial_rotary_factor=self.rotary_dim / size)
+
+    def exported(self, config: dict[str, Any]) -> dict[str, Any]:
+        """With the share of a head that turns, in the form that transformers reads."""
+        share = (
+            {"partial_rotary_factor": self.rope().partial_rotary_factor} if self.rotary_dim else {}
+        )
+        return super().exported(config) | share
 
     def moe(self, layer: int) -> MoE:
         sizes = self.num_local_experts, self.num_experts_per_tok, self.intermediate_size

@@ -31,6 +31,7 @@ _POSITIONS: ContextVar[Tensor] = ContextVar("positions")
 
 class _Unmade(StandIn):
     mask: Mask
+    positions_BS: Tensor  # in documents, where the mask's may be in chunks
 
 
 @contextmanager
@@ -77,7 +78,7 @@ def _mask(**given: Any) -> Tensor | None:
         zeros = torch.zeros_like(seen, dtype=given["dtype"])
         return zeros.masked_fill(~seen, torch.finfo(zeros.dtype).min)
 
-    return _Unmade.of(make, mask=mask)
+    return _Unmade.of(make, mask=mask, positions_BS=_POSITIONS.get())
 
 
 def _attention(
@@ -99,6 +100,8 @@ def _attention(
         if isinstance(options[name], Tensor):
             raise NotImplementedError(f"{name} is for a kernel of the model's own.")
     sinks_H, mask = options.get("s_aux"), attention_mask
+    if isinstance(mask, _Unmade) and getattr(module, "attn_temperature_tuning", False):
+        q = _tempered_by_position(module, q, mask.positions_BS)
     if isinstance(mask, _Unmade) and not (dropout or changes) and q.shape[2] == k.shape[2]:
         q = q if scaling in (None, q.shape[3] ** -0.5) else q * (scaling * q.shape[3] ** 0.5)
         q, k, v = (x.to(v.dtype).transpose(1, 2) for x in (q, k, v))
@@ -108,6 +111,18 @@ def _attention(
     is_plain = mask is not None and not changes and sinks_H is None
     function = sdpa_attention_forward if is_plain else eager
     return function(module, q, k, v, mask, dropout=dropout, scaling=scaling, **options)
+
+
+def _tempered_by_position(module: Any, q: Tensor, positions_BS: Tensor) -> Tensor:
+    """Llama 4 has scaled its queries by their places in the row, and not in their documents."""
+    if module.use_rope or q.shape[2] < module.floor_scale:
+        return q
+    columns_S, positions_BS = torch.arange(q.shape[2], device=q.device), positions_BS.to(q.device)
+    wrong, right = (
+        1 + module.attn_scale * ((x + 1) // module.floor_scale).log1p()
+        for x in (columns_S, positions_BS)
+    )
+    return (q * (right / wrong)[:, None, :, None]).to(q.dtype)
 
 
 AttentionInterface.register(NAME, _attention)

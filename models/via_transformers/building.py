@@ -76,6 +76,8 @@ def _initialised(module: Any) -> dict[str, Init]:
     for name, x in module.named_buffers():
         if x.isnan().any():
             x.copy_(_as_built(module)[name])
+        if name.endswith(".tid2eid"):  # DeepSeek-V4's experts for each token, which it leaves at 0
+            x.copy_(torch.arange(x.numel()).view_as(x) % module.config.n_routed_experts)
     found = {name: _Own(module, name) for name, _ in module.named_buffers(remove_duplicate=False)}
     named = module.named_parameters(remove_duplicate=False)
     return {

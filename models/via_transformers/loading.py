@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ TOWER = re.compile(r"(^|[._])(vision|visual|audio|image|multi_modal_projector)[.
 def fp8_block(config: Mapping[str, Any]) -> tuple[int, int] | None:
     with blame("quantization_config"):
         given = config.get("quantization_config")
-        return convert(given, Fp8).weight_block_size if given else None
+        return hub.fp8_block(msgspec.structs.asdict(convert(given, Fp8))) if given else None
 
 
 def from_config(

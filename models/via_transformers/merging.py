@@ -62,8 +62,9 @@ class Merging:
         config = peft.get_peft_config(given)
         if hasattr(config, "init_lora_weights"):  # others would read the weights that are to come
             config.init_lora_weights = True
+        config.base_model_name_or_path = None
         wrapped = peft.get_peft_model(self._base(), config, name)
-        wrapped.peft_config[name].base_model_name_or_path = given["base_model_name_or_path"]
+        wrapped.peft_config[name] = peft.get_peft_config(given)  # for `save_pretrained`
         state = {self.prefix + path: x for path, x in wholes}
         first: dict[int, str] = {}
         for path, x in wrapped.state_dict(keep_vars=True).items():

@@ -15,14 +15,23 @@ from torch import Tensor, nn
 import fn_parallel as fp
 from fn_parallel import Axes, Batch, InputError, Spec
 from fn_parallel.core.trees import Tree
+from fn_parallel.data.rows import check_positions
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.models import generation, probe
 from fn_parallel.models.balancing import Balancing, Routers, Scope, moved_biases
-from fn_parallel.models.model import Model
+from fn_parallel.models.model import MODIFIED, Model
 from fn_parallel.models.modules.copies import Copies
 from fn_parallel.models.modules.wrapper import Module, ModuleLoss, described
 from fn_parallel.models.places import Place
-from fn_parallel.models.via_transformers import attention, balancing, experts, logits, names, trial
+from fn_parallel.models.via_transformers import (
+    attention,
+    balancing,
+    experts,
+    logits,
+    names,
+    rope,
+    trial,
+)
 from fn_parallel.models.via_transformers.merging import PREFIX, Merging
 
 
@@ -40,6 +49,7 @@ def adopted(
         params[path] = replace(params[path], shape=(fp.Dim("experts", count), *rest))
     for path in (x.selection_bias for x in stacks if x.selection_bias):
         params[path] = replace(params[path], buffer=params[path].frozen)
+    fields["_most_positions"] = rope.hold_still(fields["_copies"].pattern)
     experts.install(fields["_copies"].pattern, stacks)
     fields |= {"params": params, "_hf_config": config, "_stacks": stacks, "_inner": inner}
     fields["vocab"] = config.get("vocab_size") or config.get("text_config", {}).get("vocab_size")
@@ -73,6 +83,7 @@ def _asks(config: Mapping[str, Any]) -> bool:
 class CausalLM(Module):
     _inner: str | None  # the path of the model of transformers within the module
     _stacks: list[experts.Stack]
+    _most_positions: int | None  # for which its RoPE is right
     _balancing: Balancing = field(default_factory=Balancing)
     _fresh: Tree = field(default=None, repr=False)  # its `params` unread, if a config made it
     _found: list[trial.Findings] = field(default_factory=list)  # once known; its copies share it
@@ -271,17 +282,32 @@ class CausalLM(Module):
         )
 
     def _about(self) -> dict[str, Any]:
-        about = super()._about()
+        about = super()._about() | {"wraps": self._wraps()}
         return {**about, "own": False} if self._fresh else about
 
     def _exported_config(self) -> dict[str, Any]:
         config = {k: x for k, x in self._hf_config.items() if k != "quantization_config"}
         if self._fresh and not self._read:
             config["architectures"] = [type(self._copies.pattern).__name__]
-        return config
+        return config | {"model_type": MODIFIED + config["model_type"]} if self._wraps() else config
+
+    def _wraps(self) -> bool:
+        """Whether its config is of a model within it, which would find none of its tensors."""
+        return bool(self._inner) and not self._naming
+
+    def _check_rows(self, batch: Batch) -> None:
+        super()._check_rows(batch)
+        if self._most_positions and isinstance(batch, Batch) and "positions" in batch.arrays:
+            check_positions(
+                batch.arrays["positions"], self._most_positions, "positions of short RoPE"
+            )
+
+    def _not_matrices(self) -> set[str]:
+        parts = self._copies.pattern.named_modules() if self._fresh else ()
+        return {f"{name}.weight" for name, x in parts if isinstance(x, nn.Conv1d)}
 
     def _adapter_places(self, targets: Sequence[str]) -> dict[str, Place]:
-        if not self._fresh:
+        if not self._naming or self._inner:
             return super()._adapter_places(targets)
         module, stacked, found = (
             self._copies.pattern,

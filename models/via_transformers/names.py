@@ -37,7 +37,7 @@ def of_files(module: Any, tensors: hub.Tensors) -> tuple[Naming, set[str]]:
     found = {
         name: tuple(file.get_slice(name).get_shape())
         for name, file in tensors.files.items()
-        if name not in scales
+        if name not in scales and not name.endswith(hub.ACTIVATION_SCALE)
     }
     (naming, unplaced), (_, shapes) = _planned(module, found), _leaves(module)
     for path in sorted(naming.misfits(shapes)):

@@ -65,6 +65,10 @@ class _Trial:
         for told in False, True:
             with suppress(Exception):  # it may take no positions, or run only on a GPU
                 tried[told] = logits.whole(self.output(Findings(told)).logits)
+        if any(x.shape[1] != len(ROWS[0]) for x in tried.values()):
+            raise InputError(
+                "the module gives logits for more than its tokens. Give it a loss of your own."
+            )
         if not tried:
             return self.with_routers(Findings()) if self.model._has_experts() else Findings()
         # Some count their positions from another number, and must be left to.

@@ -181,6 +181,18 @@ def test_a_runs_export_has_those_layers_carried_or_trained(reference, tmp_path, 
     assert copied.equal(after["embed"]) if weight else copied is None
 
 
+def test_layers_that_were_trained_stand_still_in_a_later_run_without_mtp(reference, tmp_path):
+    lookaheads(reference("deepseek_v3"), "deepseek_v3", tmp_path / "source")
+    file, keys = runs.write(tmp_path, tmp_path / "source"), ["steps=1", f"out={tmp_path}/later"]
+    runs.trained(*ONE, file, "steps=1", "mtp=0.3", "lora.rank=2")
+    runs.trained(*ONE, file, *keys, f"model={tmp_path}/out")
+    before, after = (runs.state(tmp_path / name) for name in ("out", "later"))
+    moved = {path for path in before if "params." in path and not before[path].equal(after[path])}
+    assert moved and not any("mtp" in path for path in moved)
+    assert len(metrics(tmp_path / "later")[0]["expert_load"]) == 2
+    export(tmp_path / "out", tmp_path / "adapter", None, None, adapter=True)
+
+
 def test_mtp_is_refused_where_there_are_no_such_layers(reference):
     with pytest.raises(fp.InputError, match="no layers of multi-token"):
         models.from_pretrained(reference("llama").folder).with_mtp(0.1)

@@ -123,6 +123,36 @@ def test_block_scaled_fp8_loads(ranks, reference, tmp_path):
         models.from_pretrained(stored).load(fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1}))
 
 
+def test_fp8_with_one_scale_for_a_matrix_loads(reference, tmp_path):
+    source, exact = reference("ministral3").folder, {}
+
+    def quantised(tensors):
+        exact.update(tensors)
+        for i, name in enumerate([name for name in tensors if "_proj" in name]):
+            x = tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"], exact[name] = torch.tensor(i + 1.0), x.float() * (i + 1)
+            tensors[name.replace("weight", "activation_scale")] = torch.tensor(2.0)
+        return tensors
+
+    fp8 = {"quant_method": "fp8", "weight_block_size": None, "activation_scheme": "static"}
+    stored = changed(source, tmp_path / "fp8", {"quantization_config": fp8}, quantised)
+    plain = changed(source, tmp_path / "plain", {}, lambda _: exact)
+    oracle.assert_same(*(wholes(models.from_pretrained(x).load(*ONE)) for x in (stored, plain)), 0)
+
+
+def test_minimaxs_own_key_for_rope_is_honoured_and_exported_for_transformers(
+    ranks, reference, tmp_path
+):
+    import transformers
+
+    source, keys = reference("minimax_m2"), {"partial_rotary_factor": None, "rotary_dim": 4}
+    theirs = changed(source.folder, tmp_path / "own", keys | {"rope_parameters": None}, dict)
+    check(ranks, SPECS["1-single"], oracle.Reference(source.model, theirs), oracle.rows(3), 1)
+    (model := models.from_pretrained(theirs)).export(model.load(*ONE), tmp_path / "new")
+    exported = transformers.AutoConfig.from_pretrained(tmp_path / "new")
+    assert exported.rope_parameters == source.model.config.rope_parameters
+
+
 def test_mxfp4_is_read_as_transformers_reads_it(ranks, reference, tmp_path):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

@@ -159,7 +159,9 @@ def test_lora_exports_merged_and_for_peft(saved, tmp_path):
         torch.testing.assert_close(theirs(ids).logits, ours, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("options", [{}, {"use_dora": True, "modules_to_save": ["norm"]}])
+@pytest.mark.parametrize(
+    "options", [{"init_lora_weights": "pissa"}, {"use_dora": True, "modules_to_save": ["norm"]}]
+)
 def test_a_module_that_peft_has_wrapped_exports_what_it_computes(saved, tmp_path, options):
     load, ids = transformers.AutoModelForCausalLM.from_pretrained, oracle.rows(2)[0]
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj"], **options)
@@ -188,6 +190,51 @@ def test_fresh_weights_are_drawn_as_transformers_draws_them(kind):
             assert 0.8 < x.std() / theirs[path].std() < 1.25 and not x.equal(other[path]), path
         elif not theirs[path].float().flatten().diff().any():
             assert x.equal(theirs[path].to(x)), path
+
+
+LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [9.0] * 4}
+BEYOND_THE_TRIAL = {
+    "llama4_text": {"floor_scale": 12, "attention_chunk_size": 12, "no_rope_layers": [1, 0, 1, 0]},
+    "granite": {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 50.0}},
+    "arcee": {
+        "rope_parameters": LONG | {"rope_theta": 50.0, "original_max_position_embeddings": 30}
+    },
+}
+
+
+@pytest.mark.parametrize("kind", BEYOND_THE_TRIAL)
+def test_long_packed_rows_give_each_document_what_it_gets_alone(tmp_path, monkeypatch, kind):
+    monkeypatch.setitem(tiny_configs.OWN, kind, BEYOND_THE_TRIAL[kind])
+    families.save_random(kind, tmp_path)
+    model, theirs, ids = (
+        models.from_pretrained(tmp_path),
+        families.their_model(tmp_path),
+        oracle.rows(1, 70)[0],
+    )
+    params, positions = model.load(*ONE, "fp64"), torch.cat([torch.arange(n) for n in (19, 29, 22)])
+    ours = model.logits(params, fp.data.batch(ids, *ONE, positions=positions[None]))
+    alone = torch.cat([theirs(x, use_cache=False).logits for x in ids.split([19, 29, 22], 1)], 1)
+    torch.testing.assert_close(ours, alone, atol=1e-5, rtol=0)
+    if kind != "llama4_text":  # whose frequencies would follow a rank's longest row
+        with pytest.raises(fp.InputError, match="short RoPE, too few for 70"):
+            model.loss(params, fp.data.batch(ids, *ONE))
+
+
+def test_a_module_around_a_model_exports_no_folder_that_loads_as_random_weights(saved, tmp_path):
+    module = torch.nn.Sequential(families.their_model(saved("phi")))
+    module.config = module[0].config
+    model = models.from_module(
+        module, lambda call, batch: (call(batch["tokens"]).logits.sum(), 1, None)
+    )
+    model.export(model.load(*ONE), tmp_path)
+    with pytest.raises(ValueError, match="modified_phi"):
+        families.their_model(tmp_path)
+
+
+def test_a_fresh_table_of_experts_uses_them_all():
+    model = models.from_config(json.loads(tiny_configs.tiny("deepseek_v4").to_json_string()))
+    tables = [x for name, x in model._copies.pattern.named_buffers() if "tid2eid" in name]
+    assert tables and all(len(x.unique()) == 6 and (x[:, 0] != x[:, 1]).all() for x in tables)
 
 
 def changed(tensors, name):

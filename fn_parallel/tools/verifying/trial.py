@@ -105,7 +105,8 @@ class _Judge:
 
     def __init__(self, job: Job, truth: Truth) -> None:
         self.job, self.truth = replace(job, precision="fp64"), truth
-        self.state = self.job._blank(ALONE, fp.Mesh({"one": 1}))
+        wide = dict.fromkeys(fp.leaves(job.model.params), torch.float64)
+        self.state = self.job._blank(ALONE, fp.Mesh({"one": 1}), wide)
         dtype = PRECISIONS[job.precision or ""]
         self.narrow, self.wide = (
             torch.finfo(dtype).eps,

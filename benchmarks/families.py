@@ -27,7 +27,9 @@ from fn_parallel import models, optim
 from fn_parallel.core.errors import Failure
 from fn_parallel.launch.ranks import launch
 
-SPEC = fp.Spec(mesh={"dp": 2}, batch="dp", split={"experts": "dp"}, zero={"stage": 3})
+SPEC = fp.Spec.from_dict(
+    {"mesh": {"dp": 2}, "batch": "dp", "split": {"experts": "dp"}, "zero": {"stage": 3}}
+)
 # transformers keeps norms, softmaxes and routers in float32, whatever the type of the weights.
 TOLERANCE = 1e-4
 RATE = 0.1
@@ -66,7 +68,8 @@ def save_random(name: str, folder: Path) -> None:
 def their_model(folder: Path) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder).get_text_config()
     is_capped = getattr(config, "attn_logit_softcapping", None)
-    module, found = transformers.AutoModelForCausalLM.from_pretrained(
+    auto: Any = transformers.AutoModelForCausalLM
+    module, found = auto.from_pretrained(
         folder,
         dtype=torch.float64,
         attn_implementation="eager" if is_capped else None,  # their sdpa leaves the cap out
@@ -149,7 +152,7 @@ def row_of(name: str, scratch: Path, mesh: fp.Mesh) -> Row:
         stage = "fails"
         return compare(name, scratch / name, SPEC, mesh)
     except Exception as error:
-        said = " ".join(str(error).replace(f"{scratch}/", "").split())[:160]
+        said = " ".join(str(error).replace(f"{scratch}/", "").split()).partition(". ")[0][:120]
         stage = "refused" if isinstance(error, fp.InputError) and stage == "fails" else stage
         return Row(name, kind_of(name), result=f"{stage}: {said}")
 

@@ -1,4 +1,4 @@
-"""Preference tuning (DPO), with the frozen reference model on its own mesh over the same ranks.
+"""Preference tuning (DPO) as an objective of your own. `train` has it too, as `{name: dpo}`.
 
 torchrun --nproc-per-node 4 examples/dpo.py examples/specs/expert_parallel.yaml
 """
@@ -13,43 +13,32 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fn_parallel as fp
-from fn_parallel import models, optim
+from fn_parallel import models, optim, tools
 
 BETA, PROMPT = 0.1, 8
-spec = fp.Spec.load(sys.argv[1])
-frozen_spec = fp.Spec(mesh={"tp": "auto"}, split={"heads": "tp", "expert_mlp": "tp", "vocab": "tp"})
-model, tx = models.from_pretrained(Path(__file__).parent / "tiny-moe"), optim.adamw(3e-3)
+spec, model = fp.Spec.load(sys.argv[1]), models.from_pretrained(Path(__file__).parent / "tiny-moe")
 
 # The preferred answer goes on with the text, and the rejected one has it backwards.
 chosen = torch.tensor(list(" ".join(topics.values()).encode())[: 8 * 4 * 32]).view(8, 4, 32)
 rejected = torch.cat([chosen[..., :PROMPT], chosen[..., PROMPT:].flip(-1)], -1)
 
 
-def log_likelihoods(params: Any, batch: fp.Batch) -> Tensor:
-    """Of each row's answer, on every rank."""
-    return fp.all_gather(model.log_probs(params, batch).sum(1), batch.axes, size=len(batch))
+def dpo(log_probs_BS: Tensor, batch: fp.Batch) -> tuple[Tensor, int, Any]:
+    """A pair is a group of two rows, so no rank and no micro-batch has half of one."""
+    gain_B = log_probs_BS.sum(1) - batch["at_the_start"]
+    return -F.logsigmoid(BETA * (gain_B[0::2] - gain_B[1::2])).sum(), len(gain_B) // 2, None
 
 
-def loss(params: Any, batch: fp.Batch, reference_B: Tensor) -> tuple[Tensor, int, None]:
-    """Every rank returns all the pairs. That cancels between the sum and the count."""
-    better, worse = (log_likelihoods(params, batch) - reference_B).chunk(2)
-    return -F.logsigmoid(BETA * (better - worse)).sum(), len(better), None
+job = tools.Job(model.with_objective(dpo), optim.adamw(3e-3), micro_batches=2)
+step = fp.jit(job.step)
 
-
-@fp.jit
-def step(state: Any, frozen: Any, batch: fp.Batch, frozen_batch: fp.Batch) -> tuple[Any, Tensor]:
-    params, opt_state = state
-    (mean, _), grads = fp.value_and_grad(loss)(params, batch, log_likelihoods(frozen, frozen_batch))
-    updates, opt_state = tx.update(grads, opt_state, params)
-    return (optim.apply_updates(params, updates), opt_state), mean
-
-
-with fp.Mesh.open(spec.mesh) as mesh, fp.Mesh.open(frozen_spec.mesh) as frozen_mesh:
-    params, frozen = model.load(spec, mesh), model.load(frozen_spec, frozen_mesh)
-    state = params, tx.init(params)
-    for number, ids in enumerate(torch.cat([chosen, rejected], 1), 1):
+with fp.Mesh.open(spec.mesh) as mesh:
+    state, start = job.start(spec, mesh), model.load(spec, mesh)
+    for number, ids in enumerate(torch.stack([chosen, rejected], 2).flatten(1, 2), 1):
         labels = ids.masked_fill(torch.arange(ids.shape[1]) < PROMPT, -100)
-        frozen_batch = fp.data.batch(ids, frozen_spec, frozen_mesh, labels)
-        state, mean = step(state, frozen, fp.data.batch(ids, spec, mesh, labels), frozen_batch)
+        plain = fp.data.batch(ids, spec, mesh, labels)
+        start_B = fp.all_gather(model.log_probs(start, plain).sum(1), plain.axes, size=len(ids))
+        batch = fp.data.batch(ids, spec, mesh, labels, arrays={"at_the_start": start_B}, group=2)
+        state, outcome = step(state, batch)
         if mesh.rank == 0:
-            print(f"step {number}: loss {mean:.4f}")
+            print(f"step {number}: loss {outcome.loss:.4f}")

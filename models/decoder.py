@@ -133,7 +133,7 @@ def seeds_of(batch: Batch, key: Tensor | None, count: int) -> list[Any]:
     """`Context.seeds` for some blocks. Their numbers are tensors, so one graph serves them all."""
     if key is None:
         return [None] * count
-    rows, device = batch.axes.span(len(batch)), batch.axes.mesh.device
+    rows, device = batch.own(), batch.axes.mesh.device
     key = recording.to_device(torch.as_tensor(key), device)
     rows_B = batch.first_row + torch.arange(rows.start, rows.stop, device=device)
     return [(key, rows_B, number) for number in torch.arange(count, device=device).unbind()]

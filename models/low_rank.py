@@ -20,6 +20,7 @@ from fn_parallel.models.balancing import Routers, Scope
 from fn_parallel.models.flops import Flops
 from fn_parallel.models.layers import Layer
 from fn_parallel.models.model import Model, Wholes, narrowed
+from fn_parallel.models.objective import Objective
 from fn_parallel.models.places import Place
 from fn_parallel.models.probe import Reach
 from fn_parallel.ops.weights import Adapted
@@ -115,6 +116,7 @@ def adapted(model: Model, sizes: Mapping[str, Size], full: Collection[str]) -> "
         _read=model._read,
         _carried=model._carried,
         _printed=model._printed,
+        _objective=model._objective,
         _base=model,
         _targets={path: (sizes[path][0], sizes[path][1]) for path in base if path in sizes},
         _full=[path for path in base if path in full],
@@ -172,8 +174,20 @@ class Lora(Model):
         ahead = {path: replace(x, frozen=not weight) for path, x in ahead.items()}
         return replace(self, params=self.params | ahead, _base=base)
 
-    def generate(self, params: Tree, *args: Any, **options: Any) -> list[list[int]]:
-        return self._base.generate(self._tree(params), *args, **options)
+    def _generator(
+        self, prompts: list[list[int]], limit: int
+    ) -> tuple[Callable[..., Tensor], bool]:
+        next_logits, cached = self._base._generator(prompts, limit)
+        return lambda params, batch: next_logits(self._tree(params), batch), cached
+
+    def _with(self, objective: Objective | None) -> Model:
+        return replace(self, _base=self._base._with(objective), _objective=objective)
+
+    def _is_built_in(self) -> bool:
+        return self._base._is_built_in()
+
+    def _streamed(self, wholes: Wholes) -> Wholes:
+        return self._base._streamed(wholes)
 
     def balanced(
         self,

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors.torch
 import torch
@@ -26,11 +26,12 @@ from fn_parallel.core.spec_keys import listed
 from fn_parallel.core.trees import Tree, select, with_leaves
 from fn_parallel.data.rows import check_ids, safe_ids
 from fn_parallel.engine.written_out import written_out
-from fn_parallel.models import companions, hub_names, probe
+from fn_parallel.models import companions, derived, generation, hub_names, probe
 from fn_parallel.models.balancing import Routers, Scope
 from fn_parallel.models.carried import Carried
 from fn_parallel.models.flops import Flops
 from fn_parallel.models.layers import Layer
+from fn_parallel.models.objective import Function, Objective
 from fn_parallel.models.pieces import Naming
 from fn_parallel.models.places import Place
 from fn_parallel.models.read_only import read_only
@@ -72,6 +73,7 @@ class Model:
     _probed: list[probe.Reach] = field(default_factory=list)  # once known; its copies share it
     _printed: set[str] = field(default_factory=set)  # notes, so that each comes once
     _carried: Carried | None = field(default=None, repr=False)
+    _objective: Objective | None = None
     _naming: Callable[[], Any] | None = field(default=None, repr=False)  # gives a `Naming`
 
     @property
@@ -181,6 +183,7 @@ class Model:
         *,
         max_new_tokens: int = 64,
         temperature: float = 0.0,
+        top_p: float = 1.0,
         seed: int = 0,
         stop: Collection[int] = (),
     ) -> list[list[int]]:
@@ -191,7 +194,81 @@ class Model:
         >>> [len(new) for new in model.generate(params, [[1, 2], [3]], spec, max_new_tokens=4)]
         [4, 4]
         """
-        raise InputError("only the built-in families can generate; a model of your own has a loss.")
+        options: Any = {"temperature": temperature, "top_p": top_p, "seed": seed, "stop": stop}
+        found = self.sample(params, prompts, spec, max_new_tokens=max_new_tokens, **options)
+        return [each.tokens for each in found]
+
+    def sample(
+        self,
+        params: Tree,
+        prompts: Sequence[Sequence[int]],
+        spec: Spec,
+        *,
+        samples: int = 1,
+        max_new_tokens: int = 64,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        seed: int = 0,
+        stop: Collection[int] = (),
+    ) -> list[generation.Sample]:
+        """As `generate`, with `samples` of each prompt in turn, each its `tokens` and `log_probs`.
+
+        Those are the model's own, as `log_probs` gives them, whatever the temperature. `top_p`
+        keeps the fewest likeliest tokens that have that much probability together.
+
+        >>> [len(x.log_probs) for x in model.sample(params, [[1, 2]], spec, samples=2)]
+        [64, 64]
+        """
+        how = generation.Sampling(max_new_tokens, temperature, top_p, seed, stop)
+        ids = generation.as_ids(prompts, samples)
+        return generation.sample(*self._generator(ids, max_new_tokens), params, ids, spec, how)
+
+    def with_objective(self, objective: Function) -> "Model":
+        """The model whose loss is `objective(log_probs_BS, batch) -> (sum, count, aux)`.
+
+        It gets this rank's whole rows under every spec. `aux` is a dict of sums, or None. Any
+        balancing is added as before. See docs/objectives.md.
+
+        >>> def weighted(log_probs_BS, batch):
+        ...     return -(log_probs_BS * batch["weight"]).sum(), len(log_probs_BS), None
+        >>> arrays = {"weight": torch.zeros(2, 1)}
+        >>> rows = fp.data.batch(torch.ones(2, 3).long(), spec, mesh, arrays=arrays)
+        >>> fp.evaluate(model.with_objective(weighted).loss)(params, rows)[0].abs()
+        tensor(0.)
+        """
+        return self._with(Objective(objective))
+
+    def starting_from(self, source: "Model", path_there: Callable[[str], str | None]) -> "Model":
+        """The model with each leaf read from the source's at `path_there(path)`, or drawn if None.
+
+        A leaf that has one more dimension, of experts, gets a copy for each. Each rank reads only
+        its own slices. The model gets the source's tokenizer too.
+
+        >>> model.export(params, folder / "source")
+        >>> source = models.from_pretrained(folder / "source")
+        >>> again = model.starting_from(source, lambda path: path).load(spec, mesh)
+        >>> again["embed"].local.equal(params["embed"].local)
+        True
+        """
+        files = source._files | {"config.json": json.dumps(self._hf_config, indent=2).encode()}
+        model = self._with_stored(derived.taken(self.params, source.params, path_there))
+        return replace(model, _folder=source._folder, _files=files)
+
+    def tensors(self, params: Tree, dtype: torch.dtype | None = None) -> Wholes:
+        """The weights as an export names them, whole and one at a time, with any LoRA merged.
+
+        Every rank must take them all, and gets them on its device. `dtype` is as in `export`.
+
+        >>> next(model.tensors(params))[0]
+        'model.embed_tokens.weight'
+        """
+        named, leaves = fp.leaves(params), fp.leaves(self.params)
+        precision = min((x.layout.dtype for x in named.values()), key=lambda d: d.itemsize)
+        dtype = dtype or self._export_dtype(precision)
+        wide = fast.accumulation_dtype(dtype)
+        merged = self._merged((path, leaf.whole()) for path, leaf in named.items())
+        cast = ((p, narrowed(p, x, wide if leaves[p].buffer else dtype)) for p, x in merged)
+        return ((name, x.contiguous()) for name, x in self._streamed(cast))
 
     def balanced(
         self,
@@ -312,6 +389,45 @@ class Model:
             read(blanks, mesh)
         return found
 
+    def _with(self, objective: Objective | None) -> "Model":
+        if objective:
+            raise InputError(ONLY_BUILT_IN.format("with_objective"))
+        return self
+
+    def _with_vocab(self, size: int) -> "Model":
+        raise InputError(
+            "only a built-in family without LoRA can be given more rows. Add them first, with "
+            "transformers' resize_token_embeddings."
+        )
+
+    def _with_config(self, config: dict[str, Any]) -> Self:
+        """For a config that says what the model already is."""
+        files = self._files | {"config.json": json.dumps(config, indent=2).encode()}
+        return replace(self, _hf_config=config, _files=files)
+
+    def _generator(
+        self, prompts: list[list[int]], limit: int
+    ) -> tuple[Callable[..., Tensor], bool]:
+        """A function of weights and a batch that gives the next logits, and if it keeps a cache."""
+        raise InputError("only the built-in families can generate; a model of your own has a loss.")
+
+    def _merged(self, wholes: Wholes) -> Wholes:
+        return wholes
+
+    def _streamed(self, wholes: Wholes) -> Wholes:
+        """`_named`, on any rank."""
+        return self._named(wholes)
+
+    def _exported_carried(self, dtype: torch.dtype) -> Wholes:
+        return self._carried.exported(dtype) if self._carried else iter(())
+
+    def _config_keys(self) -> set[str]:
+        """The fields that it would read, whether or not its config has them."""
+        return set()
+
+    def _is_built_in(self) -> bool:
+        return False
+
     def _say(self, notes: Sequence[str | None], mesh: Mesh) -> None:
         for note in notes if mesh.rank == 0 else ():
             if note and note not in self._printed:
@@ -330,7 +446,7 @@ class Model:
         layouts = fp.leaves(self._layouts(spec, mesh, "fp32")).values()
         used = {name for x in layouts for axes in x.split for name in axes.names}
         used |= {*spec.row_axes(mesh).names, spec.pipeline.axis if spec.pipeline else ""}
-        used |= set(spec.sequence) if not self._needs_all_rows() else set()
+        used |= set(spec.sequence) if self._is_built_in() else set()
         dims = {dim.name for x in layouts for dim in x.dims}
         idle = [name for name, size in mesh.shape.items() if size > 1 and name not in used]
         found = [
@@ -338,7 +454,7 @@ class Model:
             for name in idle
         ]
         split = [name for name, axes in spec.split.items() if mesh.axes(*listed(axes)).size > 1]
-        whole = [name for name in split if name not in dims and self._needs_all_rows()]
+        whole = [name for name in split if name not in dims and not self._is_built_in()]
         return found + [
             f"split.{name} has no effect: the model has no such dimension." for name in whole
         ]
@@ -450,7 +566,7 @@ class Model:
                 return self._naming().write_adapter(chain(cast, constants.items()), folder)
             if config:
                 files["config.json"] = json.dumps(_in_dtype(config, dtype), indent=2).encode()
-            carried = self._carried.exported(dtype) if self._carried else ()
+            carried = self._exported_carried(dtype)
             hub_names.write(folder, chain(self._named(chain(cast, constants.items())), carried))
             companions.write(folder, files)
 

@@ -16,6 +16,8 @@ from fn_parallel.models.balancing import Balancing, penalties
 from fn_parallel.models.decoder import Decoder, Params
 from fn_parallel.models.layers import Context
 from fn_parallel.models.layers.moe import Routing
+from fn_parallel.models.objective import Objective
+from fn_parallel.ops.attention.cache import Cache
 from fn_parallel.ops.head import capped
 
 
@@ -46,6 +48,7 @@ def loss(
     shapes: Mapping[str, StatsShapes],
     b: Balancing,
     mtp_weight: float,
+    objective: Objective | None,
     p: Params,
     batch: Batch,
     key: Tensor | None,
@@ -54,27 +57,52 @@ def loss(
     at = decoder.context(batch, p["embed"].layout.dtype, balancing)
     x_TD, stats = decoder.hidden_states(p, batch, at, key)
     targets_T, positions = local_tokens(batch, "targets", IGNORE), at.sequence.axes
-    if x_TD is None:
-        total = targets_T.new_zeros((), dtype=fast.accumulation_dtype(p["embed"].layout.dtype))
-    else:
+    total = ahead = targets_T.new_zeros((), dtype=fast.accumulation_dtype(p["embed"].layout.dtype))
+    count, own = (targets_T != IGNORE).sum(), dict[str, Tensor]()
+    if objective:
+        total, count, own = _by_objective(decoder, objective, p, x_TD, batch, at, total)
+    elif x_TD is not None:
         total = ops.cross_entropy(x_TD, decoder.head(p), targets_T, at.axes, decoder.logit_cap)
-    ahead = total.new_zeros(())
     if mtp_weight and x_TD is not None:
         ahead, more = mtp.loss(decoder, p, x_TD, batch, at, key)
         stats |= more
     routings, aux = _statistics(stats, shapes, at, total, bool(p["embed"].layout.pipeline))
     if balancing or mtp_weight:
-        # The objective is the total over the step's targets, and the terms are means already.
+        # The step's sum is divided by its count, and the terms are means already.
         targets, real_tokens = counts(batch, total)
-        means = {"cross_entropy": total / targets}
+        divisor = objective.step_count(batch, total) if objective else targets
+        means = {"objective" if objective else "cross_entropy": total / divisor}
         if mtp_weight:
-            means["mtp_loss"], total = ahead / targets, total + mtp_weight * ahead
+            means["mtp_loss"] = ahead / targets
+            total = total + mtp_weight * ahead * (divisor / targets)
         if balancing:
             terms = penalties(routings, b.balance_over, batch) if routings else total.new_zeros(2)
             means["balance_loss"], means["z_loss"] = balance, z = terms / real_tokens
-            total = total + (b.balance * balance + b.z_loss * z) * targets
+            total = total + (b.balance * balance + b.z_loss * z) * divisor
         aux |= zip(means, psum(torch.stack(list(means.values())), positions), strict=True)
-    return total, (targets_T != IGNORE).sum(), aux
+    return total, count, own | aux
+
+
+def _by_objective(
+    decoder: Decoder,
+    objective: Objective,
+    p: Params,
+    x_TD: Tensor | None,
+    batch: Batch,
+    at: Context,
+    zero: Tensor,
+) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    """All the ranks that split a row's positions give it the whole row, and the first counts it."""
+    rows, length = batch.host("targets").shape
+    if x_TD is None:  # for an aux of the same keys as the last stage's
+        _, count, aux = objective(zero.new_zeros(rows, length), batch)
+        return zero, count * 0, {name: torch.zeros_like(x) for name, x in aux.items()}
+    targets_T = local_tokens(batch, "targets", IGNORE)
+    values_T = objective.of_tokens(x_TD, decoder.head(p), targets_T, at.axes, decoder.logit_cap)
+    total, count, aux = objective(at.whole_rows(values_T)[:, :length], batch)
+    is_first = at.sequence.axes.index == 0
+    # Every rank must take the way back through the head, though its sum may be a constant.
+    return total * is_first + 0 * values_T[:0].sum(), count * is_first, aux
 
 
 def _statistics(
@@ -159,3 +187,12 @@ def _whole_rows(
     if x_TD is None:
         return None
     return at.whole_rows(of_tokens(x_TD, at))[:, : batch.host("tokens").shape[1]]
+
+
+def next_logits(decoder: Decoder, caches: list[Cache], p: Params, batch: Batch) -> Tensor:
+    """[B, V], at the last real token of each of this rank's rows."""
+    real_BS, at = batch.host("real"), decoder.context(batch, p["embed"].layout.dtype)
+    with torch.compiler.set_stance("force_eager"):  # no two steps have the same shapes
+        x_TD, _ = decoder.hidden_states(p, batch, at, caches=caches)
+    last_B = torch.arange(len(real_BS)) * real_BS.shape[1] + real_BS.sum(1) - 1
+    return read_out(decoder, p, None if x_TD is None else x_TD[last_B], [len(real_BS)])

@@ -1,7 +1,8 @@
 """Finding a model's files: on the hub, in a folder, or in a checkpoint."""
 
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -12,8 +13,9 @@ import torch
 import fn_parallel as fp
 from fn_parallel import InputError, Mesh, Sharded
 from fn_parallel.core import settings
+from fn_parallel.core.errors import suggest
 from fn_parallel.core.settings import UPGRADE, blame
-from fn_parallel.models import adapters, families, hub_names, low_rank, via_transformers
+from fn_parallel.models import adapters, derived, families, hub_names, low_rank, via_transformers
 from fn_parallel.models.carried import Carried, in_checkpoint
 from fn_parallel.models.low_rank import ENDS
 from fn_parallel.models.model import ABOUT, MODIFIED, Model, stored_in
@@ -21,14 +23,18 @@ from fn_parallel.models.pieces import Naming
 from fn_parallel.models.transformer import ABOUT_FORMAT, Transformer, from_config
 from fn_parallel.storage import checkpoint, copies, hub
 
+Changes = Mapping[str, Any] | None
 FILES = hub.MODEL_FILES + hub.TOKENIZER_FILES
 
 
-def from_pretrained(name: str | Path, revision: str | None = None) -> Model:
+def from_pretrained(
+    name: str | Path, revision: str | None = None, config: Mapping[str, Any] | None = None
+) -> Model:
     """A model from a hub id, a folder of transformers or peft, a checkpoint, or a run's `out`.
 
     A folder with a config.json and no weights starts fresh. No weight is read until `load`.
-    `revision` is a branch, a tag or a commit of a hub model.
+    `revision` is a branch, a tag or a commit of a hub model. `config` has fields of its config to
+    change, such as RoPE's scaling, which its exports then have too.
 
     >>> model.export(params, folder / "mine")
     >>> again = models.from_pretrained(folder / "mine").load(spec, mesh)
@@ -38,11 +44,11 @@ def from_pretrained(name: str | Path, revision: str | None = None) -> Model:
     name = os.path.expanduser(name)
     folder = hub.locate(name, (*FILES, ABOUT, adapters.CONFIG), revision)
     if (saved := checkpoint.of_run(folder)) or checkpoint.is_one(folder):
-        return _from_checkpoint([folder, *saved.values()][-1])
+        return _from_checkpoint([folder, *saved.values()][-1], config)
     is_local = Path(name).is_dir()
     if (folder / adapters.CONFIG).exists():
         folder = folder if is_local else hub.locate(name, [adapters.WEIGHTS], folder.name)
-        return adapters.read(folder, _base_of_an_adapter)
+        return adapters.read(folder, partial(_base_of_an_adapter, config=config))
 
     @cache
     def weights() -> Path:
@@ -54,14 +60,14 @@ def from_pretrained(name: str | Path, revision: str | None = None) -> Model:
 
     about = _about(folder)
     if is_local and (folder / "config.json").exists() and not hub.has_weights(folder):
-        return _from_files(folder, about)
-    return replace(_from_files(folder, about, weights), _origin=_origin_of(name, revision))
+        return _from_files(folder, about, config)
+    return replace(_from_files(folder, about, config, weights), _origin=_origin_of(name, revision))
 
 
-def _base_of_an_adapter(name: str, revision: str | None) -> Model:
+def _base_of_an_adapter(name: str, revision: str | None, config: Changes) -> Model:
     if (hub.locate(name, (*FILES, adapters.CONFIG), revision) / adapters.CONFIG).exists():
         raise InputError(f"its base, {name}, is an adapter too. Name a whole model there.")
-    return from_pretrained(name, revision)
+    return from_pretrained(name, revision, config)
 
 
 def _origin_of(name: str, revision: str | None) -> dict[str, str | None]:
@@ -77,9 +83,12 @@ def _about(folder: Path) -> dict[str, Any]:
 
 
 def _from_files(
-    folder: Path, about: dict[str, Any], weights: Callable[[], Path] | None = None
+    folder: Path, about: dict[str, Any], changes: Changes, weights: Callable[[], Path] | None = None
 ) -> Model:
     config, files = hub.read_json(folder / "config.json"), hub.read_files(folder, FILES)
+    if changes:
+        given, config = config, derived.changed(config, changes)
+        files["config.json"] = json.dumps(config, indent=2).encode()
     if "replaced" in about:
         config["model_type"] = str(config.get("model_type")).removeprefix(MODIFIED)
     with blame(folder / "config.json"):
@@ -87,6 +96,10 @@ def _from_files(
             model: Model = _built_in(config, about, weights)
         else:
             model = _through_transformers(config, files.get(hub.CONSTANTS), weights)
+    if changes:
+        known = {*given, *(given.get("text_config") or ()), *model._config_keys()}
+        for key in (key for key in changes if key not in known):
+            raise InputError(f'config: this model has no field "{key}".{suggest(key, known)}')
     return replace(model, _folder=folder, _files=model._files | files)
 
 
@@ -139,7 +152,7 @@ def _through_transformers(config: dict[str, Any], *rest: Any) -> Model:
     return loading.from_config(config, *rest)
 
 
-def _from_checkpoint(folder: Path) -> Model:
+def _from_checkpoint(folder: Path, changes: Changes) -> Model:
     checked: dict[Mesh, checkpoint.Reader] = {}  # by `dtypes`, for the `read` that follows
 
     def dtypes(mesh: Mesh) -> dict[str, torch.dtype]:
@@ -163,7 +176,11 @@ def _from_checkpoint(folder: Path) -> Model:
         if f"model/{name}" not in listed:
             raise InputError(f"{files / name} was not saved with the checkpoint. Remove it.")
     about = _about(files)
-    model = _weights_alone(folder, about) if about.get("own") else _from_files(files, about)
+    if about.get("own") and changes:
+        raise InputError("config: a model of your own has none to change.")
+    model = (
+        _weights_alone(folder, about) if about.get("own") else _from_files(files, about, changes)
+    )
     block = hub.fp8_block(model._hf_config.get("quantization_config") or {})
     model = replace(model, _carried=in_checkpoint(files, block), _naming=_naming(about, model))
     model = model._with_stored(stored_in(model.params, read, dtypes))

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -20,9 +20,9 @@ from fn_parallel.core.trees import Tree, with_leaves
 from fn_parallel.data.rows import check_ids, check_positions, sequence_of
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.models import (
+    derived,
     families,
     flops,
-    generation,
     hub_names,
     layer_trial,
     outputs,
@@ -37,6 +37,7 @@ from fn_parallel.models.families.family import Family
 from fn_parallel.models.layers import Layer
 from fn_parallel.models.layers.layer import identity, is_built_in, walk
 from fn_parallel.models.model import ABOUT, MODIFIED, Model, Wholes, stored_in
+from fn_parallel.models.objective import Objective
 from fn_parallel.models.places import Place
 from fn_parallel.models.probe import Reach
 from fn_parallel.ops.attention.cache import Cache
@@ -147,7 +148,14 @@ class Transformer(Model):
         shapes = self._running_stats()
         with written_out():
             return outputs.loss(
-                self._decoder, shapes, self._balancing, self._mtp_weight, params, batch, key
+                self._decoder,
+                shapes,
+                self._balancing,
+                self._mtp_weight,
+                self._objective,
+                params,
+                batch,
+                key,
             )
 
     def log_probs(self, params: Params, batch: Batch, key: Tensor | None = None) -> Tensor:
@@ -163,26 +171,15 @@ class Transformer(Model):
         self._check_batch(batch)
         return outputs.logits(self._decoder, params, batch)
 
-    def generate(
-        self,
-        params: Params,
-        prompts: Sequence[Sequence[int]],
-        spec: Spec,
-        *,
-        max_new_tokens: int = 64,
-        temperature: float = 0.0,
-        seed: int = 0,
-        stop: Collection[int] = (),
-    ) -> list[list[int]]:
-        prompts = generation.checked(prompts, max_new_tokens, temperature)
-        last = max(map(len, prompts)) + max(1, max_new_tokens) - 2
+    def _generator(
+        self, prompts: list[list[int]], limit: int
+    ) -> tuple[Callable[..., Tensor], bool]:
+        last = max(map(len, prompts)) + max(1, limit) - 2
         tokens = torch.tensor([token for prompt in prompts for token in prompt])
         self._check({"tokens": tokens, "positions": torch.tensor([last])})
         cached = not self._findings.limits.needs_whole_rows
         caches = [Cache(last + 2) for _ in self._decoder.layers] if cached else []
-        next_logits = partial(generation.decoder_logits, self._decoder, caches)
-        options = max_new_tokens, temperature, fp.key(seed), stop
-        return generation.generate(next_logits, params, prompts, spec, *options, cached)
+        return partial(outputs.next_logits, self._decoder, caches), cached
 
     def balanced(
         self,
@@ -252,7 +249,16 @@ class Transformer(Model):
         )
 
     def _needs_all_rows(self) -> bool:
-        return False
+        return self._objective is not None
+
+    def _config_keys(self) -> set[str]:
+        return set(self._family.__struct_fields__) - {"beside"}
+
+    def _is_built_in(self) -> bool:
+        return True
+
+    def _with(self, objective: Objective | None) -> Model:
+        return dataclasses.replace(self, _objective=objective)
 
     def _routers(self) -> Routers | None:
         if not (count := sum(len(x.experts) for x in self._running_stats().values())):
@@ -295,7 +301,7 @@ class Transformer(Model):
         try:
             narrower: Any = from_config(config | halved)
             narrower = narrower._with_lookaheads() if self._decoder.mtp else narrower
-            narrower = narrower.with_mtp(self._mtp_weight)
+            narrower = narrower.with_mtp(self._mtp_weight)._with(self._objective)
             for pattern, make in self._replacements:
                 narrower = narrower.replace(pattern, make)
             narrower = narrower.balanced(**vars(self._balancing))
@@ -349,6 +355,38 @@ class Transformer(Model):
         paths = [path for path in self._paths if not path.startswith("mtp.")]
         return peft.whole_names(self._family, paths)
 
+    def _with_vocab(self, size: int) -> Model:
+        own = {"vocab_size": size}
+        own |= {"vocab_size_per_layer_input": size} if "inputs" in self._decoder.params else {}
+        decoder = dataclasses.replace(self._decoder, vocab=size)
+        params = derived.grown(self.params, fp.leaves(decoder.params))
+        return dataclasses.replace(
+            self._with_config(derived.changed(self._hf_config, own)),
+            params=params,
+            vocab=size,
+            _family=msgspec.structs.replace(self._family, **own),
+            _decoder=decoder,
+            _source={path: x for path, x in fp.leaves(params).items() if x.stored},
+        )
+
+    def _stale_copies(self) -> dict[str, str]:
+        """Carried copies of a table that has since grown, which the export must write anew."""
+        held = self._carried.tensors() if self._carried and not self._decoder.mtp else {}
+        return {
+            n: x
+            for n, x in self._family.copies().items()
+            if n in held and len(held[n]) != self.vocab
+        }
+
+    def _exported_carried(self, dtype: torch.dtype) -> Wholes:
+        stale = self._stale_copies()
+        return ((name, x) for name, x in super()._exported_carried(dtype) if name not in stale)
+
+    def _streamed(self, wholes: Wholes) -> Wholes:
+        return hub_names.named(
+            self._family, wholes, {}, self._family.fuses_experts and not self._apart()
+        )
+
     def _carries(self, kind: Callable[[str], bool]) -> bool:
         return bool(self._carried and any(map(kind, self._carried.tensors())))
 
@@ -370,7 +408,7 @@ class Transformer(Model):
         return config
 
     def _named(self, wholes: Wholes) -> Wholes:
-        copies = self._family.copies() if self._decoder.mtp else {}
+        copies = self._family.copies() if self._decoder.mtp else self._stale_copies()
         return hub_names.named(
             self._exported_family(),
             wholes,

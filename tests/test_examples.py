@@ -19,7 +19,9 @@ SPLIT = {
     "own_module": "zero3",
     "hessian": "expert_parallel",
     "per_example_clipping": "expert_parallel",
-    "dpo": "expert_parallel",
+    "dpo": "everything",
+    "grpo": "expert_parallel",
+    "upcycle": "expert_parallel",
     "lion": "everything",
     "other_router": "everything",
     "gated_attention": "everything",
@@ -46,6 +48,9 @@ def test_an_example_gives_one_devices_numbers(ranks, name):
     assert len(alone) >= 8 and split == pytest.approx(alone, rel=1e-3, abs=2e-3)
     if name == "hessian":
         assert alone[-1] == pytest.approx(alone[-2], rel=0.02) and alone[-1] > max(0, alone[0])
+    elif name == "grpo":
+        assert alone[-1] > 2 * alone[0]
     else:
+        assert name != "upcycle" or alone[1] == pytest.approx(alone[0], abs=1e-4)
         assert alone[-1] < 0.9 * alone[0]
     assert name != "dpo" or alone[0] == pytest.approx(math.log(2), abs=1e-4)

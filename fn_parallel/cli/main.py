@@ -3,7 +3,6 @@
 import atexit
 import gc
 import importlib.metadata
-import importlib.util
 import os
 import sys
 import time
@@ -23,8 +22,10 @@ from fn_parallel.launch import failure
 from fn_parallel.launch.ranks import available, launch
 from fn_parallel.train import demo, inputs, run_file, stop
 from fn_parallel.train.command import Command
+from fn_parallel.train.evaluation import evaluate as evaluate_run
 from fn_parallel.train.export import export as export_run
 from fn_parallel.train.held_out import check_apart
+from fn_parallel.train.launching import EVERYWHERE, require, require_for
 from fn_parallel.train.start import train as train_run
 from fn_parallel.train.trainer import resolved
 
@@ -33,8 +34,6 @@ atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
 
 Words = Annotated[list[str] | None, typer.Argument(metavar="[RUN.yaml] [key=value]...")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
-EVERYWHERE = Spec(mesh={"dp": "auto"}, batch=["dp"])
-vars(EVERYWHERE)["source"] = "the default spec"
 
 app = typer.Typer(
     help="Train dense and mixture-of-experts language models on any mesh.",
@@ -72,12 +71,25 @@ def train(
     If the run's out holds a checkpoint, continue from it.
     """
     job, is_demo = _read_run(words)
-    if job.tensorboard:
-        _require("tensorboard", extra="tensorboard")
+    require_for(job)
     layout = Spec.load(spec) if spec else EVERYWHERE
     began = time.monotonic() - time.process_time()  # the imports took seconds
     work = partial(train_run, job, layout, command=Command(words or (), spec, is_demo), began=began)
     raise typer.Exit(launch(work, layout, stop.seconds(job.timeout, "timeout")))
+
+
+@app.command()
+def evaluate(
+    words: Words = None,
+    spec: Annotated[
+        Path | None, typer.Option(metavar="SPEC.yaml", help="Default: data parallel on all ranks.")
+    ] = None,
+) -> None:
+    """Print the loss on eval.path: of the run's newest checkpoint, or with none of its model."""
+    job, layout = _ready_run(words, needs_data=False), Spec.load(spec) if spec else EVERYWHERE
+    raise typer.Exit(
+        launch(partial(evaluate_run, job, layout), layout, stop.seconds(job.timeout, "timeout"))
+    )
 
 
 @app.command()
@@ -86,7 +98,7 @@ def prepare(words: Words = None) -> None:
     job, model = resolved(_ready_run(words))
     check_apart(job)
     for keys in [job.data, job.eval.data(job.data)] if job.eval else [job.data]:
-        inputs.prepare(keys, model, job.tokenizer)
+        inputs.prepare(keys, model, job.other_tokenizer, job.has_pairs)
 
 
 @app.command()
@@ -136,7 +148,7 @@ def verify(
 ) -> None:
     """Compare a few steps under each spec with float64 on one device, leaf by leaf."""
     if against:
-        _require("transformers", extra="chat")
+        require("transformers", extra="chat")
     job, layouts = _ready_run(words), [Spec.load(file) for file in spec or []] or [EVERYWHERE]
     world = Spec(mesh={"all": available(layouts)})
     raise typer.Exit(
@@ -148,7 +160,9 @@ def verify(
 def export(
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A run's out, or one checkpoint.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
-    step: Annotated[int | None, typer.Option(metavar="N", help="Default: the newest.")] = None,
+    step: Annotated[
+        str | None, typer.Option(metavar="N", help="Or best. Default: the newest.")
+    ] = None,
     dtype: Annotated[
         str | None,
         typer.Option(metavar="T", help="fp64, fp32, bf16, fp16 or master. Default: as it ran."),
@@ -172,6 +186,7 @@ def generate(
     ] = None,
     max_new_tokens: Annotated[int, typer.Option(metavar="N")] = 64,
     temperature: Annotated[float, typer.Option(metavar="T", help="0 is greedy.")] = 0.0,
+    top_p: Annotated[float, typer.Option(metavar="P")] = 1.0,
     seed: Annotated[int, typer.Option(metavar="N")] = 0,
     chat: Annotated[bool, typer.Option("--chat", help="Ask it as a user's turn.")] = False,
     precision: Annotated[
@@ -183,6 +198,7 @@ def generate(
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     layout = Spec.load(spec) if spec else Spec(mesh={"dp": ranks}, batch=["dp"])
     sampling = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    sampling["top_p"] = top_p
     work = partial(generate_text, model, revision, prompt, chat, precision, sampling, layout)
     raise typer.Exit(launch(work, layout))
 
@@ -196,7 +212,7 @@ def report(
     ] = None,
 ) -> None:
     """Draw the loss, norm, speed and expert load of some runs into a picture."""
-    _require("matplotlib", extra="report")
+    require("matplotlib", extra="report")
     from fn_parallel.cli.report import report as report_runs
 
     report_runs(outs, output or outs[0] / "report.png")
@@ -228,11 +244,6 @@ def _read_run(words: list[str] | None, needs_data: bool = True) -> tuple[run_fil
     if asked.optimizer.schedule != "constant" and 0 < (asked.steps or 0) < asked.optimizer.warmup:
         keys["optimizer"]["decay_until"] = keys["steps"]  # a short trial: the demo's first steps
     return run_file.read(None, overrides, keys), True
-
-
-def _require(package: str, extra: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise InputError(f"{package} is not installed: pip install 'fn-parallel[{extra}]'")
 
 
 def main() -> None:

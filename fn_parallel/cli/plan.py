@@ -31,7 +31,7 @@ ROOM = (
 def plan(
     run: Run, spec: fp.Spec, gpus: int | None, room: float | None, write: Path | None, as_json: bool
 ) -> None:
-    rows = run.batch, run.data.seq_len
+    rows = run.rows, run.data.seq_len
     planned = tools.plan(_job(run), spec, rows, gpus=gpus, expert_room=room or FIRST)
     if room and planned.expert_room is None:
         raise InputError("--expert-room has no effect: this spec has no buffers for split experts.")
@@ -49,7 +49,7 @@ def search(run: Run, gpus: int, memory: str, write: Path | None, as_json: bool) 
     job = _job(run)
     with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("Planning each mesh", total=1)
-        shape = run.batch, run.data.seq_len
+        shape = run.rows, run.data.seq_len
         fitting = tools.search(job, shape, gpus, room, lambda x: bar.update(task, completed=x))
     if not fitting:
         raise InputError(

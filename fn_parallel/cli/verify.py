@@ -37,7 +37,7 @@ def verify(
         batches = _batches(run, job, length, world)
     # What a user's file computes with cannot be known, so its runs on one device are not kept.
     keys = map(settings.dump, filter(None, (run.optimizer, run.moe, run.lora)))
-    cache = None if run.model.endswith(".py") else "".join(keys)
+    cache = None if run.code or run.objective else "".join(keys)
     for spec in specs:
         ranks, found = spec.ranks_in(world.size), None
         if ranks > world.size:
@@ -69,7 +69,7 @@ def _batches(run: Run, job: tools.Job, length: int, world: fp.Mesh) -> list[dict
     keys = run.data
     if length < keys.seq_len:
         keys = structs.replace(keys, seq_len=length, too_long="cut")
-    dataset = inputs.load(keys, job.model, run.tokenizer, world)
+    dataset = inputs.load(keys, job.model, run.other_tokenizer, world, run.has_pairs)
     idle, seed = dataset.without_targets(), run.seed if run.data.shuffle else None
     early = islice(schedule(dataset, run.batch, seed), 100)
     if not (steps := [rows for rows in early if not idle.issuperset(rows)][:STEPS]):

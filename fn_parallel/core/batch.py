@@ -1,7 +1,7 @@
 """The rows of a step."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
@@ -45,11 +45,15 @@ class Batch:
     real_tokens: int | Tensor | None = None  # in the whole step, if known
     sequence: Sequence | None = None  # how a model may split the positions; the arrays are whole
     held: Held | None = None  # if the arrays have only this rank's rows, after all
+    group: int = 1  # so many rows in turn stay together, on one rank and in one micro-batch
+    step: "Batch | None" = field(default=None, repr=False)  # of which this is a micro-batch
 
     def __post_init__(self) -> None:
         rows = {name: len(array) for name, array in self.arrays.items()}
         if len(set(rows.values())) != 1:
             raise InputError(f"a batch's arrays must have the same number of rows, not {rows}.")
+        if self.group < 1 or len(self) % self.group or (self.held and self.group > 1):
+            raise InputError(f"a batch of {len(self)} rows cannot be groups of {self.group}.")
 
     def __len__(self) -> int:
         return self.held.rows if self.held else len(next(iter(self.arrays.values())))
@@ -57,12 +61,17 @@ class Batch:
     def __getitem__(self, name: str) -> Tensor:
         return recording.to_device(self.host(name), self.axes.mesh.device)
 
+    def own(self, index: int | None = None) -> range:
+        """The rows of this rank, or of the one at `index` along the axes."""
+        groups = self.axes.span(len(self) // self.group, index)
+        return range(groups.start * self.group, groups.stop * self.group)
+
     def host(self, name: str) -> Tensor:
         """This rank's rows, left where they are."""
         if self.held:
             self.check_cut(len(self))
             return self.arrays[name]
-        rows = self.axes.span(len(self))
+        rows = self.own()
         return self.arrays[name][rows.start : rows.stop]
 
     def rows(self, start: int, stop: int) -> Self:

@@ -70,8 +70,16 @@ def tokenise(
     settled = time.time() - max(stamp[-1] for stamp in stamps) / 1e9 > SETTLED
     digest = cache.entry("files", stamps, contents)[1] if settled else contents()
     suffixes = {file.suffix for file in files}
-    key = [digest, [file[1:] for file in files], reader.vocab, eos if ".npy" in suffixes else None]
+    key: list[Any] = [
+        digest,
+        [file[1:] for file in files],
+        reader.vocab,
+        eos if ".npy" in suffixes else None,
+    ]
     key += [reader.tokenizer.identity if suffixes - {*ARRAYS} else None]
+    key += ["pairs"] * reader.pairs
+    if reader.pairs and suffixes & {*ARRAYS}:
+        raise InputError("pairs are records with prompt, chosen and rejected, and no array of ids.")
     write = partial(_write, files, reader, eos, workers, progress)
     folder, facts = cache.entry("tokens", key, lambda draft: unchanged(write(draft)))
     documents = (folder / "documents").stat().st_size // DOCUMENT.size
@@ -188,7 +196,9 @@ def _read(files: Sequence[File], reader: Reader, workers: int) -> Generator[Resu
             while True:
                 while _has_room(queue, workers) and (following := next(tasks, None)):
                     n, size, task = following
-                    work = pool.submit(_work, tokenizer, reader.vocab, task, files[n].field)
+                    work = pool.submit(
+                        _work, (tokenizer, reader.vocab, reader.pairs), task, files[n].field
+                    )
                     queue.append((n, size, work))
                 if not queue:
                     return
@@ -215,10 +225,10 @@ def _start_worker() -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
 
 
-def _work(tokenizer: Any, vocab: int | None, task: list[Item], field: str | None) -> list[Record]:
-    return _reader(tokenizer, vocab).read(task, field)
+def _work(reader: tuple[Any, ...], task: list[Item], field: str | None) -> list[Record]:
+    return _reader(*reader).read(task, field)
 
 
 @lru_cache(maxsize=1)
-def _reader(tokenizer: Path | None, vocab: int | None) -> Reader:
-    return Reader(Tokenizer(tokenizer), vocab)
+def _reader(tokenizer: Path | None, vocab: int | None, pairs: bool) -> Reader:
+    return Reader(Tokenizer(tokenizer), vocab, pairs)

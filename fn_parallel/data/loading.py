@@ -18,7 +18,7 @@ from fn_parallel.core.mesh import Mesh
 from fn_parallel.core.settings import convert
 from fn_parallel.core.spec import Spec
 from fn_parallel.data.corpus import Progress, tokenise
-from fn_parallel.data.packing import Dataset, Pack, TooLong
+from fn_parallel.data.packing import Dataset, Pack, Pairs, TooLong
 from fn_parallel.data.records import Reader
 from fn_parallel.data.rows import batch
 from fn_parallel.data.sources import Source, files
@@ -36,6 +36,7 @@ def read(
     pack: Pack = True,
     too_long: TooLong | None = None,
     eos: int | None = None,
+    pairs: bool = False,
     workers: int = 1,
     progress: Progress = lambda what, done: None,
 ) -> Dataset:
@@ -47,6 +48,9 @@ def read(
 
     Text runs on from row to row. A chat or a record of ids that is longer than a row is refused,
     unless `too_long` is "cut" or "skip".
+
+    With `pairs`, records have a prompt, a chosen and a rejected answer. The dataset then counts
+    those, and each gives a group of two rows, which are never packed.
 
     What the cache lacks is tokenised, in up to `workers` processes. More than one needs the
     script's `if __name__ == "__main__":`. `progress` is told the stage and the fraction done.
@@ -67,7 +71,7 @@ def read(
         raise InputError('give every source of the data a "weight", or none.')
     groups = [[source] for source in given] if given[0].weight else [given]
     found = [[file for source in group for file in files(source)] for group in groups]
-    reader, mix = Reader(Tokenizer(tokenizer), vocab), []
+    reader, mix = Reader(Tokenizer(tokenizer), vocab, pairs), []
     for group, members in zip(groups, found, strict=True):
         corpus = tokenise(members, reader, eos, workers, progress)
         if not corpus.documents:
@@ -75,6 +79,8 @@ def read(
             why = ": its records are empty, or have no turn of the assistant" * bool(corpus.skipped)
             raise InputError(f"{names}: no tokens to train on{why}.")
         mix.append((corpus, group[0].weight or 1))
+    if pairs:
+        return Pairs(mix, seq_len, too_long or "refuse", progress)
     return Dataset(mix, seq_len, pack, too_long or "refuse", progress)
 
 
@@ -117,6 +123,9 @@ def batches(
 def batch_of(
     data: Dataset, rows: Sequence[int], spec: Spec, mesh: Mesh, micro_batches: int | None
 ) -> Batch:
+    if isinstance(data, Pairs):
+        ids, *rest = data.take(rows)
+        return batch(ids, spec, mesh, *rest, group=2)
     held, axes = Held.of(len(rows), micro_batches) if micro_batches else None, spec.row_axes(mesh)
     ids, *rest = data.take([rows[i] for i in held.own(axes)] if held else rows)
     targets, real_tokens = data._counts(rows)

@@ -134,7 +134,7 @@ class Dataset:
         return zip(self._firsts, self._about, strict=False)
 
     def _pieces(self, row: int) -> Pieces:
-        if not 0 <= row < len(self):
+        if not 0 <= row < self._firsts[-1]:
             raise IndexError(f"row {row} of {len(self)}")
         source = bisect_right(self._firsts, row) - 1
         rows, row = self._rows[source], row - self._firsts[source]
@@ -167,6 +167,50 @@ class Dataset:
             positions[i, at:], real[i, :end] = count[: self.seq_len - at], True
         tensor = torch.from_numpy
         return tensor(ids), tensor(labels), tensor(positions), tensor(real)
+
+
+class Pairs(Dataset):
+    """It counts pairs, and takes two rows for each, the chosen answer's first."""
+
+    def __init__(
+        self,
+        mix: Sequence[tuple[Corpus, float]],
+        seq_len: int,
+        too_long: TooLong,
+        progress: Progress,
+    ) -> None:
+        super().__init__(mix, seq_len, False, "cut" if too_long == "skip" else too_long, progress)
+        fit = [_documents(corpus)[:, 2].reshape(-1, 2).max(1) <= seq_len for corpus, _ in mix]
+        kept = [np.flatnonzero(x | (too_long != "skip")) for x in fit]
+        if not all(map(len, kept)):
+            raise InputError(f"every pair is longer than data.seq_len ({seq_len}). Raise it.")
+        self._chosen = np.concatenate(
+            [first + 2 * x for first, x in zip(self._firsts, kept, strict=False)]
+        )
+        self._mix = list(map(len, kept)), self._mix[1]
+        self._over = sum(int((~x).sum()) for x in fit)
+        self.cut, self.skipped = (0, self._over) if too_long == "skip" else (self._over, 0)
+        self.targets, self.tokens = self._counts(range(len(self)))
+        self.fingerprint = cache.digest([self.fingerprint, "pairs", self._mix[0]])
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def without_targets(self) -> set[int]:
+        idle = np.isin(self._rows_of(range(len(self))), list(super().without_targets()))
+        return set(np.flatnonzero(idle.reshape(-1, 2).all(1)).tolist())
+
+    def take(self, rows: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        return super().take(self._rows_of(rows).tolist())
+
+    def _counts(self, rows: Sequence[int]) -> list[int]:
+        return super()._counts(self._rows_of(rows).tolist())
+
+    def _shares_rows(self) -> bool:
+        return False
+
+    def _rows_of(self, pairs: Sequence[int]) -> np.ndarray:
+        return (self._chosen[np.asarray(pairs, np.int64), None] + np.arange(2)).flatten()
 
 
 def _documents(corpus: Corpus) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from fn_parallel.core.batch import IGNORE
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.settings import blame
-from fn_parallel.data import shapes
+from fn_parallel.data import preferences, shapes
 from fn_parallel.data.chat import Encoder
 from fn_parallel.data.formats import PIECE, Item
 from fn_parallel.data.messages import chat_of
@@ -31,6 +31,7 @@ class Record(NamedTuple):
 class Reader:
     tokenizer: Tokenizer
     vocab: int | None  # ids must be below this
+    pairs: bool = False  # whether each record is a chosen answer and a rejected one
 
     def read(self, items: Sequence[Item], field: str | None) -> list[Record]:
         """The items' records, a long text's in several parts. One to be skipped has no ids."""
@@ -38,7 +39,9 @@ class Reader:
         for place, content, _ in items:
             with blame(place):
                 try:
-                    if isinstance(content, Piece):
+                    if self.pairs:
+                        records += self._pair(content, field)
+                    elif isinstance(content, Piece):
                         records.append(self._text(content))
                     else:
                         records += self._record(_parsed(content), field)
@@ -89,6 +92,17 @@ class Reader:
             yield from map(self._text, self.tokenizer.pieces(blocks))
         else:
             raise InputError(f'"{key}" must be a string.')
+
+    def _pair(self, content: Any, field: str | None) -> list[Record]:
+        if field or isinstance(content, Piece):
+            raise InputError('pairs are records with prompt, chosen and rejected, and no "field".')
+        found = [
+            x for side in preferences.sides(_parsed(content)) for x in self._record(side, None)
+        ]
+        for name, (_, labels, *_) in zip(preferences.SIDES, found, strict=True):
+            if labels is None or not (labels[1:] != IGNORE).any():
+                raise InputError(f'"{name}" has no token to learn.')
+        return found
 
     def _text(self, piece: Piece) -> Record:
         ids = self.tokenizer.document(piece) if piece.text or not piece.first else []

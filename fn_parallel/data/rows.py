@@ -23,12 +23,16 @@ def batch(
     labels: Tensor | None = None,
     positions: Tensor | None = None,
     real: Tensor | None = None,
+    *,
+    arrays: Mapping[str, Tensor] | None = None,
+    group: int = 1,
 ) -> Batch:
     """A step's rows for a language model. Every rank passes all of them, as [rows, positions].
 
     `labels` line up with the ids and are shifted here, as in transformers; -100 is no target. A
     position of 0 starts a document. `real` is False at padding, which must end its row. The batch
-    has the arrays "tokens", "targets", "positions" and "real".
+    has the arrays "tokens", "targets", "positions" and "real", and any `arrays` of your own, with
+    rows first. Each `group` of rows in turn stays on one rank, and in one micro-batch.
 
     >>> fp.data.batch(torch.tensor([[5, 6, 7]] * 2), spec, mesh)["targets"]
     tensor([[   6,    7, -100]])
@@ -50,13 +54,16 @@ def batch(
     positions = positions.to(ids).contiguous()
     following = labels.masked_fill((positions == 0) | ~real, IGNORE)[:, 1:]
     targets = F.pad(following, (0, 1), value=IGNORE)
-    arrays = {"tokens": ids, "targets": targets, "positions": positions, "real": real}
+    usual = {"tokens": ids, "targets": targets, "positions": positions, "real": real}
+    for name in usual.keys() & (arrays or {}).keys():
+        raise InputError(f'a batch has its own "{name}". Give your array another name.')
     return Batch(
-        arrays,
+        usual | {name: torch.as_tensor(x).to(device) for name, x in (arrays or {}).items()},
         spec.row_axes(mesh),
         targets=_count(targets != IGNORE),
         real_tokens=_count(real),
         sequence=spec._sequence(mesh),
+        group=group,
     )
 
 

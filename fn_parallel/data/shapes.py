@@ -88,6 +88,7 @@ def from_cells(cells: dict[str, str], field: str | None) -> dict[str, Any]:
     chat, numbers = r"""\[\s*\{\s*["'](role|content|from)["']""", r"\[([-\d\s,.]|true|false)*\]$"
     lists = {"input_ids", "messages", "conversations", "chat_template_kwargs", "enable_thinking"}
     lists |= {"prompt", "completion"} if looks_like(chat, "prompt") else set()
+    lists |= {x for x in ("chosen", "rejected") if looks_like(chat, x)}
     lists |= {field or ""} if looks_like(f"{chat}|{numbers}", field) and field != "text" else set()
     for name in cells:
         if name in ("history", "tools", *NOT_RENDERED) or BY_TOKEN.fullmatch(name):

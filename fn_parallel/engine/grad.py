@@ -84,7 +84,7 @@ def value_and_grad(
         parts = MicroBatches(batch, micro_batches)
         with in_order(), pulling(False), rows.mesh._memory_for("activations"):
             if differentiate is _in_place and _by_row(loss, params, parts.at(0), *args):
-                parts = MicroBatches(batch, -(-len(batch) // rows.size))
+                parts = MicroBatches(batch, len(batch.own(0)) // batch.group)
             results, sums = differentiate(forward, masters, parts, seed)
         total, count, aux = _totals(results, rows | _pipeline(masters, rows.mesh).axes)
         if targets is None and not fast.transformed():

@@ -20,7 +20,8 @@ class MicroBatches:
         self.arrays = nodes.flatten(dict(batch.arrays) if isinstance(batch, Batch) else batch)[0]
         self.held = batch.held if isinstance(batch, Batch) else None
         if parts > 1:
-            rows, self.size = Held.of(len(batch if self.held else self.arrays[0]), parts)
+            rows, group = len(batch if self.held else self.arrays[0]), getattr(batch, "group", 1)
+            self.size = Held.of(rows // group, parts).size * group
             self.count = max(1, -(-rows // self.size))
         if self.held:
             batch.check_cut(self.size or len(batch))
@@ -51,4 +52,10 @@ class MicroBatches:
             return tree_map(rows, self.batch)
         arrays = {name: rows(x) for name, x in self.batch.arrays.items()}
         first_row = self.batch.first_row + first_row
-        return replace(self.batch, arrays=arrays, first_row=first_row, held=held)
+        return replace(
+            self.batch,
+            arrays=arrays,
+            first_row=first_row,
+            held=held,
+            step=self.batch.step or self.batch,
+        )

@@ -85,7 +85,7 @@ def capped(logits: Tensor, cap: float | None) -> Tensor:
 def plain(x_TD: Tensor, head_VD: Sharded, targets_T: Tensor, cap: float | None = None) -> Tensor:
     logits_TV = capped(linear(x_TD, head_VD), cap)
     here_T2 = statistics(logits_TV, targets_T - head_VD.span("vocab").start)
-    lse_T, picked_T = _over_ranks(here_T2, head_VD.axes("vocab"))
+    lse_T, picked_T = over_ranks(here_T2, head_VD.axes("vocab"))
     return torch.where(targets_T == IGNORE, 0, picked_T - lse_T)
 
 
@@ -110,7 +110,7 @@ def gradient(logits_TV: Tensor, columns_T: Tensor, counted_T: Tensor, lse_T: Ten
     return softmax_TV.to(logits_TV.dtype)
 
 
-def _over_ranks(here_T2: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+def over_ranks(here_T2: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     if axes.size == 1:
         return here_T2[:, 0], here_T2[:, 1]
     all_NT2 = all_gather(here_T2[None], axes)
@@ -125,13 +125,13 @@ def _chunk(logits: Tensor, targets: Tensor, head: Sharded, wanted: bool) -> tupl
         targets != IGNORE,
     )
     if not fast.applies(logits):
-        lse, picked = _over_ranks(statistics(logits, columns), axes)
+        lse, picked = over_ranks(statistics(logits, columns), axes)
         dlogits = gradient(logits, columns, counted, lse) if wanted else logits
         return torch.where(counted, lse - picked, 0), dlogits
     from fn_parallel.ops.kernels import loss
 
     at_once = wanted and axes.size == 1
-    lse, picked = _over_ranks(loss.statistics(logits, columns, counted, overwrite=at_once), axes)
+    lse, picked = over_ranks(loss.statistics(logits, columns, counted, overwrite=at_once), axes)
     if wanted and not at_once:
         loss.overwrite_with_gradient(logits, columns, counted, lse)
     return torch.where(counted, lse - picked, 0), logits
@@ -150,7 +150,7 @@ def _fused_chunk(x: Tensor, w: Tensor, targets: Tensor, head: Sharded) -> tuple[
     inside = columns.clamp(0, len(w) - 1)
     terms, reference, lse, logit = _exponentials(x, w, inside)
     here = inside == columns
-    lse, picked = _over_ranks(torch.stack([lse, logit * here], 1), head.axes("vocab"))
+    lse, picked = over_ranks(torch.stack([lse, logit * here], 1), head.axes("vocab"))
     # The cap binds only if another rank has a logit far above all of the row's here.
     total = (lse - reference).clamp(max=75).exp()
     terms.scatter_(

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 import fn_parallel as fp
 from fn_parallel import InputError, models
+from fn_parallel.core.trees import select
 from fn_parallel.data.arrays import record_length
 from fn_parallel.data.loading import listed
 from fn_parallel.data.sources import PACKINGS, TABLES, TEXTS, files
@@ -36,7 +37,14 @@ def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
     trained = [path for path, x in fp.leaves(model.params).items() if not (x.frozen or x.buffer)]
     tuned = model._read and not any("lora_" in path for path in trained)  # ours, or peft's
     lr = _given(run.optimizer.lr, FINE_TUNING_RATE if tuned else FRESH_RATE)
-    packing = "tight" if run.data.shuffle else True
+    by_rows = run.has_pairs or isinstance(run.objective, str)  # as a user's objective may go
+    packing: Any = False if by_rows else "tight" if run.data.shuffle else True
+    if run.has_pairs and run.data.pack:
+        raise InputError("data.pack is on, but each answer of a pair needs a row. Remove it.")
+    embeddings = {"embed", "head"} & set(fp.leaves(model.params))
+    if run.new_tokens and embeddings - set(select(run.trainable, trained, "trainable")):
+        key = "lora.also_train=[embed,head]" if run.lora else "trainable"
+        raise InputError(f"new_tokens get rows that are frozen, so cannot be learnt. Set {key}.")
     pack = _given(run.data.pack, reach.other_documents is False and packing)
     run = replace(
         run,
@@ -132,6 +140,9 @@ def _idle(run: Run, model: models.Model) -> Iterator[tuple[str, str]]:
         "decay_until": schedule if o.schedule == "constant" else None,
         "decay_steps": schedule if o.schedule != "wsd" else None,
     }
+    unused |= dict.fromkeys(
+        ["betas", "eps", "weight_decay"] if o.name.endswith(".py") else [], name
+    )
     for key, cause in unused.items():
         if cause and getattr(o, key) != getattr(Optimizer(), key):
             yield f"optimizer.{key}", cause

@@ -14,12 +14,13 @@ from fn_parallel.core.params import empty
 from fn_parallel.models.model import PRECISIONS
 from fn_parallel.storage import checkpoint
 from fn_parallel.train import own_model, run_file
+from fn_parallel.train.out import best
 
 
 def export(
     out: Path,
     target: Path,
-    step: int | None,
+    step: int | str | None,
     dtype: str | None,
     adapter: bool = False,
     name: str | None = None,
@@ -65,7 +66,7 @@ def _prefix(reader: checkpoint.Reader, model: models.Model) -> str:
     return prefix
 
 
-def _find(out: Path, step: int | None) -> list[Path]:
+def _find(out: Path, step: int | str | None) -> list[Path]:
     """The checkpoints that would do, best first."""
     if checkpoint.is_one(out):
         if step is not None and out.name != f"step-{step}":
@@ -74,6 +75,13 @@ def _find(out: Path, step: int | None) -> list[Path]:
     saved = checkpoint.of_run(out)
     if not saved:
         raise InputError(f'{out} holds no checkpoint. Give the "out" folder of a run.')
-    if step is not None and step not in saved:
+    if step == "best":
+        if not (found := best(out)):
+            raise InputError(
+                f'{out} has no checkpoint with a held-out loss. Give the run an "eval".'
+            )
+        step = found[1]
+    step = int(step) if isinstance(step, str) and step.isdecimal() else step
+    if isinstance(step, str) or (step is not None and step not in saved):
         raise InputError(f"{out} has no step {step}, only {', '.join(map(str, saved))}.")
     return list(saved.values())[::-1] if step is None else [saved[step]]

@@ -4,7 +4,7 @@ import filecmp
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import NamedTuple
 
 import fn_parallel as fp
 from fn_parallel import InputError
@@ -41,13 +41,19 @@ def _equal(one: File, other: File) -> bool:
     return bool(one.path.stat().st_size) and all(filecmp.cmp(*x, shallow=False) for x in pairs)
 
 
-def evaluator(trainer: Trainer, spec: fp.Spec, mesh: fp.Mesh) -> Callable[[Any], float] | None:
-    """A function of the weights: the mean loss over the held-out targets, each counted once."""
+class Evaluator(NamedTuple):
+    loss: Callable[[fp.State], float]  # the mean over the held-out data, all of it counted once
+    fingerprint: str  # of the rows that it is over
+
+
+def evaluator(trainer: Trainer, spec: fp.Spec, mesh: fp.Mesh) -> Evaluator | None:
     run = trainer.run
     if run.eval is None:
         return None
     with blame("eval.path"):
-        dataset = inputs.load(run.eval.data(run.data), trainer.model, run.tokenizer, mesh)
+        dataset = inputs.load(
+            run.eval.data(run.data), trainer.model, run.other_tokenizer, mesh, run.has_pairs
+        )
     rows = range(len(dataset))[: run.eval.rows]
     if mesh.rank == 0:
         for note in inputs.notes(dataset):
@@ -60,10 +66,10 @@ def evaluator(trainer: Trainer, spec: fp.Spec, mesh: fp.Mesh) -> Callable[[Any],
             if (batch := batch_of(dataset, some, spec, mesh, trainer.own_rows)).targets:
                 yield batch
 
-    def evaluate(params: Any) -> float:
-        means = [(trainer.evaluate(params, x)[0], int(x.targets or 0)) for x in batches()]
-        return sum(float(mean) * count for mean, count in means) / sum(n for _, n in means)
+    def evaluate(state: fp.State) -> float:
+        means = [[*map(float, x)] for x in [trainer.evaluate(state, x) for x in batches()]]
+        return sum(mean * count for mean, count in means if count) / sum(n for _, n in means)
 
     if next(batches(), None) is None:
         raise InputError("eval: its rows have no targets. Give other data, or raise eval.rows.")
-    return evaluate
+    return Evaluator(evaluate, f"{dataset.fingerprint} {len(rows)}")

@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Annotated
@@ -40,13 +40,15 @@ class Data(Settings, frozen=True):
     eos: Whole | None = None
 
 
-def load(keys: Data, model: models.Model, tokenizer: str | None, mesh: fp.Mesh) -> fp.data.Dataset:
+def load(
+    keys: Data, model: models.Model, tokenizer: str | None, mesh: fp.Mesh, pairs: bool = False
+) -> fp.data.Dataset:
     """The rows, on every rank. All ranks must call it."""
     # Rank 0 goes first. A rank that then sees no cache fills its own, under that cache's lock.
     for my_turn in (mesh.rank == 0, mesh.rank != 0):
         with mesh.agree(), _in_touch(mesh) as check:
             if my_turn:
-                dataset = _read(keys, model, tokenizer, check)
+                dataset = _read(keys, model, tokenizer, pairs, check)
     for rank, fingerprint in enumerate(found := mesh.exchange(dataset.fingerprint)):
         if fingerprint != found[0]:
             raise InputError(
@@ -56,14 +58,14 @@ def load(keys: Data, model: models.Model, tokenizer: str | None, mesh: fp.Mesh) 
     return dataset
 
 
-def prepare(keys: Data, model: models.Model, tokenizer: str | None) -> None:
+def prepare(keys: Data, model: models.Model, tokenizer: str | None, pairs: bool) -> None:
     """The `prepare` command."""
-    dataset = _read(keys, model, tokenizer)
+    dataset = _read(keys, model, tokenizer, pairs)
     for shown in preview.first_records(dataset, Tokenizer(tokenizer or model._folder)):
         print(printable(shown))
-    padding = (positions := len(dataset) * keys.seq_len) - dataset.tokens
+    padding = (positions := (rows := len(dataset) * (1 + pairs)) * keys.seq_len) - dataset.tokens
     print(
-        f"{dataset.tokens:,} tokens in {len(dataset):,} rows of {keys.seq_len}, with "
+        f"{dataset.tokens:,} tokens in {rows:,} rows of {keys.seq_len}, with "
         f"{dataset.targets:,} targets and {padding:,} of padding ({padding / positions:.1%}). "
         f"Ready in {printable(str(cache.root()))}"
     )
@@ -99,13 +101,18 @@ def notes(dataset: fp.data.Dataset) -> list[str]:
 
 
 def check_targets(
-    dataset: fp.data.Dataset, batch: int, steps: range, seed: int | None, skip: int
+    dataset: fp.data.Dataset,
+    batch: int,
+    steps: range,
+    seed: int | None,
+    skip: int,
+    left_out: Collection[int] = (),
 ) -> None:
     """Refuse now a run that would stop at a step with no targets, and lose the steps before it."""
     idle = dataset.without_targets()
     steps = steps[: CHECKED_ROWS // batch + 1 if idle else 0]
     for step, rows in zip(steps, schedule(dataset, batch, seed, skip), strict=False):
-        if idle.issuperset(rows):
+        if idle.issuperset(rows) and step not in left_out:
             raise InputError(
                 f"step {step} has no targets: every label in its rows is -100 or starts a "
                 "document. Remove such records, or raise batch or data.seq_len."
@@ -113,7 +120,11 @@ def check_targets(
 
 
 def _read(
-    keys: Data, model: models.Model, tokenizer: str | None, check: Callable[[], None] = lambda: None
+    keys: Data,
+    model: models.Model,
+    tokenizer: str | None,
+    pairs: bool,
+    check: Callable[[], None] = lambda: None,
 ) -> fp.data.Dataset:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     with _progress(check) as progress:
@@ -125,6 +136,7 @@ def _read(
             pack=True if keys.pack is None else keys.pack,
             too_long=keys.too_long,
             eos=keys.eos,
+            pairs=pairs,
             workers=cores or 1,
             progress=progress,
         )

@@ -16,13 +16,16 @@ from fn_parallel.core.errors import Failure
 from fn_parallel.launch import pulse
 from fn_parallel.launch.ranks import catching
 from fn_parallel.storage import checkpoint
-from fn_parallel.train import stop
+from fn_parallel.train import stop, trackers
+from fn_parallel.train.held_out import Evaluator
 from fn_parallel.train.metrics import Log
-from fn_parallel.train.out import Saver
+from fn_parallel.train.out import Saver, best
 from fn_parallel.train.progress import progress
 from fn_parallel.train.trainer import Trainer
 
 LAG = {"cuda": 1}  # steps left unread, by the type of device
+LEFT_OUT = {"loss": math.nan, "grad_norm": math.nan, "lr": 0.0, "tokens": 0, "skipped": True}
+OnStep = Callable[[fp.State, dict[str, Any]], Any]
 
 
 class Diverged(Failure):
@@ -66,9 +69,10 @@ def loop(
     trainer: Trainer,
     state: fp.State,
     batches: Iterator[fp.Batch],
-    evaluate: Callable[[Any], float] | None,
+    evaluate: Evaluator | None,
     saver: Saver,
     deadline: float,
+    on_step: OnStep | None = None,
 ) -> tuple[int, str | None]:
     """Train and save. Returns the last step, and the cause of any early stop.
 
@@ -78,23 +82,34 @@ def loop(
     run, mesh = trainer.run, saver.mesh
     assert run.steps is not None
     held = [x.local.nbytes for x in fp.leaves(state).values() if isinstance(x, fp.Sharded)]
-    clock, lag = stop.Clock(deadline, sum(held)), LAG.get(mesh.device.type, 0)
+    clock, lag = stop.Clock(deadline, sum(held)), 0 if on_step else LAG.get(mesh.device.type, 0)
     checkpoint.reserve(state)
     flops = trainer.model._flops(state.params)
     queued: list[Reading] = []
-    previous = Reading({}, mesh.device)
+    found = mesh.exchange(evaluate and mesh.rank == 0 and best(saver.out, evaluate.fingerprint))[0]
+    lowest, is_first = (
+        found[0] if found else math.inf,
+        not mesh.exchange(bool(checkpoint.of_run(saver.out)))[0],
+    )
     with ExitStack() as stack:
         stack.enter_context(pulse.watched())
         caught = stack.enter_context(catching())
+        before = {"eval_loss_before": evaluate.loss(state)} if evaluate and is_first else {}
+        previous, left_out = Reading({}, mesh.device), set(run.skip_steps)
         if mesh.rank == 0:
             log = stack.enter_context(closing(Log(Path(run.out), state.step, run.tensorboard)))
+            track = stack.enter_context(trackers.following(run))
             show = stack.enter_context(progress(state.step, run.steps))
         while True:
             pulse.moved()
-            state, metrics = trainer.step(state, batch := next(batches))
+            batch = next(batches)
+            if state.step + 1 in left_out:
+                state, metrics = state._replace(step=state.step + 1), dict(LEFT_OUT)
+            else:
+                state, metrics = trainer.step(state, batch)
             if room := trainer.step.expert_room:
                 metrics["expert_room"] = room
-            work: dict[str, Any] = {"tokens_per_second": run.batch * run.data.seq_len}
+            work: dict[str, Any] = {"tokens_per_second": run.rows * run.data.seq_len}
             work["real_tokens_per_second"] = batch.real_tokens
             queued.append(Reading({"step": state.step} | metrics, mesh.device, work))
             saver.poll()
@@ -108,11 +123,17 @@ def loop(
             last = state.step == run.steps
             saves = last or cause or state.step % run.checkpoint.every == 0
             evaluates = run.eval and (last or state.step % run.eval.every == 0)
+            held_out = None
 
             while len(queued) > (0 if saves or evaluates else lag):
                 line, previous = queued[0].after(previous), queued.pop(0)
-                rescaled = line.get("skipped") and line["loss_scale"] > 1
-                if not (rescaled or math.isfinite(line["loss"] + line["grad_norm"])):
+                rescaled = line.get("skipped") and line.get("loss_scale", 0) > 1
+                line, before = line | before, {}
+                if not (
+                    rescaled
+                    or line["step"] in left_out
+                    or math.isfinite(line["loss"] + line["grad_norm"])
+                ):
                     saver.wait()  # that one is of an earlier, sound step
                     raise Diverged(
                         "step {step} diverged: loss {loss}, gradient norm {grad_norm}. "
@@ -120,13 +141,23 @@ def loop(
                     )
                 clock.latest["step"] = line["seconds"]
                 if evaluate and evaluates and not queued:
-                    began, line["eval_loss"] = time.monotonic(), evaluate(state.params)
+                    began, line["eval_loss"] = time.monotonic(), evaluate.loss(state)
+                    saves, lowest = (
+                        saves or line["eval_loss"] < lowest,
+                        min(lowest, line["eval_loss"]),
+                    )
+                    if math.isfinite(line["eval_loss"]):
+                        held_out = {"loss": line["eval_loss"], "rows": evaluate.fingerprint}
                     clock.latest["eval"] = time.monotonic() - began
                     previous = Reading({}, mesh.device)
                 if mesh.rank == 0:
                     with pulse.watched(False):  # a reader may be slow, as `less` is
                         log.write(line)
                         show(line)
+                        track(line)
+                if on_step:
+                    with pulse.watched(False):
+                        on_step(state, line)
 
             if saves and not _is_finite(state, mesh):
                 saver.wait()
@@ -138,7 +169,7 @@ def loop(
                 with pulse.watched(False):
                     if mesh.rank == 0:
                         log.sync()
-                    saver.start(state)
+                    saver.start(state, held_out)
             clock.latest["save"] = saver.seconds or clock.latest["save"]
             if last or cause:
                 saver.wait()

@@ -59,7 +59,7 @@ class Log:
         print(json.dumps(plain), file=self.file, flush=True)
         if self.board:
             for name, value in metrics.items():
-                for tag, number in _scalars(name, value) if name != "step" else ():
+                for tag, number in scalars(name, value) if name != "step" else ():
                     self.board.add_scalar(tag, number, metrics["step"])
 
     def sync(self) -> None:
@@ -74,9 +74,9 @@ class Log:
             self.board.close()
 
 
-def _scalars(tag: str, value: Any) -> Iterator[tuple[str, float]]:
+def scalars(tag: str, value: Any) -> Iterator[tuple[str, float]]:
     if isinstance(value, list):
         for i, item in enumerate(value):
-            yield from _scalars(f"{tag}/{i}", item)
+            yield from scalars(f"{tag}/{i}", item)
     elif math.isfinite(value):
         yield tag, value

@@ -1,5 +1,6 @@
 """A run's `out` folder: claiming it, the files that describe the run, and its checkpoints."""
 
+import json
 import os
 import secrets
 import shutil
@@ -7,18 +8,20 @@ import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import fn_parallel as fp
 from fn_parallel import InputError, Mesh
 from fn_parallel.core import settings
 from fn_parallel.launch import pulse
-from fn_parallel.storage import checkpoint, durable
+from fn_parallel.storage import checkpoint, durable, hub
 from fn_parallel.storage.frozen import Frozen
 from fn_parallel.train import lock, metrics
 
+EVAL = "eval.json"  # in a checkpoint of a step that was evaluated
 SHARING_SECONDS = 10.0  # for a new folder to show on another machine
 
 
@@ -94,8 +97,21 @@ def rewind(out: Path, step: int) -> None:
 
 
 def prune(out: Path, keep: int) -> None:
-    for folder in list(checkpoint.of_run(out).values())[:-keep]:
-        checkpoint.remove(folder)
+    kept = best(out)
+    for step, folder in list(checkpoint.of_run(out).items())[:-keep]:
+        if not (kept and step == kept[1]):
+            checkpoint.remove(folder)
+
+
+def best(out: Path, rows: str | None = None) -> tuple[float, int] | None:
+    """The lowest held-out loss of a checkpoint, and its step. By default on the newest's rows."""
+    found = {}
+    for step, folder in checkpoint.of_run(out).items():
+        with suppress(InputError):
+            if {"loss", "rows"} <= (about := hub.read_json(folder / EVAL)).keys():
+                found[step] = about
+    rows = rows or (found[max(found)]["rows"] if found else None)
+    return min(((x["loss"], step) for step, x in found.items() if x["rows"] == rows), default=None)
 
 
 class Saver:
@@ -110,10 +126,11 @@ class Saver:
         self.pruning: threading.Thread | None = None
         self.seconds: float | None = None  # that the latest save took
 
-    def start(self, state: fp.State) -> None:
+    def start(self, state: fp.State, held_out: Mapping[str, Any] | None = None) -> None:
         self.wait()
         self.began, folder = time.monotonic(), self.out / "checkpoints" / f"step-{state.step}"
-        self.saving = checkpoint.save_again(state, folder, self.files, True, self.frozen)
+        files = {**self.files, **({EVAL: json.dumps(held_out).encode()} if held_out else {})}
+        self.saving = checkpoint.save_again(state, folder, files, True, self.frozen)
 
     def poll(self) -> None:
         if self.saving and self.saving.done():

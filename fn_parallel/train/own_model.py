@@ -1,11 +1,13 @@
-"""A model that a user's Python file defines."""
+"""A model, an objective or an optimizer that a user's Python file defines."""
 
 import ast
 import importlib.util
 import sys
 import sysconfig
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
@@ -16,30 +18,22 @@ from fn_parallel.data import cache
 from fn_parallel.models.modules.wrapper import Module
 
 
-def named(name: str, seed: int, revision: str | None = None) -> models.Model:
+def named(name: str, seed: int, revision: str | None = None, config: Any = None) -> models.Model:
     """The model of a Python file, or of anything that `from_pretrained` takes."""
     if not name.endswith(".py"):
-        return models.from_pretrained(name, revision)
-    if revision:
-        raise InputError(f'{name} is a file, and "revision" is only for a hub id.')
+        return models.from_pretrained(name, revision, config)
+    if revision or config:
+        raise InputError(
+            f'{name} is a file. "revision" is only for a hub id, and "config" for that or a folder.'
+        )
     return imported(Path(name).expanduser(), seed)
 
 
 def imported(file: Path, seed: int) -> models.Model:
-    """The file is imported as Python would run it, but under a name other than "__main__"."""
-    found = importlib.util.spec_from_file_location("fn_parallel_model", file)
-    if not (file.is_file() and found and found.loader):
-        raise InputError(f"{file}: no such file.")
-    sys.path.insert(0, str(file.resolve().parent))
-    sys.modules[found.name] = module = importlib.util.module_from_spec(found)
     torch.manual_seed(seed)  # so that every rank builds the same nn.Module
     load = nn.Module.load_state_dict  # a module keeps no sign that its weights were read
     with mock.patch.object(nn.Module, load.__name__, autospec=True, side_effect=load) as loading:
-        try:
-            found.loader.exec_module(module)
-        except SyntaxError as error:
-            raise InputError(f"{error.filename}: line {error.lineno}: {error.msg}.") from None
-    model = getattr(module, "model", None)
+        model = _set_by(file, "model")
     if not isinstance(model, models.Model | nn.Module):
         raise InputError(
             f'{file} must set "model" to an nn.Module, or to a model of fn_parallel.models.'
@@ -48,12 +42,35 @@ def imported(file: Path, seed: int) -> models.Model:
     return replace(model, _read=True) if loading.called and isinstance(model, Module) else model
 
 
-def digest(file: Path) -> str:
-    """Of the code in the file and in all that it imports but installed packages, less comments."""
+def function(file: str, name: str) -> Callable[..., Any]:
+    if not callable(found := _set_by(Path(file).expanduser(), name)):
+        raise InputError(f'{file} must set "{name}" to a function.')
+    return found
+
+
+def _set_by(file: Path, name: str) -> Any:
+    """The file is imported as Python would run it, but under a name other than "__main__"."""
+    found = importlib.util.spec_from_file_location(f"fn_parallel_{name}", file)
+    if not (file.is_file() and found and found.loader):
+        raise InputError(f"{file}: no such file.")
+    sys.path.insert(0, str(file.resolve().parent))
+    sys.modules[found.name] = module = importlib.util.module_from_spec(found)
+    try:
+        found.loader.exec_module(module)
+    except SyntaxError as error:
+        raise InputError(f"{error.filename}: line {error.lineno}: {error.msg}.") from None
+    return getattr(module, name, None)
+
+
+def digest(*files: Path) -> str:
+    """Of the code in the files and all they import but installed packages, less comments."""
     installed = [Path(sysconfig.get_path(x)).resolve() for x in ("stdlib", "purelib", "platlib")]
-    paths = [file.resolve().parent, *(Path(entry).resolve() for entry in sys.path)]
+    paths = [
+        *(file.resolve().parent for file in files),
+        *(Path(entry).resolve() for entry in sys.path),
+    ]
     roots = [path for path in paths if not any(map(path.is_relative_to, installed))]
-    waiting, code = [file.resolve()], dict[Path, str]()
+    waiting, code = [file.resolve() for file in files], dict[Path, str]()
     while waiting:
         if (source := waiting.pop()) in code or not source.is_file():
             continue

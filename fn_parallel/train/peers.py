@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
 import msgspec
 
@@ -27,8 +26,6 @@ def check_same(run: Run, model: models.Model, specs: Sequence[fp.Spec], mesh: fp
     found["the model's origin"] = "read" if model._read else "fresh"
     shapes = {path: repr(leaf.dims) for path, leaf in fp.leaves(model.params).items()}
     found["the digest of the model's shapes"] = cache.digest(shapes)[:12]
-    if run.model.endswith(".py"):
-        found["the digest of the model's code"] = own_model.digest(Path(run.model).expanduser())[
-            :12
-        ]
+    if run.code:
+        found["the digest of the model's code"] = own_model.digest(*run.code)[:12]
     mesh.same(found, ADVICE)

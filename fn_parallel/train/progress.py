@@ -36,6 +36,10 @@ def progress(start: int, steps: int) -> Iterator[Callable[[Mapping[str, Any]], N
             f"loss {metrics['loss']:.4f}  norm {metrics['grad_norm']:.3g}  "
             f"{metrics['tokens_per_second']:,.0f} tokens/s  {left} left"
         )
+        if "eval_loss_before" in metrics:
+            print(
+                f"step {step - 1}/{steps}  eval loss {metrics['eval_loss_before']:.4f}", flush=True
+            )
         if terminal:
             bar.update(task, completed=step, description=text)
         elif step == steps or now - printed >= LINE_SECONDS:

@@ -32,6 +32,8 @@ FREE = (
     "timeout",
     "deterministic",
     "tensorboard",
+    "trackers",
+    "skip_steps",
     "out",
     "data.path",
     "data.too_long",
@@ -134,10 +136,16 @@ def changes(run: Run, model: models.Model, fingerprint: str, saved: Saved) -> It
         yield Fault(
             cause + ", or this release reads it into other rows (see CHANGELOG.md)" * is_old, {}
         )
+    for step in sorted(x for x in {*run.skip_steps} ^ {*saved.run.skip_steps} if x <= saved.step):
+        yield Fault(f"skip_steps has changed for step {step}, which is past", {})
+    if (
+        run.code
+        and run.code == saved.run.code
+        and saved.text(CODE) not in (None, own_model.digest(*run.code))
+    ):
+        yield Fault(f"the code of {' or '.join(map(str, run.code))} has been edited", {})
     if not run.model.endswith(".py"):
         return
-    if saved.text(CODE) not in (None, own_model.digest(Path(run.model).expanduser())):
-        yield Fault(f"the code of {run.model} has been edited", {})
     before = hub.parse_json(saved.text("model/config.json") or "{}")
     for key, value in described(model).items():
         if before.get(key, value) != value:
@@ -164,6 +172,7 @@ def check(run: Run, faults: list[Fault], state: fp.State, saved: Saved, command:
             # As weights that were read, they would get a fine-tune's rate and no balancing.
             anew |= {"model": saved.folder, "optimizer.lr": run.optimizer.lr}
             anew |= {"revision": None} if run.revision else {}
+            anew |= {"new_tokens": []} if run.new_tokens else {}
             anew |= {f"moe.{k}": x for k in ("balance", "bias_rate") if (x := getattr(run.moe, k))}
         raise InputError(
             f"{saved.folder} is from another run: {'; '.join([*causes, misfit])}. To continue it, "

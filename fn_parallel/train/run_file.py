@@ -11,17 +11,20 @@ from msgspec import Meta
 
 from fn_parallel import InputError, optim
 from fn_parallel.core import settings
+from fn_parallel.core.errors import suggest
 from fn_parallel.core.settings import Amount, Count, Fraction, Positive, Settings, Text, Whole
 from fn_parallel.optim.schedules import Kind, Schedule
 from fn_parallel.train import stop
 from fn_parallel.train.inputs import Data, Paths
 
+OPTIMIZERS = "adamw", "sgd", "muon"
 MAX_TOKENS = 2**28  # in a step; a rank may hold a step's token ids
 
 
 class Optimizer(Settings, frozen=True):
-    name: Literal["adamw", "sgd", "muon"] = "adamw"
+    name: Text = "adamw"
     lr: Amount | None = None
+    lr_scale: dict[str, Amount] = msgspec.field(default_factory=dict)
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     eps: Positive = 1e-8
     momentum: Fraction = 0.0
@@ -33,6 +36,13 @@ class Optimizer(Settings, frozen=True):
     min_lr: Amount = 0.0
     decay_until: Count | None = None
     decay_steps: Whole | None = None
+
+    def __post_init__(self) -> None:
+        if self.name not in OPTIMIZERS and not self.name.endswith(".py"):
+            raise InputError(
+                f'name "{self.name}" is not one of {", ".join(OPTIMIZERS)}, or a .py file.'
+                + suggest(self.name, OPTIMIZERS)
+            )
 
     def rate(self) -> Schedule:
         return optim.schedule(
@@ -59,6 +69,16 @@ class Lora(Settings, frozen=True):
     also_train: str | list[str] = msgspec.field(default_factory=list)
 
 
+class Dpo(Settings, frozen=True, tag_field="name", tag="dpo"):
+    beta: Positive = 0.1
+
+
+class Distill(Settings, frozen=True, tag_field="name", tag="distill"):
+    teacher: Text
+    temperature: Positive = 1.0
+    weight: Annotated[float, Meta(ge=0, le=1)] = 1.0
+
+
 class Eval(Settings, frozen=True):
     path: Paths
     every: Count = 500
@@ -78,7 +98,9 @@ class Checkpoint(Settings, frozen=True):
 class Run(Settings, frozen=True, kw_only=True):
     model: Text
     revision: Text | None = None
+    config: dict[str, Any] = msgspec.field(default_factory=dict)
     tokenizer: Text | None = None
+    new_tokens: list[Text] = msgspec.field(default_factory=list)
     data: Data
     eval: Eval | None = None
     steps: Count | None = None
@@ -91,12 +113,15 @@ class Run(Settings, frozen=True, kw_only=True):
     seed: Whole = 0
     trainable: str | list[str] = msgspec.field(default_factory=lambda: ["*"])
     lora: Lora | None = None
+    objective: Dpo | Distill | Text | None = None
     optimizer: Optimizer = Optimizer()
     moe: Moe = Moe()
     mtp: Amount = 0.0
     checkpoint: Checkpoint = Checkpoint()
     deterministic: bool = False
     tensorboard: bool = False
+    trackers: list[Literal["wandb", "mlflow"]] = msgspec.field(default_factory=list)
+    skip_steps: list[Count] = msgspec.field(default_factory=list)
     resume_from: Text | None = None
     out: Text = "runs/my-run"
 
@@ -106,8 +131,32 @@ class Run(Settings, frozen=True, kw_only=True):
         if self.time_limit is not None:
             stop.seconds(self.time_limit, "time_limit")
         stop.seconds(self.timeout, "timeout")
-        if self.batch * self.data.seq_len > MAX_TOKENS:
+        if isinstance(self.objective, str) and not self.objective.endswith(".py"):
+            raise InputError(
+                "objective is a .py file, {name: dpo} or {name: distill, teacher: MODEL}"
+            )
+        if self.rows * self.data.seq_len > MAX_TOKENS:
             raise InputError(f"batch times data.seq_len is over {MAX_TOKENS} tokens, the limit")
+
+    @property
+    def has_pairs(self) -> bool:
+        return isinstance(self.objective, Dpo)
+
+    @property
+    def rows(self) -> int:
+        """In a step."""
+        return self.batch * (1 + self.has_pairs)
+
+    @property
+    def other_tokenizer(self) -> str | None:
+        """With new tokens, the model has taken it in."""
+        return None if self.new_tokens else self.tokenizer
+
+    @property
+    def code(self) -> list[Path]:
+        """The Python files that it names."""
+        names = self.model, self.objective, self.optimizer.name
+        return [Path(x).expanduser() for x in names if isinstance(x, str) and x.endswith(".py")]
 
 
 def read(
@@ -150,7 +199,7 @@ def by_key(keys: Any, prefix: str = "") -> dict[str, str]:
     """Each value as JSON, by dotted key."""
     found: dict[str, str] = {}
     for name, value in msgspec.structs.asdict(keys).items():
-        if isinstance(value, Settings) and name != "path":
+        if isinstance(value, Settings) and name not in ("path", "objective"):
             found |= by_key(value, f"{prefix}{name}.")
         else:
             found[prefix + name] = json.dumps(msgspec.to_builtins(value), ensure_ascii=False)

@@ -25,14 +25,19 @@ from fn_parallel.storage import checkpoint, hub
 from fn_parallel.train import defaults, demo, inputs, own_model, peers, resume, stop
 from fn_parallel.train.command import Command
 from fn_parallel.train.held_out import check_apart, evaluator
-from fn_parallel.train.loop import Diverged, loop
+from fn_parallel.train.loop import Diverged, OnStep, loop
 from fn_parallel.train.out import Saver, claim, describe, prune, rewind
 from fn_parallel.train.run_file import Run, read
-from fn_parallel.train.trainer import Trainer, job_of, model_of
+from fn_parallel.train.trainer import Trainer, model_of
 
 
 def train(
-    run: Run, spec: fp.Spec, mesh: fp.Mesh, command: Command | None = None, began: float = 0
+    run: Run,
+    spec: fp.Spec,
+    mesh: fp.Mesh,
+    command: Command | None = None,
+    began: float = 0,
+    on_step: OnStep | None = None,
 ) -> None:
     """`began` is the `time.monotonic()` from which the time limit counts, if not from now."""
     limit = math.inf if run.time_limit is None else stop.seconds(run.time_limit, "time_limit")
@@ -45,10 +50,17 @@ def train(
                 if not checkpoint.of_run(Path(run.out)):
                     demo.check_unedited(Path(run.model).expanduser())
                 demo.write(Path(run.model).expanduser())
-        _train(run, spec, mesh, deadline, command or Command())
+        _train(run, spec, mesh, deadline, command or Command(), on_step)
 
 
-def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh, deadline: float, command: Command) -> None:
+def _train(
+    run: Run,
+    spec: fp.Spec,
+    mesh: fp.Mesh,
+    deadline: float,
+    command: Command,
+    on_step: OnStep | None,
+) -> None:
     out, saved = Path(run.out), resume.find(run, mesh)
     start, written = saved.step if saved else 0, replace(spec, mesh=dict(mesh.shape))
     with mesh.agree(), resume.naming_changes(run, saved, command):
@@ -60,7 +72,7 @@ def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh, deadline: float, command: Com
         check_apart(run)
     peers.check_same(run, model, [written], mesh)
     with resume.naming_changes(run, saved, command):
-        dataset = inputs.load(run.data, model, run.tokenizer, mesh)
+        dataset = inputs.load(run.data, model, run.other_tokenizer, mesh, run.has_pairs)
     origin = saved.origin(dataset.fingerprint) if saved else resume.Origin()
     run = defaults.for_length(run, len(dataset), *origin)
     run = defaults.for_schedule(
@@ -83,7 +95,9 @@ def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh, deadline: float, command: Com
 
     seed = run.seed if run.data.shuffle else None
     skip = origin.rows + (start - origin.step) * run.batch
-    inputs.check_targets(dataset, run.batch, range(start + 1, run.steps + 1), seed, skip)
+    inputs.check_targets(
+        dataset, run.batch, range(start + 1, run.steps + 1), seed, skip, run.skip_steps
+    )
     evaluate = evaluator(trainer, spec, mesh)
     files[resume.DATA] = dataset.fingerprint.encode()
     files[resume.ORIGIN] = json.dumps(origin._asdict()).encode()
@@ -107,7 +121,7 @@ def _train(run: Run, spec: fp.Spec, mesh: fp.Mesh, deadline: float, command: Com
     )
     saver = Saver(out, run.checkpoint.keep, files, mesh)
     try:
-        step, cause = loop(trainer, begin(), batches, evaluate, saver, deadline)
+        step, cause = loop(trainer, begin(), batches, evaluate, saver, deadline, on_step)
     except Diverged as error:
         raise Failure(f"{error} {resume.after_divergence(run, command)}") from None
     if mesh.rank == 0:
@@ -140,7 +154,9 @@ def _check(
     mesh: fp.Mesh,
     command: Command,
 ) -> None:
-    run, model, faults = trainer.run, trainer.model, []
+    run, model, faults = trainer.run, trainer.job.model, []
+    for step in (step for step in run.skip_steps if not saved and step > (run.steps or 0)):
+        raise InputError(f"skip_steps has {step}, but the run has {run.steps} steps.")
     if saved and saved.is_own:
         faults = [*resume.changes(run, model, dataset.fingerprint, saved)]
         faults += defaults.faults(run, model, dataset) if run.steps != saved.step else []
@@ -151,7 +167,7 @@ def _check(
             raise InputError(
                 f"steps is {run.steps}, but {saved.folder} is at step {saved.step}. Raise it."
             )
-        resume.check(run, faults, job_of(run, model)._blank(spec, mesh, {}), saved, command)
+        resume.check(run, faults, trainer.job._blank(spec, mesh, {}), saved, command)
 
 
 @contextmanager
@@ -169,7 +185,7 @@ def _deterministic() -> Iterator[None]:
 def _model_files(run: Run, model: models.Model, is_new: bool) -> dict[str, bytes]:
     """What a checkpoint needs beside its weights to be exported on its own."""
     files = model._files
-    if run.tokenizer:
+    if run.other_tokenizer:
         tokenizer = Tokenizer(run.tokenizer)
         theirs = hub.read_files(tokenizer.folder, hub.TOKENIZER_FILES)
         is_own = theirs.items() <= files.items()  # some have tokens that the model was never given
@@ -187,8 +203,8 @@ def _model_files(run: Run, model: models.Model, is_new: bool) -> dict[str, bytes
         files = files | companions.with_stops(Tokenizer(model._folder), files)
     files = files | ({ABOUT: json.dumps(about).encode()} if (about := model._about()) else {})
     files = {f"model/{name}": content for name, content in files.items()}
-    if run.model.endswith(".py"):
-        files[resume.CODE] = own_model.digest(Path(run.model).expanduser()).encode()
+    if run.code:
+        files[resume.CODE] = own_model.digest(*run.code).encode()
     return files
 
 
@@ -207,7 +223,8 @@ def _announce(
     origin = "read" if model._read else f"fresh from seed {run.seed}"
     origin = f"resumed after step {state.step}" if state.step else origin
     print(f"{run.model}: {total:,} parameters ({origin}), {trainable:,} trainable, {run.precision}")
-    print(f"{len(dataset):,} rows of {run.data.seq_len} tokens; mesh {shape} on {mesh.device.type}")
+    rows = f"{len(dataset):,} {'pairs of ' * run.has_pairs}rows"
+    print(f"{rows} of {run.data.seq_len} tokens; mesh {shape} on {mesh.device.type}")
     chosen = {"optimizer.lr": run.optimizer.lr, "data.pack": str(run.data.pack).lower()}
     chosen |= {f"moe.{k}": x for k in ("balance", "bias_rate") if (x := getattr(run.moe, k))}
     print(", ".join(f"{key} {value}" for key, value in chosen.items()))

@@ -3,31 +3,40 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from msgspec.structs import asdict
 from torch import Tensor
 
 import fn_parallel as fp
-from fn_parallel import models, optim
+from fn_parallel import models
 from fn_parallel.core.numbers import where
 from fn_parallel.core.settings import blame
 from fn_parallel.storage import checkpoint
-from fn_parallel.train import defaults, own_model, resume
+from fn_parallel.train import defaults, new_tokens, optimizers, own_model, resume, run_file
 from fn_parallel.train.job import Job, skipped
+from fn_parallel.train.references import Distill, Dpo
 from fn_parallel.train.run_file import Optimizer, Run
+
+# The loop's own names in a line of metrics.
+TAKEN = "step", "loss", "grad_norm", "lr", "tokens", "seconds", "skipped", "loss_scale", "eval_loss"
 
 
 def model_of(run: Run, saved: Path | None = None, first: Run | None = None) -> models.Model:
     """The run's model: from a checkpoint of the `first` run if that had the same, but for code."""
     same = first and all(
-        getattr(run, x) == getattr(first, x) for x in ("model", "revision", "tokenizer", "lora")
+        getattr(run, x) == getattr(first, x)
+        for x in ("model", "revision", "config", "tokenizer", "new_tokens", "lora")
     )
     if saved and same and not run.model.endswith(".py"):
         return _with_mtp(models.from_pretrained(saved), run)
-    model = _with_mtp(own_model.named(run.model, run.seed, run.revision), run)
+    model = own_model.named(run.model, run.seed, run.revision, run.config)
+    with blame("new_tokens"):
+        model = new_tokens.added(model, run.new_tokens, run.tokenizer) if run.new_tokens else model
+    model = _with_mtp(model, run)
     with blame("lora"):
         return models.lora(model, **asdict(run.lora)) if run.lora else model
 
@@ -62,17 +71,28 @@ def job_of(run: Run, model: models.Model) -> Job:
     """With the learning rate at its height."""
     with blame("moe"):
         model = model.balanced(**asdict(run.moe))
-    optimizer = _optimizer(run.optimizer, run.optimizer.lr or 0.0)
-    return Job(model, optimizer, run.precision, run.micro_batches, run.trainable, run.seed)
+    objective, reference = run.objective, None
+    with blame("objective"):
+        if isinstance(objective, str):
+            model = model.with_objective(own_model.function(objective, "objective"))
+        elif objective:
+            reference = _reference(objective, model, bool(run.lora))
+    lr = run.optimizer.lr or 0.0
+    optimizer = optimizers.of(run.optimizer, optimizers.own(run.optimizer, lambda _: lr), lr)
+    return Job(
+        model, optimizer, run.precision, run.micro_batches, run.trainable, run.seed, reference
+    )
 
 
-def _optimizer(o: Optimizer, lr: float) -> optim.Transformation:
-    """Clipping comes first even with no limit, since its state reports the norm."""
-    clip = optim.clip_by_global_norm(o.clip or math.inf, float(o.norm))
-    if o.name == "sgd":
-        return optim.chain(clip, optim.sgd(lr, o.momentum, o.weight_decay))
-    descend = optim.muon if o.name == "muon" else optim.adamw
-    return optim.chain(clip, descend(lr, o.betas, o.eps, o.weight_decay))
+def _reference(
+    keys: run_file.Dpo | run_file.Distill, model: models.Model, is_new: bool
+) -> Dpo | Distill:
+    model.with_objective(lambda *_: (torch.zeros(()), 0, None))  # which some models refuse
+    if isinstance(keys, run_file.Dpo):
+        return Dpo(keys.beta, adapters_off=is_new)
+    found = Distill(models.from_pretrained(keys.teacher), keys.temperature, keys.weight)
+    found.check(model)
+    return found
 
 
 @dataclass(frozen=True)
@@ -84,42 +104,65 @@ class Trainer:
         self, spec: fp.Spec, mesh: fp.Mesh, saved: checkpoint.Reader | None = None
     ) -> fp.State:
         """The state before step 1, or else one that is left for a checkpoint to fill."""
-        job = job_of(self.run, self.model)
-        return job._blank(spec, mesh, saved.dtypes("params.")) if saved else job.start(spec, mesh)
+        return (
+            self.job._blank(spec, mesh, saved.dtypes("")) if saved else self.job.start(spec, mesh)
+        )
+
+    @cached_property
+    def job(self) -> Job:
+        return job_of(self.run, self.model)
 
     @property
     def own_rows(self) -> int | None:
         """The `micro_batches` to build a rank's own rows for, if the model reads no others."""
-        return None if self.model._needs_all_rows() else self.run.micro_batches
+        return (
+            None if self.model._needs_all_rows() or self.run.objective else self.run.micro_batches
+        )
 
     @cached_property
     def step(self) -> Any:
         """`step(state, batch)` gives the next state, over the old one's memory, and metrics."""
-        return fp.jit(self._step, fallback=True)
+        o = self.run.optimizer
+        return fp.jit(partial(_step, self.job, o, optimizers.own(o, o.rate())), fallback=True)
 
     @cached_property
     def evaluate(self) -> Callable[[Any, fp.Batch], tuple[Tensor, Any]]:
-        """The mean cross-entropy of some weights on a batch that has targets, with no dropout."""
-        mean = fp.evaluate(self.model.balanced(0.0).with_mtp(0.0).loss, self.run.micro_batches)
-        return fp.jit(mean, donate=None, fallback=True)
+        """A state's mean loss on a batch that has targets, and what that is the mean over.
 
-    def _step(self, state: fp.State, batch: fp.Batch) -> tuple[fp.State, dict[str, Any]]:
-        # The rate follows the run's steps, which count those that fp16 skipped.
-        run, lr = self.run, self.run.optimizer.rate()(state.step + 1)
-        job = replace(job_of(run, self.model), optimizer=_optimizer(run.optimizer, lr))
-        after, outcome = job.step(state, batch)
-        aux = outcome.aux if isinstance(outcome.aux, Mapping) else {}
-        metrics = {
-            "loss": aux.get("cross_entropy", outcome.loss),
-            "grad_norm": where(skipped(after.opt_state), math.inf, outcome.norm),
-            "lr": lr,
-            "tokens": batch.targets,
-        }
-        metrics |= {
-            name: aux[name] for name in ("balance_loss", "z_loss", "mtp_loss") if name in aux
-        }
-        if (load_LE := aux.get("expert_load")) is not None:
-            metrics["expert_load"] = load_LE.amax(-1) / load_LE.double().mean(-1)
-        if run.precision == "fp16":
-            metrics |= {"loss_scale": state.opt_state.scale, "skipped": skipped(after.opt_state)}
-        return after, metrics
+        It has no dropout, no balancing and no multi-token prediction.
+        """
+        plain = replace(self.job, model=self.job.model.balanced(0.0).with_mtp(0.0))
+        run = fp.jit(partial(_mean_and_count, plain), donate=None, fallback=True)
+        # The step's number would be one more input, and the optimizer's state many.
+        return lambda state, batch: run(state._replace(opt_state=(), step=0), batch)
+
+
+def _mean_and_count(job: Job, state: fp.State, batch: fp.Batch) -> tuple[Tensor, Any]:
+    loss, batch = job._loss(state, batch)
+    mean, _ = fp.evaluate(loss, job.micro_batches)(state.params, batch)
+    if job.model._objective:
+        return mean, job.model._objective.step_count(batch, mean)
+    return mean, len(batch) if job._group > 1 else batch.targets
+
+
+def _step(
+    job: Job, o: Optimizer, own: Any, state: fp.State, batch: fp.Batch
+) -> tuple[fp.State, dict[str, Any]]:
+    # The rate follows the run's steps, which count those that were skipped.
+    lr = o.rate()(state.step + 1)
+    after, outcome = replace(job, optimizer=optimizers.of(o, own, lr)).step(state, batch)
+    aux = fp.leaves(outcome.aux) if isinstance(outcome.aux, Mapping) else {"aux": outcome.aux}
+    main = "objective" if job.model._objective or job.reference else "cross_entropy"
+    has_terms = "balance_loss" in aux or "mtp_loss" in aux or main == "cross_entropy"
+    metrics = {
+        "loss": aux.pop(main, outcome.loss) if has_terms else outcome.loss,
+        "grad_norm": where(skipped(after.opt_state), math.inf, outcome.norm),
+        "lr": lr,
+        "tokens": batch.targets,
+    }
+    if (load_LE := aux.pop("expert_load", None)) is not None:
+        metrics["expert_load"] = load_LE.amax(-1) / load_LE.double().mean(-1)
+    if job.precision == "fp16":
+        metrics |= {"loss_scale": state.opt_state.scale, "skipped": skipped(after.opt_state)}
+    numbers = {name: x for name, x in aux.items() if isinstance(x, Tensor) and not x.ndim}
+    return after, metrics | {f"aux.{n}" if n in TAKEN else n: x for n, x in numbers.items()}

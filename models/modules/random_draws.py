@@ -27,7 +27,7 @@ OFF = ("dropout_p", "dropout", "train", "training")  # arguments that turn an op
 OUTSIDE = "the module draws from Python's or NumPy's generator, which no key seeds. Use torch.rand."
 MIXES = (
     "the module draws random numbers, so its loss is given one row at a time, and this loss needs "
-    "several together. Put those in one row of the batch's arrays, or the module in eval mode."
+    "several together. Make those a group of the batch, or one row, or the module in eval mode."
 )
 
 
@@ -36,17 +36,19 @@ def shared_draws(run: Run, training: bool, batch: Batch, dtype: torch.dtype) -> 
     mesh = batch.axes.mesh
 
     def on(rows: Sequence[int], training: bool, trial: Trial) -> Any:
-        arrays = {name: array[list(rows)] for name, array in batch.arrays.items()}
+        rows = [first * batch.group + i for first in rows for i in range(batch.group)]
+        arrays = {name: array[rows] for name, array in batch.arrays.items()}
         with trial.running(mesh.device):
             total, count, _ = run(training, replace(batch, arrays=arrays, axes=mesh.axes()))
         return torch.as_tensor(total).detach().double(), count
 
-    on(batch.axes.span(len(batch), 0), training, first := Trial())
+    groups = len(batch) // batch.group
+    on(batch.axes.span(groups, 0), training, first := Trial())
     if first.refusal:
         raise InputError(first.refusal)
     if not first.shapes:
         return None
-    pair = 0, min(1, len(batch) - 1)
+    pair = 0, min(1, groups - 1)
     both, count = on(pair, False, Trial(constant=True))
     try:
         (a, m), (b, n) = (on([row], False, Trial(constant=True)) for row in pair)

@@ -131,16 +131,16 @@ class Module(Model):
     def loss(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Any:
         self._hooks.check()
         batch = self._checked(batch)
-        rows, mesh = batch.axes.span(len(batch)), batch.axes.mesh
+        rows, mesh = batch.own()[:: batch.group], batch.axes.mesh
         self._check_rows(batch)
         run = partial(self._run, self._copies, params, key is not None, batch.axes)
         shared = self._shared_draws(params, batch, key is not None)
         if shared is not None and key is None and torch.is_grad_enabled():
             raise InputError("the module draws random numbers even in eval mode. Pass a key.")
-        turns = len(batch.axes.span(len(batch), 0))
+        turns = len(batch.own(0)) // batch.group
 
         def alone(row: int) -> Batch:
-            return replace(batch.rows(row, row + 1), axes=mesh.axes())
+            return replace(batch.rows(row, row + batch.group), axes=mesh.axes())
 
         def turn(i: int) -> Any:
             # Few modules take an empty batch, and this rank must still join the gathers.

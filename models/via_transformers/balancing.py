@@ -17,6 +17,7 @@ from fn_parallel.core import fast
 from fn_parallel.data.rows import counts
 from fn_parallel.models.balancing import Balancing, penalties
 from fn_parallel.models.layers.moe import Routing
+from fn_parallel.models.objective import Objective
 
 UNKNOWN = (
     "the config's output_router_logits turns on an auxiliary loss that is not Mixtral's kind, and "
@@ -64,7 +65,9 @@ def pooled(logits: Sequence[Tensor], top_k: int, batch: Batch) -> dict[str, Tens
     return {"expert_load": load_LBE.sum(1), "shares": shares_BE.sum(0)[None], "by_row": by_row}
 
 
-def balanced(result: Any, b: Balancing, by_row: bool, batch: Batch) -> Any:
+def balanced(
+    result: Any, b: Balancing, by_row: bool, batch: Batch, objective: Objective | None
+) -> Any:
     """A cross-entropy and those sums, as a built-in model's loss. All ranks must call it."""
     total, count, found = result
     targets, real_tokens = counts(batch, total)
@@ -76,6 +79,8 @@ def balanced(result: Any, b: Balancing, by_row: bool, batch: Batch) -> Any:
         layers = list(map(Routing, load_LE[:, None], shares_LE[:, None], z_L))
         terms = penalties(layers, "micro_batch", replace(batch, sequence=None))
     balance, z = terms / real_tokens
-    aux = {"cross_entropy": total / targets, "balance_loss": balance, "z_loss": z}
+    targets = objective.step_count(batch, total) if objective else targets
+    aux = found.get("own", {}) | {"objective" if objective else "cross_entropy": total / targets}
+    aux |= {"balance_loss": balance, "z_loss": z}
     aux["expert_load"] = found["expert_load"]
     return total + (b.balance * balance + b.z_loss * z) * targets, count, aux

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,15 +13,16 @@ import transformers
 from torch import Tensor, nn
 
 import fn_parallel as fp
-from fn_parallel import Axes, Batch, InputError, Spec
+from fn_parallel import Axes, Batch, InputError
 from fn_parallel.core.trees import Tree
 from fn_parallel.data.rows import check_positions
 from fn_parallel.engine.written_out import written_out
-from fn_parallel.models import generation, probe
+from fn_parallel.models import probe
 from fn_parallel.models.balancing import Balancing, Routers, Scope, moved_biases
 from fn_parallel.models.model import MODIFIED, Model
 from fn_parallel.models.modules.copies import Copies
 from fn_parallel.models.modules.wrapper import Module, ModuleLoss, described
+from fn_parallel.models.objective import Objective
 from fn_parallel.models.places import Place
 from fn_parallel.models.via_transformers import (
     attention,
@@ -94,7 +95,9 @@ class CausalLM(Module):
         if not self._balances():
             return result
         by_row = self._by_row(params, batch, key)
-        return balancing.balanced(result, self._balancing, by_row, self._checked(batch))
+        return balancing.balanced(
+            result, self._balancing, by_row, self._checked(batch), self._objective
+        )
 
     def logits(self, params: Tree, batch: Batch) -> Tensor:
         return self._own_rows(params, batch, None, lambda x, _: logits.whole(x))
@@ -113,17 +116,9 @@ class CausalLM(Module):
 
         return self._own_rows(params, batch, key, read_by_the_head)
 
-    def generate(
-        self,
-        params: Tree,
-        prompts: Sequence[Sequence[int]],
-        spec: Spec,
-        *,
-        max_new_tokens: int = 64,
-        temperature: float = 0.0,
-        seed: int = 0,
-        stop: Collection[int] = (),
-    ) -> list[list[int]]:
+    def _generator(
+        self, prompts: list[list[int]], limit: int
+    ) -> tuple[Callable[..., Tensor], bool]:
         def last(x: Tensor, rows: Batch) -> Tensor:
             where = (
                 torch.arange(len(rows["real"]), device=rows["real"].device),
@@ -132,10 +127,12 @@ class CausalLM(Module):
             found = logits.held_back(x)
             return found.whole(found.x_BSD[where]) if found else logits.whole(x)[where]
 
-        prompts = generation.checked(prompts, max_new_tokens, temperature)
-        next_logits = partial(self._own_rows, key=None, take=last)
-        options = max_new_tokens, temperature, fp.key(seed), stop
-        return generation.generate(next_logits, params, prompts, spec, *options, cached=False)
+        return partial(self._own_rows, key=None, take=last), False
+
+    def _with(self, objective: Objective | None) -> Model:
+        return (
+            super()._with(objective) if self._module_loss else replace(self, _objective=objective)
+        )
 
     def balanced(
         self,
@@ -183,10 +180,13 @@ class CausalLM(Module):
             output = self._output(
                 copies, params, training, axes, batch, findings, counted, bool(pooled)
             )
-            total = -logits.log_probs(output.logits, batch["targets"], summed=True)
+            total = logits.log_probs(output.logits, batch["targets"], summed=not self._objective)
         aux = balancing.by_layer([routing for routing, _ in found], batch) if found else None
         aux = balancing.pooled(output.router_logits, pooled, batch) if pooled else aux
-        return total, (batch["targets"] >= 0).sum(), aux
+        if not self._objective:
+            return -total, (batch["targets"] >= 0).sum(), aux
+        total, count, own = self._objective(total.view_as(batch["targets"]), batch)
+        return total, count, {**aux, "own": own} if aux else own
 
     def _output(
         self,
@@ -236,8 +236,8 @@ class CausalLM(Module):
             raise InputError("this model draws random numbers only for its loss. Pass no key.")
         batch, findings = self._checked(batch), self._findings()
         self._check_rows(batch)
-        count = len(batch.axes.span(len(batch)))
-        rows = batch if count else replace(batch.rows(0, 1), axes=batch.axes.mesh.axes())
+        count = len(batch.own())
+        rows = batch if count else replace(batch.rows(0, batch.group), axes=batch.axes.mesh.axes())
         output = self._output(self._copies, params, False, batch.axes, rows, findings)
         return take(output.logits, rows)[:count]
 
@@ -259,7 +259,7 @@ class CausalLM(Module):
         )
 
     def _spare(self) -> Module:
-        return replace(super()._spare(), _balancing=Balancing())  # type: ignore[call-arg]
+        return replace(super()._spare(), _balancing=Balancing(), _objective=None)  # type: ignore[call-arg]
 
     def _routers(self) -> Routers | None:
         return self._findings().routers if self._has_experts() else None
@@ -290,6 +290,10 @@ class CausalLM(Module):
         if self._fresh and not self._read:
             config["architectures"] = [type(self._copies.pattern).__name__]
         return config | {"model_type": MODIFIED + config["model_type"]} if self._wraps() else config
+
+    def _config_keys(self) -> set[str]:
+        config: Any = self._copies.pattern.config
+        return {*config.get_text_config().to_dict(), "rope_scaling", "rope_theta"}
 
     def _wraps(self) -> bool:
         """Whether its config is of a model within it, which would find none of its tensors."""

@@ -96,3 +96,25 @@ def test_samples_follow_the_softmax_and_are_the_same_on_every_mesh(ranks, refere
 def test_a_bad_request_is_refused(reference, prompts, options, cause):
     with pytest.raises(fp.InputError, match=cause):
         generated(fp.Spec(**ONE), fp.Mesh({"a": 1}), reference("gpt2").folder, prompts, options)
+
+
+def sampled(spec, mesh, folder, options):
+    model, params, _ = jobs.prepare(spec, mesh, folder, oracle.rows(1))
+    return model.sample(params, PROMPTS, spec, **options)
+
+
+def test_samples_have_the_models_log_probabilities_and_keep_to_top_p(ranks, reference):
+    theirs, options = reference("mixtral"), {"samples": 20, "max_new_tokens": 3, "top_p": 0.4}
+    found = ranks(
+        SPECS["4-rows-experts-heads"], sampled, theirs.folder, options | {"temperature": 2.0}
+    )[0]
+    module, drawn = theirs.trainee()[0], set()
+    for i, (tokens, log_probs) in enumerate(found):
+        logits = their_logits(module, [PROMPTS[i // 20] + tokens])[0, -4:-1]
+        assert log_probs == pytest.approx(
+            logits.log_softmax(1)[range(3), tokens].tolist(), abs=1e-10
+        )
+        for shares, token in zip((logits / 2).softmax(1), tokens, strict=True):
+            assert shares[shares > shares[token]].sum() < 0.4
+        drawn.add(tuple(tokens))
+    assert len(drawn) > 50

@@ -37,6 +37,7 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
         leaves[i] = None
         leaves += [*x.arrays.values(), x.targets, x.real_tokens]
     fields = {
-        i: (list(x.arrays), x.axes, x.first_row, x.sequence, x.held) for i, x in batches.items()
+        i: (list(x.arrays), x.axes, x.first_row, x.sequence, x.held, x.group)
+        for i, x in batches.items()
     }
     return leaves, Structure(structure, fields)

@@ -159,7 +159,7 @@ def _cost(job: Job, step: Step, spec: fp.Spec, mesh: DryMesh, batch: Rows, room:
     rows = batch[0] if isinstance(batch, tuple) else len(next(iter(batch.values())))
     if rows < 1:
         raise InputError("a step needs at least one row.")
-    size = -(-rows // job.micro_batches)
+    size = -(-rows // job._group // job.micro_batches) * job._group
     count = -(-rows // size)
     runs: list[tuple[Traffic, int]] = []
     with mesh.metering() as meter:
@@ -213,7 +213,8 @@ def _state_alone(step: Step, job: Job, state: fp.State, batch: fp.Batch) -> fp.S
 
 
 def _label(meter: Meter, state: fp.State) -> None:
-    for purpose, tree in ("weights", state.params), ("optimizer", state.opt_state):
+    weights = state.params, getattr(state, "reference", ())
+    for purpose, tree in ("weights", weights), ("optimizer", state.opt_state):
         for leaf in fp.leaves(tree).values():
             if isinstance(leaf, fp.Sharded):
                 meter.label(peek(leaf), purpose)

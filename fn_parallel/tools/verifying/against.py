@@ -25,6 +25,8 @@ AGREEMENT = 1e-8  # of a leaf's gradient in float64, as a share of the whole gra
 
 def comparable(model: models.Model) -> models.Model:
     """Without dropout and balancing, which transformers draws and defines in its own way."""
+    if model._objective:
+        raise InputError("transformers has only the cross-entropy to compare with.")
     if not isinstance(model, Transformer) and model._route():
         raise InputError("this model runs transformers' own code already. Leave out --against.")
     is_theirs = model.hf_config.get("model_type") != "deepseek"

@@ -1,6 +1,7 @@
 """The rows that `verify` runs on, and the hard ones that it makes from them."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ Arrays = Mapping[str, Tensor]
 def batch_of(arrays: Arrays, spec: fp.Spec, mesh: fp.Mesh) -> fp.Batch:
     """With "input_ids", the arguments of `fp.data.batch`; else any arrays with rows first."""
     if "input_ids" in arrays:
-        return fp.data.batch(spec=spec, mesh=mesh, **arrays)
+        return fp.data.batch(spec=spec, mesh=mesh, **dict[str, Any](arrays))
     return fp.Batch(dict(arrays), spec.row_axes(mesh))
 
 

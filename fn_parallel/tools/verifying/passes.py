@@ -98,6 +98,8 @@ def verify(
     >>> tools.verify(job, spec, [torch.arange(12).view(2, 6)], mesh=mesh).passed
     True
     """
+    if against and job.reference:
+        raise InputError("transformers has only the cross-entropy to compare with.")
     if against not in (None, "transformers"):
         raise InputError(f'the truth can come from "transformers", not from "{against}".')
     select(job.trainable, fp.leaves(job.model.params), "trainable")

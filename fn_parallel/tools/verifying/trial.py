@@ -105,8 +105,8 @@ class _Judge:
 
     def __init__(self, job: Job, truth: Truth) -> None:
         self.job, self.truth = replace(job, precision="fp64"), truth
-        wide = dict.fromkeys(fp.leaves(job.model.params), torch.float64)
-        self.state = self.job._blank(ALONE, fp.Mesh({"one": 1}), wide)
+        wide = {f"params.{path}": torch.float64 for path in fp.leaves(job.model.params)}
+        self.state = replace(self.job, reference=None)._blank(ALONE, fp.Mesh({"one": 1}), wide)
         dtype = PRECISIONS[job.precision or ""]
         self.narrow, self.wide = (
             torch.finfo(dtype).eps,

@@ -1,0 +1,45 @@
+"""The `evaluate` command."""
+
+import os
+from dataclasses import replace
+
+import msgspec
+
+import fn_parallel as fp
+from fn_parallel import InputError, optim
+from fn_parallel.core.errors import printable
+from fn_parallel.models.model import default_precision
+from fn_parallel.train import defaults, peers, resume
+from fn_parallel.train.held_out import evaluator
+from fn_parallel.train.run_file import Run
+from fn_parallel.train.trainer import Trainer, model_of
+
+STATELESS = optim.Transformation(lambda params: (), lambda grads, state, params: (grads, state))
+
+
+def evaluate(run: Run, spec: fp.Spec, mesh: fp.Mesh) -> None:
+    """The held-out loss of the weights that `train` would start from. It writes nothing."""
+    if run.eval is None:
+        raise InputError("there is no data to evaluate on. Give eval.path.")
+    run = msgspec.structs.replace(run, out=os.path.expanduser(run.out))
+    saved = resume.find(run, mesh)
+    saved = saved if saved and (not saved.is_own or saved.run.model == run.model) else None
+    with mesh.agree():
+        model = model_of(run, saved.folder, saved.run) if saved else model_of(run)
+        run = resume.inherit(run, model, saved.run, saved.is_own) if saved else run
+        run = msgspec.structs.replace(
+            run, moe=msgspec.structs.replace(run.moe, balance=run.moe.balance or 0.0)
+        )
+        run = defaults.for_model(run, model, saved.run if saved else None)
+        trainer = Trainer(
+            msgspec.structs.replace(run, precision=run.precision or default_precision(mesh)), model
+        )
+        model._layouts(spec, mesh, trainer.run.precision)
+        job = replace(trainer.job, optimizer=STATELESS)
+    peers.check_same(run, model, [spec], mesh)
+    held_out = evaluator(trainer, spec, mesh)
+    assert held_out
+    state = job._blank(spec, mesh, saved.reader.dtypes("")) if saved else job.start(spec, mesh)
+    loss = held_out.loss(saved.reader.restore(state._replace(opt_state=())) if saved else state)
+    if mesh.rank == 0:
+        print(printable(f"{saved.folder if saved else run.model}: eval loss {loss!r}"))

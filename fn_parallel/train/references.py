@@ -1,0 +1,157 @@
+"""Objectives that compare the model with weights that stand still: DPO and distillation.
+
+Those weights run first, over all the micro-batches and with no gradient. So they need no place in a
+pipeline's schedule, and the step keeps only what they gave for this rank's rows.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+import msgspec
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fn_parallel as fp
+from fn_parallel import Batch, InputError, Sharded, models
+from fn_parallel.core import numbers, recording
+from fn_parallel.core.batch import IGNORE
+from fn_parallel.core.params import empty
+from fn_parallel.core.trees import Tree, with_leaves
+from fn_parallel.data.rows import sequence_of
+from fn_parallel.engine.micro_batches import MicroBatches
+from fn_parallel.models.low_rank import ENDS, Lora
+from fn_parallel.models.objective import Objective
+from fn_parallel.models.transformer import Transformer
+from fn_parallel.ops.distill import Readout, divergence
+
+
+@dataclass(frozen=True)
+class Dpo:
+    """Rows come in pairs, the chosen answer first."""
+
+    beta: float = 0.1
+    adapters_off: bool = False  # whether that gives the starting model, as when they are new
+    group: ClassVar[int] = 2
+
+    def start(self, params: Tree, *_: Any) -> Tree:
+        """A copy of all that will change, in the type that it is computed in."""
+        found = {}
+        for path, leaf in fp.leaves(params).items():
+            at = leaf.layout
+            if (at.trainable or at.buffer) and not (self.adapters_off and path.endswith(ENDS)):
+                found[path] = empty(replace(at, trainable=False, kept_as=at.dtype))
+                found[path].local.copy_(leaf.local)
+        return found
+
+    def blank(self, params: Tree, *_: Any) -> Tree:
+        return self.start(params)
+
+    def objectives(
+        self, model: models.Model, params: Tree, reference: Tree, parts: MicroBatches
+    ) -> Callable[[Batch], Objective]:
+        params = with_leaves(params, reference)
+        if self.adapters_off and isinstance(model, Lora):
+            params = with_leaves(model._base.params, params)
+            model = model._base
+        given = _ahead(lambda rows: model.log_probs(params, rows).sum(1), parts)
+        pairs = len(parts.batch) // 2
+
+        def loss(start_B: Tensor, log_probs_BS: Tensor, rows: Batch) -> Any:
+            gain_B = log_probs_BS.sum(1) - start_B
+            margin_P = gain_B[0::2] - gain_B[1::2]
+            aux = {
+                "accuracy": (margin_P > 0).double().sum() / pairs,
+                "margin": margin_P.sum() / pairs,
+            }
+            return -F.logsigmoid(self.beta * margin_P).sum(), len(margin_P), aux
+
+        return lambda rows: Objective(partial(loss, given(rows)), count=lambda _: pairs)
+
+
+@dataclass(frozen=True)
+class Distill:
+    teacher: models.Model
+    temperature: float = 1.0
+    weight: float = 1.0
+    group: ClassVar[int] = 1
+
+    def check(self, student: models.Model) -> None:
+        if not (student._is_built_in() and self.teacher._is_built_in()):
+            raise InputError("distillation needs a student and a teacher of built-in families.")
+        if not self.teacher._read:
+            raise InputError("the teacher has no weights.")
+        if self.teacher.vocab != student.vocab:
+            raise InputError(
+                f"the teacher has {self.teacher.vocab:,} rows of tokens, and the student "
+                f"{student.vocab:,}. They need the same vocabulary."
+            )
+
+    def start(self, params: Tree, spec: fp.Spec, precision: str | None, _: Any = None) -> Tree:
+        return self._frozen().load(*self._place(params, spec), precision)
+
+    def blank(self, params: Tree, spec: fp.Spec, precision: str | None, dtypes: Any) -> Tree:
+        return self._frozen()._blank(*self._place(params, spec), precision, dtypes)
+
+    def objectives(
+        self, model: models.Model, params: Tree, reference: Tree, parts: MicroBatches
+    ) -> Callable[[Batch], Objective]:
+        given = _ahead(partial(self.teacher.hidden, reference), parts)
+        base, tree = self.teacher, reference
+        if isinstance(base, Lora):
+            tree = base._tree(reference)
+            base = base._base
+        assert isinstance(base, Transformer)
+        decoder = base._decoder
+
+        def of_tokens(
+            rows: Batch, x_TD: Tensor, head: Sharded, targets_T: Tensor, axes: fp.Axes, cap: Any
+        ) -> Tensor:
+            sequence, theirs_BSD = sequence_of(rows), given(rows)
+            columns_S = sequence.local_positions(torch.arange(theirs_BSD.shape[1])[None], 0)[0]
+            theirs_TD = theirs_BSD[:, recording.to_device(columns_S, x_TD.device)].flatten(0, 1)
+            teacher = Readout(theirs_TD, decoder.head(tree), decoder.logit_cap)
+            if teacher.head_VD.axes("vocab") != head.axes("vocab"):
+                raise InputError("the student's head must be split as the spec's `split` says.")
+            return divergence(
+                Readout(x_TD, head, cap), teacher, targets_T, axes, self.temperature, self.weight
+            )
+
+        def loss(values_BS: Tensor, rows: Batch) -> Any:
+            return values_BS.sum(), (rows["targets"] != IGNORE).sum(), None
+
+        return lambda rows: Objective(loss, partial(of_tokens, rows), lambda step: step.targets)
+
+    def _frozen(self) -> models.Model:
+        frozen = {
+            path: replace(x, frozen=True) for path, x in fp.leaves(self.teacher.params).items()
+        }
+        return replace(self.teacher, params=with_leaves(self.teacher.params, frozen), _carried=None)
+
+    def _place(self, params: Tree, spec: fp.Spec) -> tuple[fp.Spec, fp.Mesh]:
+        """The spec's rules for single leaves, and its count of layers, are the student's."""
+        pipeline = spec.pipeline and msgspec.structs.replace(spec.pipeline, layers=None)
+        mesh = next(iter(fp.leaves(params).values())).layout.mesh
+        return msgspec.structs.replace(spec, leaves={}, pipeline=pipeline), mesh
+
+
+def _ahead(run: Callable[[Batch], Tensor], parts: MicroBatches) -> Callable[[Batch], Tensor]:
+    """`run` on each micro-batch now, and a function that gives the result for one of them."""
+    most, first = len(parts.at(0).own()), parts.batch.first_row
+    with torch.no_grad():
+        found = [run(rows) for rows in parts.all()]
+    stack = torch.stack([F.pad(x, (0, 0) * (x.ndim - 1) + (0, most - len(x))) for x in found])
+
+    def given(rows: Batch) -> Tensor:
+        # Under `jit`, one recording serves all the micro-batches, so its number is on the device.
+        number = numbers.plain(rows.first_row - first) // (parts.size or len(parts.batch))
+        own = (
+            stack.index_select(0, number.view(1))[0]
+            if isinstance(number, Tensor)
+            else stack[number]
+        )
+        return own[: len(rows.own())]
+
+    return given

@@ -1,0 +1,272 @@
+"""DPO, distillation and a user's objective, against plain float64 code on transformers."""
+
+import json
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fn_parallel as fp
+from fn_parallel import models, optim, tools
+from fn_parallel.train.references import Distill, Dpo
+from tests import draws, oracle, runs
+from tests.commands import in_process, metrics
+from tests.pool import wholes
+
+ONE = fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1})
+SPLIT = {"mesh": {"a": 2, "b": 2}, "batch": "a", "pipeline": {"axis": "b"}, "zero": {"stage": 3}}
+SEEDS = [pytest.param(n, marks=[pytest.mark.slow] * (n > 0)) for n in range(5)]
+
+
+def their_logits(module, arrays):
+    with oracle.float64():
+        return module(arrays[0], position_ids=arrays[2], use_cache=False).logits
+
+
+def targets_of(arrays):
+    return F.pad(arrays[1].masked_fill(arrays[2] == 0, -100)[:, 1:], (0, 1), value=-100)
+
+
+def gradients_of(module, loss):
+    loss.backward()
+    return oracle.by_path(module, lambda p: p * 0 if p.grad is None else p.grad) | {
+        "loss": loss.detach()
+    }
+
+
+def nudged(x):
+    return x + 0.05 * (7 * x).sin()
+
+
+def stepped(spec, mesh, folder, arrays, micro_batches, teacher):
+    reference = Distill(models.from_pretrained(teacher), 1.7, 0.6) if teacher else Dpo(0.3)
+    job = tools.Job(
+        models.from_pretrained(folder), optim.sgd(0.1), "fp64", micro_batches, reference=reference
+    )
+    state = job.start(spec, mesh)
+    for leaf in (x for x in fp.leaves(state.params).values() if x.layout.trainable):
+        leaf.local.copy_(nudged(leaf.local))
+    _, outcome = job.step(state, fp.data.batch(arrays[0], spec, mesh, *arrays[1:]))
+    own = {name: x for name, x in outcome.aux.items() if name != "expert_load"}
+    return wholes(outcome.grads) | {"loss": outcome.loss} | own
+
+
+def moved(reference):
+    module = reference.trainee()[0]
+    for x in module.parameters():
+        x.data = nudged(x.data)
+    return module
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_dpo_is_its_formula_under_random_specs(ranks, reference, seed):
+    family, config, spec, (ids, *_), micro_batches = draws.draw(6000 + seed)
+    theirs, arrays = reference(family, **config), oracle.rows(2 * len(ids), ids.shape[1], seed)
+    module, start = moved(theirs), theirs.trainee()[0].requires_grad_(False)
+    now, before = (
+        -F.cross_entropy(their_logits(x, arrays).mT, targets_of(arrays), reduction="none").sum(1)
+        for x in (module, start)
+    )
+    margins = (now - before)[0::2] - (now - before)[1::2]
+    expected = gradients_of(module, -F.logsigmoid(0.3 * margins).mean())
+    expected |= {"margin": margins.mean().detach(), "accuracy": (margins > 0).double().mean()}
+    for got in ranks(spec, stepped, theirs.folder, arrays, micro_batches, None):
+        oracle.assert_same(got, expected)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_distillation_is_its_formula_under_random_specs(ranks, reference, seed):
+    family, config, spec, arrays, micro_batches = draws.draw(6100 + seed)
+    student, teacher = (
+        reference(family, **config),
+        reference("qwen3_moe", hidden_size=36, num_hidden_layers=3),
+    )
+    module, counted = moved(student), targets_of(arrays) >= 0
+    own, theirs = (their_logits(x, arrays)[counted] for x in (module, teacher.trainee()[0]))
+    soft = [(x / 1.7).log_softmax(1) for x in (own, theirs.detach())]
+    loss = 0.6 * 1.7**2 * F.kl_div(*soft, log_target=True, reduction="batchmean")
+    expected = gradients_of(module, loss + 0.4 * F.cross_entropy(own, targets_of(arrays)[counted]))
+    spec["leaves"].pop("embed", None)
+    for got in ranks(spec, stepped, student.folder, arrays, micro_batches, teacher.folder):
+        oracle.assert_same(got, expected)
+
+
+def cross_entropy(log_probs_BS, batch):
+    counted = batch["targets"] >= 0
+    return -(log_probs_BS * batch["twice"] / 2).sum(), counted.sum(), {"rows": len(counted)}
+
+
+def both_losses(spec, mesh, folder, arrays):
+    model = models.from_pretrained(folder).balanced(0.1, z_loss=0.2)
+    params, twice = model.load(spec, mesh, "fp64"), {"twice": torch.full([len(arrays[0]), 1], 2.0)}
+    batch = fp.data.batch(arrays[0], spec, mesh, *arrays[1:], arrays=twice)
+    found = [
+        fp.value_and_grad(x.loss, 3)(params, batch)
+        for x in (model, model.with_objective(cross_entropy))
+    ]
+    assert found[1][0][1]["rows"] == len(batch)
+    return [wholes(grads) | {"loss": loss} for (loss, _), grads in found]
+
+
+@pytest.mark.parametrize("route", ["native", "transformers"])
+def test_the_usual_loss_is_one_objective_among_others(ranks, reference, tmp_path, route):
+    from benchmarks import families
+
+    spec, folder = (
+        {"mesh": {"a": 2, "b": 2}, "sequence": {"a": "ring"}, "pipeline": {"axis": "b"}},
+        tmp_path,
+    )
+    if route == "native":
+        folder = reference("mixtral").folder
+    else:
+        spec = {"mesh": {"a": 2}, "batch": "a", "split": {"experts": "a"}}
+        families.save_random("granitemoe", tmp_path)
+    for usual, own in ranks(spec, both_losses, folder, oracle.rows(7, packed=True)):
+        oracle.assert_same(own, usual, 1e-10 if route == "native" else 1e-6)
+
+
+def test_distillation_holds_neither_models_logits(reference):
+    config = oracle.TINY | {"model_type": "llama", "vocab_size": 2**17}
+    student = models.from_config(config)
+    job = tools.Job(student, optim.adamw(0.1), reference=Distill(student))
+    assert tools.plan(job, ONE[0], (8, 2**13)).ranks[0].peak < 2**16 * 2**17 / 2
+
+
+def with_pairs(tmp_path, reference):
+    file, generator = (
+        runs.write(tmp_path, reference("mixtral").folder),
+        torch.Generator().manual_seed(0),
+    )
+
+    def ids(size):
+        return torch.randint(37, (size,), generator=generator).tolist()
+
+    for name, count in ("rows", 7), ("held", 3):
+        records = [
+            {"prompt": ids(3), "chosen": ids(2 + i), "rejected": ids(4)} for i in range(count)
+        ]
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+    return file, f"eval={{path: {tmp_path}/held.jsonl, every: 2}}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [[], ["lora.rank=2"]])
+def test_a_dpo_run_resumes_and_goes_through_every_command(ranks, reference, tmp_path, capsys, lora):
+    file, held = with_pairs(tmp_path, reference)
+    keys, out = (
+        [held, "objective={name: dpo, beta: 0.5}", "steps=4", "batch=3", *lora],
+        tmp_path / "out",
+    )
+    assert in_process("train", file, *keys, f"out={tmp_path}/whole") == 0
+    ranks(SPLIT, runs.trained, file, *keys[:2], *keys[3:], "steps=2")
+    assert in_process("train", file, *keys) == 0
+    runs.assert_same(out, tmp_path / "whole", 1e-10)
+    first, *_, last = metrics(out)
+    assert first["loss"] == pytest.approx(math.log(2)) == first["eval_loss_before"]
+    assert (first["margin"], last["accuracy"] > 0.5, last["loss"] < first["loss"]) == (
+        0,
+        True,
+        True,
+    )
+    assert any(path.startswith("reference.") for path in runs.state(out)) == (not lora)
+    capsys.readouterr()
+    assert in_process("evaluate", file, *keys) == 0
+    assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(last["eval_loss"], abs=1e-12)
+    for command in ["plan"], ["prepare"], ["verify"]:
+        assert (
+            in_process(*command, file, *keys[:4], *lora, "precision=bf16", f"out={tmp_path}/new")
+            == 0
+        )
+    assert in_process("export", out, tmp_path / "export") == 0
+
+
+@pytest.mark.slow
+def test_a_distillation_needs_its_teachers_weights_only_to_begin(ranks, reference, tmp_path):
+    import shutil
+
+    file = runs.write(tmp_path, reference("mixtral").folder)
+    teacher = shutil.copytree(reference("llama").folder, tmp_path / "teacher")
+    keys = "objective.name=distill", f"objective.teacher={teacher}"
+    assert in_process("verify", file, *keys, "precision=bf16") == 0
+    assert in_process("train", file, *keys, "steps=4", f"out={tmp_path}/whole") == 0
+    ranks(SPLIT, runs.trained, file, *keys, "steps=2")
+    (teacher / "model.safetensors").write_text("")
+    assert in_process("train", file, *keys, "steps=4") == 0
+    runs.assert_same(tmp_path / "out", tmp_path / "whole", 1e-10)
+
+
+OBJECTIVE = """
+def objective(log_probs, batch):
+    aux = {"rows": len(log_probs), "lr": 1, "first": {"token": log_probs[:, 0].sum()}}
+    return -log_probs.sum(), (batch["targets"] >= 0).sum(), aux
+"""
+OPTIMIZER = """
+from fn_parallel import optim
+
+def optimizer(schedule):
+    return optim.adamw(schedule, (0.9, 0.95), 1e-8, 0.1)
+"""
+
+
+def test_files_that_spell_out_the_usual_loss_and_optimizer_give_the_usual_run(
+    reference, tmp_path, capsys
+):
+    file, out = runs.write(tmp_path, reference("mixtral").folder), tmp_path / "out"
+    (tmp_path / "loss.py").write_text(OBJECTIVE)
+    (tmp_path / "tx.py").write_text(OPTIMIZER)
+    keys = f"objective={tmp_path}/loss.py", f"optimizer.name={tmp_path}/tx.py", "data.pack=tight"
+    assert in_process("train", file, "steps=3", f"out={tmp_path}/usual") == 0
+    for steps in 2, 3:
+        assert in_process("train", file, *keys, f"steps={steps}") == 0
+    torch.testing.assert_close(runs.state(out), runs.state(tmp_path / "usual"), rtol=0, atol=1e-10)
+    line, usual = metrics(out)[-1], metrics(tmp_path / "usual")[-1]
+    assert line["loss"] == pytest.approx(usual["loss"]) and line["lr"] == usual["lr"]
+    assert (line["rows"], line["aux.lr"], line["first.token"] < 0) == (5, 2, True)
+    (tmp_path / "loss.py").write_text(OBJECTIVE.replace("-log", "-2 * log"))
+    assert in_process("train", file, *keys, "steps=4") == 2 and "edited" in capsys.readouterr().err
+    assert in_process("train", file, *keys, "optimizer.eps=1", f"out={tmp_path}/new") == 2
+
+
+USER, GOOD, BAD = (
+    {"role": r, "content": c}
+    for r, c in [("user", "Hi"), ("assistant", "Yes"), ("assistant", "No")]
+)
+FORMS = [
+    {"prompt": [USER], "chosen": [GOOD], "rejected": [BAD]},
+    {"chosen": [USER, GOOD], "rejected": [USER, BAD]},
+    {"prompt": "Hi", "chosen": [USER, GOOD], "rejected": [USER, BAD], "messages": [USER, GOOD]},
+    {"prompt": "Hi", "chosen": [GOOD], "rejected": [BAD], "score_chosen": 3},
+    {"prompt": [USER], "chosen": "Yes", "rejected": "No"},
+]
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def read(tmp_path, records, size=48, **options):
+    (file := tmp_path / f"{len(list(tmp_path.iterdir()))}.jsonl").write_text(
+        "\n".join(map(json.dumps, records))
+    )
+    data = fp.data.read(file, size, tokenizer=NAME, pack=False, **options)
+    return data.take(range(len(data)))
+
+
+@pytest.mark.hub
+def test_each_form_of_a_pair_gives_the_rows_of_its_two_answers(tmp_path):
+    chats = [{"prompt": [USER], "completion": [x]} for x in (GOOD, BAD)]
+    texts = [{"prompt": "Hi", "completion": x} for x in (" yes", " no")]
+    pairs = [*FORMS, {"prompt": "Hi", "chosen": " yes", "rejected": " no"}]
+    torch.testing.assert_close(
+        read(tmp_path, pairs, pairs=True), read(tmp_path, chats * len(FORMS) + texts)
+    )
+    long = {"prompt": [1], "chosen": [2], "rejected": [3] * 60}
+    kept = read(tmp_path, [long, FORMS[0]], pairs=True, too_long="skip")
+    torch.testing.assert_close(kept, read(tmp_path, chats))
+    for cause, record in {
+        "expected values": chats[0],
+        "begin with another": FORMS[2] | {"prompt": "Bye"},
+        "all text": {"prompt": "Hi", "chosen": [1], "rejected": [2]},
+        "no token": {"prompt": [1], "chosen": [], "rejected": [2]},
+        "longer than": long,
+    }.items():
+        with pytest.raises(fp.InputError, match=cause):
+            read(tmp_path, [record], pairs=True)

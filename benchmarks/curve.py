@@ -6,6 +6,7 @@ python -m benchmarks.curve TEXT --width 64 --length 64 --steps 300 --picture cur
 import argparse
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -76,6 +77,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=768, help="768 gives 121M parameters")
     parser.add_argument("--length", type=int, default=1024)
     parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--precisions", nargs="+", default=[None], help="ours, such as bf16 fp8")
     parser.add_argument("--picture", type=Path, default=Path("curve.png"))
     args = parser.parse_args()
     text = torch.tensor(list(args.text.read_bytes()))
@@ -86,16 +88,22 @@ def main() -> None:
     with fp.Mesh.open(SPEC.mesh) as mesh, tempfile.TemporaryDirectory() as scratch:
         batches = list(islice(fp.data.batches(rows, SPEC, mesh, ROWS, seed=0), args.steps))
         job.model.export(job.model.load(SPEC, mesh), start := Path(scratch, "start"))
-        runs = {"fn-parallel": ours(job, batches), "transformers": theirs(start, rate, batches)}
+        runs = {
+            f"fn-parallel {name or ''}".strip(): ours(replace(job, precision=name), batches)
+            for name in args.precisions
+        }
+        runs["transformers"] = theirs(start, rate, batches)
         curves = {name: torch.stack(list(losses)).cpu() for name, losses in runs.items()}
     figure = Figure(figsize=(7, 3.2), layout="constrained")
     axes = figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"})
-    for (name, losses), width in zip(curves.items(), (2.5, 0.8), strict=True):
+    for name, losses in curves.items():
+        width = 0.8 if name == "transformers" else 2.5
         axes.plot(range(1, args.steps + 1), losses, label=name, linewidth=width)
         print(f"{name}: {losses[0]:.4f} at first, {losses[-20:].mean():.4f} over the last 20 steps")
     axes.legend()
     figure.savefig(args.picture)
-    print(f"largest difference in a step: {torch.sub(*curves.values()).abs().max():.4f}")
+    apart = (torch.stack([*curves.values()]) - curves["transformers"]).abs().max()
+    print(f"largest difference from transformers in a step: {apart:.4f}")
 
 
 if __name__ == "__main__":

@@ -38,6 +38,10 @@ def build(workload: Workload, rows: int) -> Step:
     recipe.set_weights(model, decoder.embed_tokens.weight, workload)
     if workload.lora:
         _adapt(model, workload.is_moe)
+    if workload.precision == "fp8":
+        from torchao import float8  # by default with one scale a tensor, its fastest recipe
+
+        float8.convert_to_float8_training(decoder.layers)
     if workload.spec.get("remat"):
         model.gradient_checkpointing_enable({"use_reentrant": False})
 

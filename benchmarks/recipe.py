@@ -44,13 +44,13 @@ def set_weights(model: nn.Module, embedding: Tensor, workload: Workload) -> None
             p.fill_(1)
         else:
             p.normal_(std=workload.embedding_std if p is embedding else INIT_STD)
-        if workload.precision == "bf16":
+        if workload.precision != "fp32":
             p.data = p.data.bfloat16()  # parameters alone: RoPE's buffers must stay wide
 
 
 def make_step(model: nn.Module, loss: Loss, workload: Workload, rows: int) -> Step:
     params: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
-    update = _mixed_update(params) if workload.precision == "bf16" else _adamw(params, fused=None)
+    update = _mixed_update(params) if workload.precision != "fp32" else _adamw(params, fused=None)
     on_gpu = workload.device == "cuda"
 
     def step(tokens: Tensor) -> tuple[Tensor, Tensor]:

@@ -44,7 +44,7 @@ class Workload:
     rows: int  # a rank's rows in the workload's own micro-batch
     larger_rows: tuple[int, ...] = ()  # other micro-batches that every trainer may try
     device: Literal["cuda", "cpu"] = "cuda"
-    precision: Literal["bf16", "fp32"] = "bf16"  # bf16 keeps masters, sums and moments in fp32
+    precision: Literal["fp8", "bf16", "fp32"] = "bf16"  # masters, sums and moments are fp32
     trainers: tuple[str, ...] = WITH_TRANSFORMERS
     packed: bool = False
     lora: bool = False
@@ -122,4 +122,12 @@ WORKLOADS = {
     # So little arithmetic that its first step shows how compile time grows with --layers.
     "small": Workload(configs.SMALL_MOE, 1024, 8, 4),
     "cpu": Workload(configs.SMALL_MOE, 256, 4, 2, device="cpu", precision="fp32"),
+}
+WORKLOADS |= {
+    f"{name}-fp8": replace(WORKLOADS[name], precision="fp8", trainers=trainers)
+    for name, trainers in [
+        ("dense", WITH_TRANSFORMERS),
+        ("wide", WITH_TRANSFORMERS),
+        ("moe", OURS_ALONE),
+    ]
 }

@@ -89,6 +89,7 @@ cudnn_attention = _aten._scaled_dot_product_cudnn_attention
 cudnn_attention_backward = _aten._scaled_dot_product_cudnn_attention_backward
 efficient_attention = _aten._scaled_dot_product_efficient_attention
 efficient_attention_backward = _aten._scaled_dot_product_efficient_attention_backward
+scaled_mm = _aten._scaled_mm
 fused_adamw = torch._fused_adamw_
 weight_norm = torch._weight_norm
 scoped_library = torch.library._scoped_library

@@ -23,7 +23,7 @@ from fn_parallel.core.errors import printable
 from fn_parallel.core.layout import mesh_of
 from fn_parallel.core.params import Dtypes, Reader, Stored, empty
 from fn_parallel.core.spec_keys import listed
-from fn_parallel.core.trees import Tree, select, with_leaves
+from fn_parallel.core.trees import Tree, hidden_matrices, select, with_leaves
 from fn_parallel.data.rows import check_ids, safe_ids
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.models import companions, derived, generation, hub_names, probe
@@ -43,6 +43,7 @@ PRECISIONS = {
     "fp32": torch.float32,
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
+    "fp8": torch.bfloat16,  # but for the blocks' matmuls
 }
 ABOUT = "fn_parallel.json"  # among a checkpoint's model files: what config.json does not tell
 # Before the model_type of an export that is not the usual model, so that no engine runs it as that.
@@ -84,8 +85,8 @@ class Model:
     def load(self, spec: Spec, mesh: Mesh, precision: str | None = None, seed: int = 0) -> Tree:
         """This rank's parts of the master weights: read if the model has any, else drawn.
 
-        `precision` is "fp64", "fp32", "bf16" or "fp16"; by default bf16 on a GPU, else fp32. A
-        frozen leaf is kept in the type that it is read in, or if it is drawn in the config's.
+        `precision` is "fp64", "fp32", "bf16", "fp16" or "fp8"; by default bf16 on a GPU, else fp32.
+        A frozen leaf is kept in the type that it is read in, or if it is drawn in the config's.
 
         >>> model.load(spec, mesh, "bf16")["embed"].local.dtype  # masters are float32 or wider
         torch.float32
@@ -331,7 +332,21 @@ class Model:
             raise InputError(
                 f"{spec.source}: this model is not written for a pipeline. See docs/own-model.md."
             )
-        return spec.resolve(self.params, mesh, PRECISIONS[precision])
+        layouts = spec.resolve(self.params, mesh, PRECISIONS[precision])
+        return self._in_fp8(layouts, mesh) if precision == "fp8" else layouts
+
+    def _in_fp8(self, layouts: Tree, mesh: Mesh) -> Tree:
+        """The blocks' matrices, but routers. Adapters are too thin to gain."""
+        if fast.lacks_fp8(mesh.device):
+            raise InputError("this GPU has no fp8, which came with Ada and Hopper. Use bf16.")
+        named = fp.leaves(layouts)
+        paths = hidden_matrices({path: x.dims for path, x in named.items() if not x.buffer})
+        paths = {path for path in paths if "router" not in path and "lora_" not in path}
+        if not paths:
+            raise InputError(
+                "fp8 is for the matrices of blocks, and this model has none. Use bf16."
+            )
+        return with_leaves(layouts, {path: replace(named[path], fp8=True) for path in paths})
 
     def _blank(
         self,

@@ -182,6 +182,12 @@ def test_modules_keep_their_weights_hooks_and_calls_where_we_look():
     assert module() == "diverted"
 
 
+def test_scaled_mm_multiplies_by_its_scales():
+    a, b = (torch.full((16, 16), x).to(torch.float8_e4m3fn) for x in (2.0, 3.0))
+    product = _torch.scaled_mm(a, b.mT, X[0] / 4, X[0] * 8, out_dtype=torch.float32)
+    assert product.unique().tolist() == [16 * 2 * 3 * 2]
+
+
 def test_each_name_is_pinned_and_no_other_file_has_one():
     tests = (ROOT / "tests/test_torch_names.py").read_text()
     tree = ast.parse(inspect.getsource(_torch))

@@ -67,6 +67,7 @@ class Layout:
     remat: str = field(default="none", compare=False)
     offload: str = field(default="none", compare=False)
     kept_as: torch.dtype | None = field(default=None, compare=False)  # if frozen, and so no master
+    fp8: bool = field(default=False, compare=False)  # whether its matmuls round to that
 
     @cached_property
     def settings(self) -> tuple[Any, ...]:

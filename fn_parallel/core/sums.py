@@ -76,7 +76,8 @@ class GradientSum:
         if self.deferred is None:
             return run()
         # A compiled graph reuses a tensor's memory once the op that reads it has returned.
-        factors = tuple(map(Tensor.clone if fast.applies(factors[0]) else Tensor.detach, factors))
+        is_compiled = fast.has_kernels(factors[0]) and factors[0].itemsize <= 2
+        factors = tuple(map(Tensor.clone if is_compiled else Tensor.detach, factors))
         self.deferred.append(run)
 
     def so_far(self) -> Tensor:

@@ -18,7 +18,7 @@ from fn_parallel.ops.products import write_product
 
 def matmul(x_PI: Tensor, w_EOI: Tensor, bounds: Tensor) -> Tensor:
     """`products`, with every derivative."""
-    return _Ragged.apply(x_PI, w_EOI, bounds, False)
+    return Bilinear.apply(x_PI, w_EOI, bounds, False, products, outer_products)
 
 
 @torch.library.custom_op("fn_parallel::ragged", mutates_args=())
@@ -54,36 +54,45 @@ def outer_products(out_EOI: Tensor, a_PO: Tensor, b_PI: Tensor, bounds: Tensor, 
             write_product(out, a, b, add)
 
 
-class _Ragged(torch.autograd.Function):
-    """Rows times matrices; or, if `outer`, each run's sum of the outer products of two rows."""
+class Bilinear(torch.autograd.Function):
+    """Rows times matrices; or, if `outer`, each run's sum of the outer products of two rows.
+
+    The last two arguments are functions that compute those. With no `bounds` there is one matrix.
+    """
 
     @staticmethod
-    def forward(a: Tensor, b: Tensor, bounds: Tensor, outer: bool) -> Tensor:
+    def forward(
+        a: Tensor, b: Tensor, bounds: Tensor | None, outer: bool, times: Any, write_outer: Any
+    ) -> Tensor:
         if not outer:
-            return products(a, b, bounds)
-        sums = torch.empty(len(bounds) - 1, a.shape[1], b.shape[1], dtype=a.dtype, device=a.device)
-        outer_products(sums, a, b, bounds, False)
+            return times(a, b, bounds)
+        runs = () if bounds is None else (len(bounds) - 1,)
+        sums = torch.empty(*runs, a.shape[1], b.shape[1], dtype=a.dtype, device=a.device)
+        write_outer(sums, a, b, bounds, False)
         return sums
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
         ctx.save_for_backward(*inputs[:3])
         ctx.save_for_forward(*inputs[:3])
-        ctx.outer = inputs[3]
+        ctx.outer, ctx.functions = inputs[3], inputs[4:]
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
         a, b, bounds = ctx.saved_tensors
+
+        def product(a: Tensor, b: Tensor, outer: bool = False) -> Tensor:
+            return Bilinear.apply(a, b, bounds, outer, *ctx.functions)
+
         if ctx.outer:
-            da = _Ragged.apply(b, cotangent, bounds, False)
-            return da, _Ragged.apply(a, cotangent.mT, bounds, False), None, None
-        sums = _Ragged.apply(cotangent, a, bounds, True) if ctx.needs_input_grad[1] else None
-        return _Ragged.apply(cotangent, b.mT, bounds, False), sums, None, None
+            return product(b, cotangent), product(a, cotangent.mT), *[None] * 4
+        sums = product(cotangent, a, outer=True) if ctx.needs_input_grad[1] else None
+        return product(cotangent, b.mT), sums, *[None] * 4
 
     @staticmethod
     def jvp(ctx: Any, da: Tensor, db: Tensor, *_: Any) -> Tensor:
         a, b, bounds = ctx.saved_tensors
-        terms = _Ragged.apply(da, b, bounds, ctx.outer), _Ragged.apply(a, db, bounds, ctx.outer)
+        terms = [Bilinear.apply(*x, bounds, ctx.outer, *ctx.functions) for x in ((da, b), (a, db))]
         with _torch.set_forward_mode(True):  # or an outer jvp's tangents would be dropped
             return terms[0] + terms[1]
 
@@ -92,4 +101,4 @@ class _Ragged(torch.autograd.Function):
         def example(i: int) -> list[Any]:
             return [x if d is None else x.select(d, i) for x, d in zip(inputs, dims, strict=True)]
 
-        return torch.stack([_Ragged.apply(*example(i)) for i in range(info.batch_size)]), 0
+        return torch.stack([Bilinear.apply(*example(i)) for i in range(info.batch_size)]), 0

@@ -12,7 +12,7 @@ from fn_parallel.core.layout import Layout, Sharded
 from fn_parallel.core.mesh import Axes
 from fn_parallel.core.sums import sink_of, token, writer
 from fn_parallel.core.trees import node
-from fn_parallel.ops import ragged
+from fn_parallel.ops import fp8, ragged
 from fn_parallel.ops.products import add_weight_gradient, sum_of_products, wide_product
 
 
@@ -61,6 +61,25 @@ class Dense(NamedTuple):
         return token()
 
 
+class Fp8(NamedTuple):
+    """A weight whose three products round their factors to fp8."""
+
+    matrix: Tensor
+    sink: Any
+
+    def forward(self, x_TI: Tensor, bounds: Tensor | None = None, wide: bool = False) -> Tensor:
+        return fp8.products(x_TI, self.matrix, bounds)
+
+    def input_gradient(self, dy_TO: Tensor, bounds: Tensor | None = None) -> Tensor:
+        return fp8.products(dy_TO, self.matrix.mT, bounds)
+
+    def own_gradient(self, dy_TO: Tensor, x_TI: Tensor, bounds: Tensor | None = None) -> Tensor:
+        if bounds is None:
+            return fp8.add_weight_gradient(self.sink, dy_TO, x_TI)
+        fp8.write_outer_products(writer(self.sink), dy_TO, x_TI, bounds)
+        return token()
+
+
 @node
 class Adapted:
     """A frozen matrix plus `scale * b @ a`, which reads as a `Sharded` does.
@@ -95,9 +114,9 @@ def transposed(weight: Any) -> Any:
     return Sharded(weight.local.mT, weight.layout)
 
 
-def weight_of(leaf: Sharded) -> Weight:
-    """The one place that picks a leaf's kind."""
-    return Dense(leaf.local, sink_of(leaf))
+def weight_of(leaf: Sharded, wide: bool = False) -> Weight:
+    """The one place that picks a leaf's kind. A `wide` product, as a router's is, has no fp8."""
+    return (Fp8 if leaf.layout.fp8 and not wide else Dense)(leaf.local, sink_of(leaf))
 
 
 def dense_with_sinks(*leaves: Sharded) -> list[Dense] | None:
@@ -130,10 +149,14 @@ def linear(
             raise ValueError("with `bounds`, `x` must be [T, I].")
         rows = linear(x_TI.reshape(math.prod(x_TI.shape[:-1]), x_TI.shape[-1]), weight_OI, wide)
         return rows.view(*x_TI.shape[:-1], rows.shape[-1])
+    weight = weight_of(weight_OI, wide)
     if sink_of(weight_OI) is None:
-        return _plain(x_TI, weight_OI.local, bounds, wide)
-    weight = weight_of(weight_OI)
-    if not torch.is_grad_enabled():
+        if isinstance(weight, Dense):
+            return _plain(x_TI, weight_OI.local, bounds, wide)
+        x_TI = x_TI.to(weight_OI.local.dtype)
+        if weight_OI.local.requires_grad or fast.transformed():
+            return fp8.matmul(x_TI, weight_OI.local, bounds)
+    if not (torch.is_grad_enabled() and (x_TI.requires_grad or sink_of(weight_OI) is not None)):
         return weight.forward(x_TI, bounds, wide)
     return _Linear.apply(x_TI, bounds, wide, type(weight), *weight)
 
@@ -157,16 +180,17 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, bounds: Tensor | None, wide: bool, kind: Any, *tensors: Tensor
     ) -> Tensor:
-        ctx.save_for_backward(x, bounds, *tensors)
-        ctx.kind = kind
+        is_frozen = tensors[-1] is None
+        ctx.save_for_backward(None if is_frozen else x, bounds, *tensors)
+        ctx.kind, ctx.dtype = kind, x.dtype
         return kind(*tensors).forward(x, bounds, wide)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         fast.refuse_second_order()
         x, bounds, *tensors = ctx.saved_tensors
-        weight, dy = ctx.kind(*tensors), dy.to(x.dtype)
-        done = weight.own_gradient(dy, x, bounds)
+        weight, dy = ctx.kind(*tensors), dy.to(ctx.dtype)
+        done = None if x is None else weight.own_gradient(dy, x, bounds)
         dx = weight.input_gradient(dy, bounds) if ctx.needs_input_grad[0] else None
         return dx, *[None] * (2 + len(tensors)), done
 

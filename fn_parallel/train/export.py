@@ -16,6 +16,8 @@ from fn_parallel.storage import checkpoint
 from fn_parallel.train import own_model, run_file
 from fn_parallel.train.out import best
 
+DTYPES = "fp64", "fp32", "bf16", "fp16", "master"
+
 
 def export(
     out: Path,
@@ -29,8 +31,8 @@ def export(
 
     `name` is the model of a folder that `fp.save` wrote, from its weights or a whole state.
     """
-    if dtype is not None and dtype not in (*PRECISIONS, "master"):
-        raise InputError(f'--dtype "{dtype}" is not one of {", ".join(PRECISIONS)}, master.')
+    if dtype is not None and dtype not in DTYPES:
+        raise InputError(f'--dtype "{dtype}" is not one of {", ".join(DTYPES)}.')
     mesh = fp.Mesh({"dp": 1})
     reader = checkpoint.newest(_find(out, step), mesh, lambda x: f"--step {x.name[5:]}")
     if name and (reader.folder / "model").is_dir():

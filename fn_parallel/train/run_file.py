@@ -109,7 +109,7 @@ class Run(Settings, frozen=True, kw_only=True):
     timeout: Text | Positive = "10m"
     batch: Count = 16
     micro_batches: Count = 1
-    precision: Literal["fp64", "fp32", "bf16", "fp16"] | None = None
+    precision: Literal["fp64", "fp32", "bf16", "fp16", "fp8"] | None = None
     seed: Whole = 0
     trainable: str | list[str] = msgspec.field(default_factory=lambda: ["*"])
     lora: Lora | None = None

@@ -166,9 +166,9 @@ def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
 
 
 def _given(leaf: Sharded, path: str) -> Tensor:
-    """Experts are read as leaves, which know where the others are, and so are adapted matrices."""
+    """Experts are read as leaves, which know where the others are, as are `linear`'s own kinds."""
     are_experts = any(dim.name == "experts" for dim in leaf.layout.dims)
-    return _Unread.of(leaf, path) if are_experts or isinstance(leaf, Adapted) else _weight(leaf)
+    return _Unread.of(leaf, path) if are_experts or _needs_linear(leaf) else _weight(leaf)
 
 
 def _weight(leaf: Sharded) -> Tensor:
@@ -179,12 +179,16 @@ def _weight(leaf: Sharded) -> Tensor:
     return x.to(fast.accumulation_dtype(x.dtype)) if x.is_cpu and x.ndim == 1 else x
 
 
-def _adapted(x: Any) -> Any:
-    return fp.gather(x.leaf) if isinstance(x, _Unread) and isinstance(x.leaf, Adapted) else None
+def _needs_linear(leaf: Sharded) -> bool:
+    """fp8, or an adapter, most of which its sum with the matrix would lose in 16 bits."""
+    return isinstance(leaf, Adapted) or leaf.layout.fp8
 
 
-def _through_factors(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
-    """In 16 bits, the sum of a matrix and its adapter would have lost most of the latter."""
+def _for_linear(x: Any) -> Any:
+    return fp.gather(x.leaf) if isinstance(x, _Unread) and _needs_linear(x.leaf) else None
+
+
+def _linear(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
     with without_autocast(x):
         y = fp.ops.linear(x.to(weight.layout.dtype), weight)
     return y if bias is None else y + bias.to(y.dtype)
@@ -204,10 +208,10 @@ class _Unread(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not kwargs and (found := _adapted(args[1])):
-            return _through_factors(args[0], found, *args[2:])
-        if func is torch.addmm and not kwargs and (found := _adapted(args[2])):
-            return _through_factors(args[1], transposed(found), args[0])
+        if func is F.linear and not kwargs and (found := _for_linear(args[1])):
+            return _linear(args[0], found, *args[2:])
+        if func is torch.addmm and not kwargs and (found := _for_linear(args[2])):
+            return _linear(args[1], transposed(found), args[0])
         args, kwargs = nodes.map_only(cls, cls.read, (args, kwargs))
         return func(*args, **kwargs or {})
 

@@ -69,7 +69,8 @@ def _among(chosen: Tensor, count: int) -> Tensor:
 
 def _fuses(x_TD: Tensor, matrices: tuple[Sharded, ...]) -> bool:
     """The kernels lean on Hopper's copy engine. Without it, the plain twin's are sounder."""
-    if any(isinstance(w, Adapted) for w in matrices):  # their sum would round the adapter away
+    # An adapter would be rounded away in its sum with the matrix.
+    if any(isinstance(w, Adapted) or w.layout.fp8 for w in matrices):
         return False
     experts, width, size = matrices[0].local.shape
     aligned = width % 8 == 0 and size % 8 == 0 and experts * width > 0

@@ -22,6 +22,7 @@ META, HOST = torch.device("meta"), torch.device("cpu")
 MANY = list, tuple
 SMALL = 2**10  # floats on the host
 MATMULS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.addmm_: 1, aten.baddbmm: 1}
+MATMULS[_torch.scaled_mm] = 0
 FREE = _torch.UNSAFE_VIEW.default, aten.promote_types.default
 FACTORIES = {aten.empty, aten.empty_strided, aten.zeros, aten.ones, aten.full}
 FACTORIES |= {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full}
@@ -237,6 +238,8 @@ def _flops(func: Any, args: Any) -> int:
             return 2 * len(args[0]) * args[1].numel()
         case "fn_parallel::ragged":
             return 2 * args[0].numel() * args[1].shape[1]
+        case "fn_parallel::fp8_ragged":
+            return 2 * args[0].numel() * args[2].shape[1]
         case "fn_parallel::ragged_outer_":
             return 2 * args[1].numel() * args[2].shape[1]
         case "fn_parallel::experts":

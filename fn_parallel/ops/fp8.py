@@ -1,0 +1,144 @@
+"""Matmuls whose factors are rounded to fp8 (e4m3). Autograd sees only `matmul`.
+
+Each factor has a scale for every run of values that the product sums over: for each token and each
+output in the forward pass, for example. A scale is the least power of two that brings its run
+within fp8's range. Such a scale changes no mantissa, so a rank's slice rounds as the whole tensor
+does, short of underflow. That needs no state and no collective.
+
+The casts are plain operations, which a compiled block fuses with those that make their inputs.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fn_parallel import _torch
+from fn_parallel.core import fast
+from fn_parallel.core.sums import Write, token, writer
+from fn_parallel.ops import ragged
+from fn_parallel.ops.products import write_product
+
+E4M3 = torch.float8_e4m3fn
+LEAST_SCALE = 2.0**-60  # so that the product of two is still a normal float32
+ALIGN = 16  # cuBLAS needs this of the summed size, and of the second factor's other one
+
+
+def cast(x: Tensor, dim: int = -1) -> tuple[Tensor, Tensor]:
+    """Contiguous fp8 values, and a float32 scale to multiply each run along `dim` by."""
+    wide = x.float()
+    largest = wide.abs().amax(dim, keepdim=True) if x.shape[dim] else wide.sum(dim, keepdim=True)
+    bits = (largest / torch.finfo(E4M3).max).view(torch.int32)
+    scale = ((bits + 0x7FFFFF) & 0x7F800000).view(torch.float32).clamp(min=LEAST_SCALE)
+    return (wide / scale).to(E4M3).contiguous(), scale.contiguous()
+
+
+def _cast_alone(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """For the experts, which run outside a block's compiled graph."""
+    compiles = fast.has_kernels(x) and not (x.is_meta or torch.compiler.is_compiling())
+    return fast.compiled(cast, None)(x.detach(), dim) if compiles else cast(x, dim)
+
+
+def products(x_TI: Tensor, w_OI: Tensor, bounds: Tensor | None) -> Tensor:
+    """`x @ w.mT`, or with `bounds` as in `ragged.products`."""
+    if bounds is not None:
+        return _ragged(*_cast_alone(x_TI, -1), *_cast_alone(w_OI, -1), bounds, x_TI.dtype)
+    x, w = _padded(x_TI), _padded(w_OI, rows=True)
+    return _dense(*cast(x), *cast(w), x_TI.dtype)[:, : len(w_OI)]
+
+
+def write_outer_products(write: Write, a_TO: Tensor, b_TI: Tensor, bounds: Tensor | None) -> None:
+    """Give `write` the product `a.mT @ b`, or with `bounds` each run's."""
+    if bounds is None:
+        return write(_write_dense, *_by_feature(a_TO, b_TI))
+    used_T1 = torch.arange(len(a_TO), device=a_TO.device)[:, None] < bounds[-1]
+    a, b = (torch.where(used_T1, x, 0) for x in (a_TO, b_TI))  # spare rows must set no scale
+    write(_write_ragged, *_cast_alone(a, 0), *_cast_alone(b, 0), bounds)
+
+
+def outer_products(
+    out: Tensor, a_TO: Tensor, b_TI: Tensor, bounds: Tensor | None, add: bool
+) -> None:
+    write_outer_products(lambda write, *factors: write(out, *factors, add), a_TO, b_TI, bounds)
+
+
+def add_weight_gradient(sink: Tensor, dy_TO: Tensor, x_TI: Tensor) -> Tensor:
+    """`write_outer_products` to a sink's sum, as a compiled graph can hold it."""
+    return _add_to_sum(sink, *_by_feature(dy_TO, x_TI))
+
+
+def _by_feature(a_TO: Tensor, b_TI: Tensor) -> tuple[Tensor, ...]:
+    return *cast(_padded(a_TO.mT)), *cast(_padded(b_TI.mT, rows=True))
+
+
+def matmul(x_TI: Tensor, w_OI: Tensor, bounds: Tensor | None) -> Tensor:
+    """`products`, with every derivative. Each of those rounds its own factors."""
+    return ragged.Bilinear.apply(x_TI, w_OI, bounds, False, products, outer_products)
+
+
+def _padded(x: Tensor, rows: bool = False) -> Tensor:
+    more = 0, -x.shape[1] % ALIGN, 0, -x.shape[0] % ALIGN if rows else 0
+    return F.pad(x, more) if any(more) else x
+
+
+def _uses_kernels(a: Tensor, b: Tensor) -> bool:
+    """Otherwise the same rounded values are multiplied in a wider type."""
+    return fast.on_gpu(a) and a.numel() > 0 and b.numel() > 0
+
+
+def _widened(x: Tensor, scale: Tensor) -> Tensor:
+    return x.float() * scale
+
+
+@torch.library.custom_op("fn_parallel::fp8_product", mutates_args=())
+def _dense(x: Tensor, x_scale: Tensor, w: Tensor, w_scale: Tensor, dtype: torch.dtype) -> Tensor:
+    if _uses_kernels(x, w):
+        return _torch.scaled_mm(x, w.mT, x_scale, w_scale.view(1, -1), out_dtype=dtype)
+    return (_widened(x, x_scale) @ _widened(w, w_scale).mT).to(dtype)
+
+
+@torch.library.custom_op("fn_parallel::fp8_ragged", mutates_args=())
+def _ragged(
+    x: Tensor, x_scale: Tensor, w: Tensor, w_scale: Tensor, bounds: Tensor, dtype: torch.dtype
+) -> Tensor:
+    if not _uses_kernels(x, w):
+        return ragged.products(_widened(x, x_scale), _widened(w, w_scale), bounds).to(dtype)
+    from fn_parallel.ops.kernels import ragged as kernels
+
+    y = x.new_zeros(len(x), w.shape[1], dtype=dtype)
+    kernels.products(y, x, w, bounds, (x_scale, w_scale))
+    return y
+
+
+@torch.library.custom_op("fn_parallel::add_fp8_gradient", mutates_args=())
+def _add_to_sum(sink: Tensor, dy: Tensor, dy_scale: Tensor, x: Tensor, x_scale: Tensor) -> Tensor:
+    writer(sink)(_write_dense, dy, dy_scale, x, x_scale)
+    return token()
+
+
+def _write_dense(
+    out_OI: Tensor, a_OT: Tensor, a_scale: Tensor, b_IT: Tensor, b_scale: Tensor, add: bool
+) -> None:
+    inputs = out_OI.shape[1]
+    if not _uses_kernels(a_OT, b_IT):
+        return write_product(
+            out_OI, _widened(a_OT, a_scale), _widened(b_IT, b_scale)[:inputs].mT, add
+        )
+    one = a_scale.new_ones(())  # given a scale for each row, torch would round the sum to 16 bits
+    sums_OI = _torch.scaled_mm(a_OT, b_IT.mT, one, one, out_dtype=torch.float32)[:, :inputs]
+    factors = sums_OI.mul_(a_scale), b_scale[:inputs].mT
+    out_OI.addcmul_(*factors) if add else torch.mul(*factors, out=out_OI)
+
+
+def _write_ragged(
+    out: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bounds: Tensor, add: bool
+) -> None:
+    if not _uses_kernels(a, b):
+        return ragged.outer_products(out, _widened(a, a_scale), _widened(b, b_scale), bounds, add)
+    from fn_parallel.ops.kernels import ragged as kernels
+
+    kernels.outer_products(out, a, b, bounds, add, (a_scale, b_scale))
+
+
+_dense.register_fake(lambda x, _, w, __, dtype: x.new_empty(len(x), len(w), dtype=dtype))
+_ragged.register_fake(lambda x, _, w, __, ___, dtype: x.new_empty(len(x), w.shape[1], dtype=dtype))
+_add_to_sum.register_fake(lambda *_: token())

@@ -1,0 +1,191 @@
+"""fp8's products against torchao's, its kernels against their twins, and whole steps."""
+
+from itertools import pairwise
+from unittest import mock
+
+import pytest
+import torch
+from torchao.float8 import Float8LinearConfig
+from torchao.float8.float8_linear import Float8Linear
+
+import fn_parallel as fp
+from benchmarks import families
+from fn_parallel import models, optim, tools
+from fn_parallel.core import fast
+from fn_parallel.ops import fp8
+from tests import draws, jobs, runs
+from tests.commands import in_process, metrics
+from tests.engine.test_fast_path import GPU, fast_path
+from tests.pool import wholes
+
+ONE = fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1})
+DEVICE = "cuda" if GPU else "cpu"
+
+
+def factors(seed, *shapes):
+    """Rows and columns of very different sizes, so that a scale on the wrong side shows."""
+    torch.manual_seed(seed)
+    spread = [torch.randn(*x[:-1], 1).exp() * torch.randn(x[-1]).exp() for x in shapes]
+    return [(torch.randn(x.shape) * x).bfloat16() for x in spread]
+
+
+def torchao(x, w, dy):
+    recipe = Float8LinearConfig.from_recipe_name("rowwise")
+    object.__setattr__(recipe, "emulate", True)
+    layer = Float8Linear(*w.shape[::-1], bias=False, config=recipe)
+    layer.weight.data, x = w.float(), x.float().requires_grad_()
+    (y := layer(x)).backward(dy.float())
+    return y.detach(), x.grad, layer.weight.grad
+
+
+def error(got, expected):
+    return float((got.double() - expected.double()).norm() / expected.double().norm())
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("way", ["trained", "frozen", "under vmap"])
+def test_a_linear_layers_three_products_are_torchaos(seed, way):
+    (x, w, dy), frozen = factors(seed, (48, 32), (16, 32), (48, 16)), way == "frozen"
+
+    def loss(params, batch, key=None):
+        y = fp.ops.linear(fp.gather(params["x"]).local, fp.gather(params["layers"][0]["w"]))
+        return (y.float() * dy).sum(), 1, {"y": y}
+
+    described = {
+        "x": fp.Param(x.shape, 0.0),
+        "layers": [{"w": fp.Param(w.shape, 0.0, frozen=frozen)}],
+    }
+    params = models.from_function(described, loss).load(*ONE, "fp8")
+    params["x"].local.copy_(x), params["layers"][0]["w"].local.copy_(w)
+    batch = fp.Batch({"unused": torch.zeros(1)}, ONE[1].axes())
+
+    def products(_):
+        (_, aux), grads = fp.value_and_grad(loss)(params, batch)
+        return aux["y"], grads["x"].local, grads["layers"][0]["w"].local
+
+    got = [x[0] for x in torch.vmap(products)(torch.zeros(1))] if "vmap" in way else products(0)
+    for ours, theirs in [*zip(got, torchao(x, w, dy), strict=True)][: 3 - frozen]:
+        assert error(ours, theirs) < 2**-8  # the result's own rounding to bf16
+    assert error(got[0], x.float() @ w.float().mT) > 2**-6
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_slice_rounds_as_the_whole_does(seed):
+    (x,) = factors(seed, (9, 64))
+    whole, parts = (
+        torch.cat([q.float() * s for q, s in map(fp8.cast, x.chunk(n, 1))], 1) for n in (1, 3)
+    )
+    is_normal = x.abs() >= x.abs().amax(1, True) * 2**-13
+    assert whole[is_normal].equal(parts[is_normal]) and is_normal.float().mean() > 0.95
+    for bad in torch.inf, torch.nan:
+        assert not fp8.products(x.index_fill(1, torch.tensor(3), bad), x, None).isfinite().any()
+    assert not fp8.products(x * 0, x, None).any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ends", [None, [0, 0, 131, 140]])
+def test_the_kernels_give_the_twins_numbers_at_sizes_that_do_not_divide(ends):
+    x, w, dy = factors(0, (150, 70), (3, 21, 70) if ends else (21, 70), (150, 21))
+    dtype = torch.bfloat16 if GPU else torch.float16  # the interpreter has no bf16
+
+    def three(device):
+        a, b, c = (t.to(device, dtype) for t in (x, w, dy))
+        bounds, total = (
+            ends and torch.tensor(ends, device=device),
+            torch.empty(w.shape, device=device),
+        )
+        for add in False, True:
+            fp8.outer_products(total, c, a, bounds, add)
+        return fp8.products(a, b, bounds), fp8.products(c, b.mT, bounds), total / 2
+
+    twins = three("cpu")
+    with fast_path():
+        for got, twin in zip(three(DEVICE), twins, strict=True):
+            assert error(got.cpu(), twin) < 2**-8
+    for e, (start, stop) in enumerate(pairwise(ends or [])):
+        exact = dy[start:stop].float().mT @ x[start:stop].float()
+        assert error(twins[2][e], exact) < 0.06 if stop > start else not twins[2][e].any()
+
+
+def flat(grads):
+    return torch.cat([x.flatten().double() for x in grads.values()])
+
+
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * n) for n in range(2)])
+def test_a_random_spec_is_no_further_from_transformers_than_one_device(ranks, reference, seed):
+    family, config, spec, arrays, micro_batches = draws.draw(6200 + seed)
+    model = reference(family, **config)
+    truth = model.gradients(arrays)[1]
+
+    def off(found):
+        return error(flat({path: found["grads"][path] for path in truth}), flat(truth))
+
+    alone = off(jobs.gradients(*ONE, model.folder, arrays, 1, "fp8"))
+    split = ranks(spec, jobs.gradients, model.folder, arrays, micro_batches, "fp8")
+    assert off(split[0]) < 1.5 * alone < 0.75
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_block_in_fp8_is_one_graph(rank):
+    def block(p, x):
+        return x + fp.ops.linear(fp.ops.linear(x, p["up"]).relu(), p["down"]), None
+
+    def loss(params, batch, key=None):
+        return fp.scan(block, params["layers"], batch["x"])[0].float().square().sum(), 1, None
+
+    def small(key, positions):
+        return 0.2 * fp.normal(key, positions)
+
+    layer = {"up": fp.Param((24, 20), small), "down": fp.Param((20, 24), small)}
+    model = models.from_function({"layers": [layer] * 2}, loss)
+    model = models.lora(model, rank) if rank else model
+
+    def gradient(device):
+        mesh = fp.Mesh({"a": 1}, device=torch.device(device))
+        batch = fp.Batch({"x": factors(0, (10, 20))[0]}, mesh.axes())
+        return flat(
+            wholes(fp.value_and_grad(model.loss, 2)(model.load(ONE[0], mesh, "fp8"), batch)[1])
+        )
+
+    twin = gradient("cpu")
+    with fast_path() as counts:
+        assert error(gradient(DEVICE), twin) < (0.05 if GPU else 2**-8)
+        assert counts()[0] > 0 == counts()[1]
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "openai-gpt", "gpt_oss", "deepseek_v3"])
+def test_every_matrix_of_a_block_but_the_router_is_multiplied_in_fp8(tmp_path, family):
+    families.save_random(family, tmp_path)
+    model = models.from_pretrained(tmp_path)
+    params, batch = model.load(*ONE, "fp8"), fp.data.batch(torch.tensor([[3, 4, 5, 6]]), *ONE)
+    marked = {path: x for path, x in fp.leaves(params).items() if x.layout.fp8}
+    assert not [path for path in marked if "router" in path or "embed" in path]
+    fp.evaluate(model.loss)(params, batch)  # a module's first use runs it twice
+    with mock.patch.object(fp8, "products", wraps=fp8.products) as products:
+        fp.evaluate(model.loss)(params, batch)
+    seen = sum(call.args[1].numel() for call in products.call_args_list)
+    assert seen == sum(x.local.numel() for x in marked.values()) > 0
+
+
+def test_a_card_without_fp8_is_refused(reference):
+    model = models.from_pretrained(reference("llama").folder)
+    with mock.patch.object(fast, "lacks_fp8", lambda _: True):
+        assert "Use bf16" in jobs.refusal(lambda: tools.Job(model, optim.sgd(1), "fp8").start(*ONE))
+
+
+@pytest.mark.slow
+def test_a_run_in_fp8_goes_through_every_command(reference, tmp_path):
+    file, out = runs.write(tmp_path, reference("mixtral").folder), tmp_path / "out"
+    assert in_process("train", file, "precision=fp8", "steps=4", f"out={tmp_path}/whole") == 0
+    for steps in 2, 4:
+        assert in_process("train", file, "precision=fp8", f"steps={steps}") == 0
+    runs.assert_same(out, tmp_path / "whole")
+    assert in_process("train", file, "steps=4", f"out={tmp_path}/exact") == 0
+    losses = [[line["loss"] for line in metrics(x)] for x in (out, tmp_path / "exact")]
+    assert losses[0] == pytest.approx(losses[1], rel=0.03)
+    for command in "plan", "verify":
+        assert in_process(command, file, "precision=fp8", f"out={tmp_path}/new") == 0
+    assert in_process("export", out, tmp_path / "export", "--dtype", "fp8") == 2
+    assert in_process("export", out, tmp_path / "export") == 0

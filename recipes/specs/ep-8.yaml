@@ -1,0 +1,5 @@
+# Experts over one machine of 8 GPUs, and FSDP for the other weights.
+mesh: {ep: 8}
+batch: [ep]
+split: {experts: ep}
+zero: {stage: 3}

@@ -1,0 +1,2 @@
+# One GPU, which keeps all its activations.
+mesh: {dp: 1}

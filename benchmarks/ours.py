@@ -29,6 +29,10 @@ def _lion(lr: float, betas: tuple[float, float], _: float, decay: float) -> opti
     return optim.leafwise(rule, ["mu"])
 
 
+def _cross_entropy(log_probs_BS: Tensor, batch: fp.Batch) -> tuple[Tensor, Tensor, None]:
+    return -log_probs_BS.sum(), (batch["targets"] >= 0).sum(), None
+
+
 def job_of(workload: Workload, rows: int) -> tools.Job:
     model = models.from_config(workload.config)
     descend: Any = {"adamw": optim.adamw, "muon": optim.muon, "lion": _lion}[workload.optimizer]
@@ -37,6 +41,7 @@ def job_of(workload: Workload, rows: int) -> tools.Job:
         descend(workloads.LEARNING_RATE, workloads.BETAS, workloads.EPS, workloads.WEIGHT_DECAY),
     )
     model = models.lora(model, workloads.LORA_RANK) if workload.lora else model
+    model = model.with_objective(_cross_entropy) if workload.objective else model
     return tools.Job(model, tx, workload.precision, workload.batch // rows)
 
 

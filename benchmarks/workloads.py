@@ -48,6 +48,7 @@ class Workload:
     trainers: tuple[str, ...] = WITH_TRANSFORMERS
     packed: bool = False
     lora: bool = False
+    objective: bool = False  # the same loss, as a user's function of the log-probabilities
     optimizer: Literal["adamw", "muon", "lion"] = "adamw"
     spec: dict[str, Any] = field(default_factory=dict)  # with a mesh, its first rank runs alone
     links: bool = False  # whether that rank's collectives take a simulated time
@@ -111,6 +112,7 @@ WORKLOADS = {
     "lora-moe": Workload(configs.CUT_MOE | _TWELVE, 4096, 4, 2, packed=True, lora=True),
     "remat-dense": Workload(configs.LLAMA_1B, 4096, 16, 8, spec=_FULL, steps=3),
     "selective-dense": _alone(configs.LLAMA_1B, 4096, 16, 8, spec={"remat": "selective"}, steps=3),
+    "objective-dense": _alone(configs.LLAMA_1B, 4096, 16, 2, objective=True),
     "muon-moe": _alone(configs.CUT_MOE, 4096, 16, 16, optimizer="muon"),
     "lion-moe": _alone(configs.CUT_MOE, 4096, 16, 16, optimizer="lion"),
     "rank-moe": _alone(configs.QWEN3_MOE | _TWELVE, 4096, 8, 4, spec=_EIGHT | _FULL),

@@ -1,18 +1,46 @@
 """Drawing continuations of prompts, a token at a time."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections import abc
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import count, islice
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from fn_parallel import Batch, InputError, Spec, all_gather, fold_in, gather, key, leaves, uniform
+from fn_parallel import (
+    Axes,
+    Batch,
+    InputError,
+    Spec,
+    all_gather,
+    fold_in,
+    gather,
+    jit,
+    key,
+    leaves,
+    uniform,
+)
 from fn_parallel.core import recording
 from fn_parallel.core.trees import Tree
+from fn_parallel.ops.attention.cache import Cache
 
 MAX_NEW_TOKENS = 2**20  # the cache is made for all of them at once
+
+
+class Generator(NamedTuple):
+    """`next_logits(weights, batch)` is [this rank's rows, V], at each row's last real token.
+
+    With no `caches`, each new token runs the whole rows again.
+    """
+
+    next_logits: Callable[[Tree, Batch], Tensor]
+    caches: list[Cache]
 
 
 class Sample(NamedTuple):
@@ -65,37 +93,73 @@ def as_ids(prompts: Sequence[Sequence[int]], times: int) -> list[list[int]]:
 
 @torch.no_grad()
 def sample(
-    next_logits: Callable[[Tree, Batch], Tensor],
-    cached: bool,
-    p: Tree,
-    prompts: list[list[int]],
-    spec: Spec,
-    how: Sampling,
+    generator: Generator, p: Tree, prompts: list[list[int]], spec: Spec, how: Sampling
 ) -> list[Sample]:
-    """Unless `cached`, each new token runs the whole rows again."""
     layout = next(x.layout for x in leaves(p).values() if not x.layout.buffer)
-    axes = spec.row_axes(layout.mesh)
     if layout.zero < 3 and layout.offload != "all":
         p = gather(p)  # once, where the spec allows a rank to hold all its slices
-    ends_B1, mine = torch.tensor([[len(prompt)] for prompt in prompts]), axes.span(len(prompts))
-    rows_BS = torch.nn.utils.rnn.pad_sequence([torch.tensor(x) for x in prompts], True)
-    rows_BS = torch.nn.functional.pad(rows_BS, (0, how.limit))
-    numbers_B1 = torch.arange(mine.start, mine.stop)[:, None]
-    keys_B1 = recording.to_device(fold_in(key(how.seed), numbers_B1), layout.mesh.device)
+    drawing = _Drawing(generator, spec.row_axes(layout.mesh), how)
     results = [Sample([], []) for _ in prompts]
-    for step in range(how.limit):
-        if not (going := [i for i, (x, _) in enumerate(results) if not (x and x[-1] in how.stop)]):
-            break
-        everywhere_BS = torch.arange(int(ends_B1.max())).repeat(len(prompts), 1)
-        positions_BS = ends_B1 - 1 if cached and step else everywhere_BS
-        arrays = {"tokens": rows_BS.gather(1, positions_BS), "real": positions_BS < ends_B1}
-        logits_BV = next_logits(p, Batch(arrays | {"positions": positions_BS}, axes)).double()
-        new_B1 = how.chosen(logits_BV, fold_in(keys_B1, step))
-        both_B2 = torch.cat([new_B1.double(), logits_BV.log_softmax(1).gather(1, new_B1)], 1)
-        both_B2 = all_gather(both_B2, axes, 0, len(prompts)).cpu()
-        rows_BS.scatter_(1, ends_B1, both_B2[:, :1].long())
-        ends_B1, found = ends_B1 + 1, both_B2.tolist()
-        for i in going:
-            results[i].tokens.append(int(found[i][0]))
-            results[i].log_probs.append(found[i][1])
+    with closing(drawing.steps(p, prompts)) as steps:
+        for found in islice(steps, how.limit):
+            for (tokens, log_probs), (token, log_prob) in zip(results, found, strict=True):
+                if not (tokens and tokens[-1] in how.stop):
+                    tokens.append(int(token))
+                    log_probs.append(log_prob)
+            if all(x.tokens[-1] in how.stop for x in results):
+                break
     return results
+
+
+@dataclass(frozen=True)
+class _Drawing:
+    generator: Generator
+    axes: Axes  # that split the rows
+    how: Sampling
+
+    def steps(self, p: Tree, prompts: list[list[int]]) -> abc.Generator[Any, None, None]:
+        """Without end, each row's next token and its log-probability."""
+        rows_BS = pad_sequence([torch.tensor(x) for x in prompts], batch_first=True)
+        ends_B1, mine = torch.tensor([[len(x)] for x in prompts]), self.axes.span(len(prompts))
+        keys_B1 = fold_in(key(self.how.seed), torch.arange(mine.start, mine.stop)[:, None])
+        keys_B1 = recording.to_device(keys_B1, self.axes.mesh.device)
+        for step in count():
+            positions_BS = torch.arange(rows_BS.shape[1]).repeat(len(prompts), 1)
+            real_BS = positions_BS < ends_B1 + step
+            found_B2 = self._next(p, rows_BS, positions_BS, real_BS, fold_in(keys_B1, step)).cpu()
+            yield found_B2.tolist()
+            if self.generator.caches:
+                yield from self._cached_steps(p, found_B2[:, :1].long(), ends_B1, keys_B1)
+            rows_BS = F.pad(rows_BS, (0, 1)).scatter(1, ends_B1 + step, found_B2[:, :1].long())
+
+    def _cached_steps(
+        self, p: Tree, new_B1: Tensor, at_B1: Tensor, keys_B1: Tensor
+    ) -> Iterator[Any]:
+        new_B1, at_B1 = (x.to(self.axes.mesh.device) for x in (new_B1, at_B1))
+        record = jit(self._cached_step, donate=None, fallback=True)
+        states = [cache.state for cache in self.generator.caches]
+        try:
+            for step in count(1):
+                states, found_B2 = record(p, states, new_B1, at_B1, fold_in(keys_B1, step))
+                new_B1, at_B1 = found_B2[:, :1].long(), at_B1 + 1
+                yield found_B2.tolist()
+        finally:
+            record.clear()
+
+    def _cached_step(
+        self, p: Tree, states: Any, new_B1: Tensor, at_B1: Tensor, keys_B1: Tensor
+    ) -> tuple[Any, Tensor]:
+        for cache, state in zip(self.generator.caches, states, strict=True):
+            cache.state = state
+        found_B2 = self._next(p, new_B1, at_B1, at_B1 >= 0, keys_B1)
+        return [cache.state for cache in self.generator.caches], found_B2
+
+    def _next(
+        self, p: Tree, tokens_BS: Tensor, positions_BS: Tensor, real_BS: Tensor, keys_B1: Tensor
+    ) -> Tensor:
+        """[all rows, 2]: a token and its log-probability."""
+        batch = Batch({"tokens": tokens_BS, "positions": positions_BS, "real": real_BS}, self.axes)
+        logits_BV = self.generator.next_logits(p, batch).double()
+        new_B1 = self.how.chosen(logits_BV, keys_B1)
+        both_B2 = torch.cat([new_B1.double(), logits_BV.log_softmax(1).gather(1, new_B1)], 1)
+        return all_gather(both_B2, self.axes, 0, len(tokens_BS))

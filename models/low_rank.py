@@ -18,6 +18,7 @@ from fn_parallel.core.trees import Tree, block_of, hidden_matrices, is_table, se
 from fn_parallel.models import peft
 from fn_parallel.models.balancing import Routers, Scope
 from fn_parallel.models.flops import Flops
+from fn_parallel.models.generation import Generator
 from fn_parallel.models.layers import Layer
 from fn_parallel.models.model import Model, Wholes, narrowed
 from fn_parallel.models.objective import Objective
@@ -174,11 +175,9 @@ class Lora(Model):
         ahead = {path: replace(x, frozen=not weight) for path, x in ahead.items()}
         return replace(self, params=self.params | ahead, _base=base)
 
-    def _generator(
-        self, prompts: list[list[int]], limit: int
-    ) -> tuple[Callable[..., Tensor], bool]:
-        next_logits, cached = self._base._generator(prompts, limit)
-        return lambda params, batch: next_logits(self._tree(params), batch), cached
+    def _generator(self, prompts: list[list[int]], limit: int) -> Generator:
+        next_logits, caches = self._base._generator(prompts, limit)
+        return Generator(lambda params, batch: next_logits(self._tree(params), batch), caches)
 
     def _with(self, objective: Objective | None) -> Model:
         return replace(self, _base=self._base._with(objective), _objective=objective)

@@ -36,7 +36,7 @@ from fn_parallel.models.pieces import Naming
 from fn_parallel.models.places import Place
 from fn_parallel.models.read_only import read_only
 from fn_parallel.storage import checkpoint
-from fn_parallel.storage.hub import CONSTANTS
+from fn_parallel.storage.hub import CONSTANTS, fp8_block
 
 PRECISIONS = {
     "fp64": torch.float64,
@@ -57,7 +57,7 @@ Wholes = Iterator[tuple[str, Tensor]]
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Model:
-    """A tree of `Param`s, which takes no memory, and pure functions of weights laid out like it.
+    """A tree of `Param` objects, which takes no memory, and pure functions of such weights.
 
     Make one with `from_pretrained`, `from_config`, `from_function`, `from_module` or `lora`.
     """
@@ -222,7 +222,7 @@ class Model:
         """
         how = generation.Sampling(max_new_tokens, temperature, top_p, seed, stop)
         ids = generation.as_ids(prompts, samples)
-        return generation.sample(*self._generator(ids, max_new_tokens), params, ids, spec, how)
+        return generation.sample(self._generator(ids, max_new_tokens), params, ids, spec, how)
 
     def with_objective(self, objective: Function) -> "Model":
         """The model whose loss is `objective(log_probs_BS, batch) -> (sum, count, aux)`.
@@ -369,8 +369,12 @@ class Model:
 
     def _stored_dtypes(self, mesh: Mesh) -> dict[str, torch.dtype]:
         """Of the frozen leaves that are read. A plan reads nothing."""
-        named = fp.leaves(self.params).items() if mesh.device.type != "meta" else ()
+        named = fp.leaves(self.params).items()
         stored = {path: x.stored for path, x in named if x.stored and x.frozen and not x.buffer}
+        if mesh.device.type == "meta":  # only float32 holds an fp8 weight times its scale
+            is_fp8 = fp8_block(self._hf_config.get("quantization_config") or {})
+            dims = {path: x.dims for path, x in named if is_fp8 and path in stored}
+            return dict.fromkeys(hidden_matrices(dims), torch.float32)
         found = {ask: ask(mesh) for ask in dict.fromkeys(x.dtypes for x in stored.values()) if ask}
         return {
             path: found[x.dtypes].get(x.path, torch.float32)
@@ -420,10 +424,7 @@ class Model:
         files = self._files | {"config.json": json.dumps(config, indent=2).encode()}
         return replace(self, _hf_config=config, _files=files)
 
-    def _generator(
-        self, prompts: list[list[int]], limit: int
-    ) -> tuple[Callable[..., Tensor], bool]:
-        """A function of weights and a batch that gives the next logits, and if it keeps a cache."""
+    def _generator(self, prompts: list[list[int]], limit: int) -> generation.Generator:
         raise InputError("only the built-in families can generate; a model of your own has a loss.")
 
     def _merged(self, wholes: Wholes) -> Wholes:
@@ -613,7 +614,7 @@ class Model:
 def from_function(
     params: Tree, loss: Loss, vocab: int | None = None, *, pipelines: bool = False
 ) -> Model:
-    """A model of your own: a tree of `Param`s, and `loss(params, batch, key) -> (sum, count, aux)`.
+    """A model from a tree of `Param` objects and `loss(params, batch, key) -> (sum, count, aux)`.
 
     `key` is None in evaluation. With `vocab`, a batch with any other token id is refused. Say
     `pipelines` if the loss is written to run on a stage: see `scan`. A `Param` of a model that was

@@ -192,7 +192,9 @@ def _whole_rows(
 def next_logits(decoder: Decoder, caches: list[Cache], p: Params, batch: Batch) -> Tensor:
     """[B, V], at the last real token of each of this rank's rows."""
     real_BS, at = batch.host("real"), decoder.context(batch, p["embed"].layout.dtype)
-    with torch.compiler.set_stance("force_eager"):  # no two steps have the same shapes
+    with torch.compiler.set_stance("force_eager"):  # compiling would outlast most generations
         x_TD, _ = decoder.hidden_states(p, batch, at, caches=caches)
-    last_B = torch.arange(len(real_BS)) * real_BS.shape[1] + real_BS.sum(1) - 1
+    last_B = (
+        torch.arange(len(real_BS), device=real_BS.device) * real_BS.shape[1] + real_BS.sum(1) - 1
+    )
     return read_out(decoder, p, None if x_TD is None else x_TD[last_B], [len(real_BS)])

@@ -34,6 +34,7 @@ from fn_parallel.models.balancing import Balancing, Routers, Scope, moved_biases
 from fn_parallel.models.decoder import Decoder, Params
 from fn_parallel.models.families import towers
 from fn_parallel.models.families.family import Family
+from fn_parallel.models.generation import Generator
 from fn_parallel.models.layers import Layer
 from fn_parallel.models.layers.layer import identity, is_built_in, walk
 from fn_parallel.models.model import ABOUT, MODIFIED, Model, Wholes, stored_in
@@ -171,15 +172,13 @@ class Transformer(Model):
         self._check_batch(batch)
         return outputs.logits(self._decoder, params, batch)
 
-    def _generator(
-        self, prompts: list[list[int]], limit: int
-    ) -> tuple[Callable[..., Tensor], bool]:
+    def _generator(self, prompts: list[list[int]], limit: int) -> Generator:
         last = max(map(len, prompts)) + max(1, limit) - 2
         tokens = torch.tensor([token for prompt in prompts for token in prompt])
         self._check({"tokens": tokens, "positions": torch.tensor([last])})
         cached = not self._findings.limits.needs_whole_rows
-        caches = [Cache(last + 2) for _ in self._decoder.layers] if cached else []
-        return partial(outputs.next_logits, self._decoder, caches), cached
+        caches = [Cache(last + 1) for _ in self._decoder.layers] if cached else []
+        return Generator(partial(outputs.next_logits, self._decoder, caches), caches)
 
     def balanced(
         self,

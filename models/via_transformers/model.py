@@ -19,6 +19,7 @@ from fn_parallel.data.rows import check_positions
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.models import probe
 from fn_parallel.models.balancing import Balancing, Routers, Scope, moved_biases
+from fn_parallel.models.generation import Generator
 from fn_parallel.models.model import MODIFIED, Model
 from fn_parallel.models.modules.copies import Copies
 from fn_parallel.models.modules.wrapper import Module, ModuleLoss, described
@@ -116,9 +117,7 @@ class CausalLM(Module):
 
         return self._own_rows(params, batch, key, read_by_the_head)
 
-    def _generator(
-        self, prompts: list[list[int]], limit: int
-    ) -> tuple[Callable[..., Tensor], bool]:
+    def _generator(self, prompts: list[list[int]], limit: int) -> Generator:
         def last(x: Tensor, rows: Batch) -> Tensor:
             where = (
                 torch.arange(len(rows["real"]), device=rows["real"].device),
@@ -127,7 +126,7 @@ class CausalLM(Module):
             found = logits.held_back(x)
             return found.whole(found.x_BSD[where]) if found else logits.whole(x)[where]
 
-        return partial(self._own_rows, key=None, take=last), False
+        return Generator(partial(self._own_rows, key=None, take=last), [])
 
     def _with(self, objective: Objective | None) -> Model:
         return (

@@ -1,10 +1,14 @@
 """Generation, against transformers."""
 
+from contextlib import ExitStack
+from unittest import mock
+
 import pytest
 import torch
 
 import fn_parallel as fp
-from tests import jobs, oracle
+from fn_parallel.models import outputs
+from tests import jobs, oracle, replays
 from tests.draws import EIGHT, FOUR
 from tests.engine.test_gradients import TENSOR
 
@@ -60,6 +64,27 @@ def test_greedy_tokens_and_logits_match_transformers(ranks, reference, spec, fam
     results = ranks(SPECS.get(spec, ONE), generated, model.folder, PROMPTS, {"max_new_tokens": 6})
     assert all(tokens == expected for tokens, _ in results)
     oracle.assert_same({"": results[0][1]}, {"": their_logits(module, oracle.rows(1, 7)[0])})
+
+
+def replayed(spec, mesh, folder):
+    model, params, _ = jobs.prepare(spec, mesh, folder, oracle.rows(1, 7))
+    with ExitStack() as stack:
+        stack.enter_context(replays.replaying())
+        calls = stack.enter_context(mock.patch.object(outputs, "read_out", wraps=outputs.read_out))
+        return model.generate(params, PROMPTS, spec, max_new_tokens=7), calls.call_count
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["gpt2", "gpt_oss", "qwen3_next"])
+def test_later_tokens_are_replays_that_run_no_python(ranks, reference, family):
+    model = reference(family)
+    module = model.trainee()[0].eval()
+    ((tokens, calls),) = ranks(ONE, replayed, model.folder)
+    for prompt, new in zip(PROMPTS, tokens, strict=True):
+        assert (
+            their_logits(module, [prompt + new])[0, len(prompt) - 1 : -1].argmax(1).tolist() == new
+        )
+    assert (calls, len(tokens[0])) == (3, 7)  # the prompts, a first call, and the recording
 
 
 def test_a_row_ends_at_a_stop_token_and_the_others_go_on(reference):

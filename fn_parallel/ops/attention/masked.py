@@ -69,7 +69,7 @@ def attend(
     q, k, v = (x.transpose(1, 2) for x in (q_BSHK, k_BSGK, v_BSGK))
     if (narrower := q.shape[3] - v.shape[3]) > 0:  # or torch would hold all the scores
         v = F.pad(v, (0, narrower))
-    if sight and q.is_cuda:  # the GPU's kernel for masks does not share key heads
+    if sight and q.is_cuda and q.shape[1] > k.shape[1]:  # its kernel for masks shares no key heads
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
     # Only the math backend has forward mode and a second derivative.
     fused = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]

@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: install demo test test-quick test-gpu lint plain-install
+.PHONY: install demo test test-quick test-gpu lint docs plain-install
 
 install: $(READY)
 
@@ -35,6 +35,10 @@ test-gpu:
 # What a user gets from `pip install .`, with none of the pins above.
 plain-install:
 	PYTHON=$(PYTHON) .ci/plain-install
+
+# The manual and the API reference, as a site. Any warning, such as of a broken link, fails it.
+docs: $(READY)
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --conf-dir docs . site
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ import pytest
 import fn_parallel as fp
 from fn_parallel import models, optim, tools
 from fn_parallel.train import run_file
-from tests.commands import ROOT
+from tests.commands import ROOT, in_process
 from tests.test_examples import script
 
 # Each folder may import those on the lines above its own.
@@ -97,6 +97,14 @@ def test_the_manuals_files_load_and_show_the_defaults(tmp_path):
     )
 
 
+def test_the_help_lists_every_key_as_the_manual_does(capsys):
+    assert in_process("train", "--help") == 0
+    shown, (block,) = capsys.readouterr().out, blocks("docs/run.md", "yaml")
+    assert all(line in shown for line in block.splitlines())
+    keys = run_file.by_key(run_file.read(None, ["model=any"], needs_data=False))
+    assert not [key for key in keys if not re.search(rf"\b{key.split('.')[-1]}[:`]", shown)]
+
+
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/migrating.md", "docs/models.md", "docs/data.md"]
 )
@@ -121,7 +129,7 @@ def test_the_manuals_code_prints_the_same_on_two_ranks(ranks, tmp_path, page):
 
 
 def test_the_manuals_links_lead_somewhere():
-    for page in [ROOT / "README.md", *PAGES]:
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page, file)

@@ -34,6 +34,12 @@ atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
 
 Words = Annotated[list[str] | None, typer.Argument(metavar="[RUN.yaml] [key=value]...")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
+KEYS = (
+    "A run file has these keys, shown with their defaults; model and data.path are required. On "
+    "the command line, join nested keys with a dot: optimizer.lr=1e-4."
+    "\n\n\b\n"  # the next paragraph keeps its lines
+    + Path(__file__).with_name("run_keys.yaml").read_text(encoding="utf-8")
+)
 
 app = typer.Typer(
     help="Train dense and mixture-of-experts language models on any mesh.",
@@ -59,7 +65,7 @@ def options(
     pass
 
 
-@app.command()
+@app.command(epilog=KEYS)
 def train(
     words: Words = None,
     spec: Annotated[

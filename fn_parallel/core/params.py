@@ -59,7 +59,7 @@ class Param:
 def initialize(params: Tree, layouts: Tree, key: Tensor) -> Tree:
     """Fresh master weights. Each rank draws only its parts, and every mesh gets the same ones.
 
-    `params` is a tree of `Param`s, and `layouts` what `Spec.resolve` made of it.
+    `params` is a tree of `Param` objects, and `layouts` what `Spec.resolve` made of it.
 
     >>> described = {"w": fp.Param((4, 8), fp.normal)}
     >>> fp.initialize(described, spec.resolve(described, mesh), fp.key(0))["w"].local.shape

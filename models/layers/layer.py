@@ -17,7 +17,7 @@ class Layer(Protocol):
 
     @property
     def params(self) -> Tree:
-        """A tree of `Param`s."""
+        """A tree of `Param` objects."""
 
     def __call__(self, p: Any, x_TD: Tensor, at: Context) -> tuple[Any, Any]:
         """`y_TD` and `stats`, given weights laid out like `params`. `stats` is sums, or None."""

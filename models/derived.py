@@ -15,6 +15,10 @@ from fn_parallel.core.params import Reader
 from fn_parallel.core.trees import Tree, with_leaves
 
 ROPE = "rope_scaling", "rope_parameters"
+UNSCALED = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+SCALING = {"factor", "original_max_position_embeddings", "attention_factor", "truncate"}
+SCALING |= {"beta_fast", "beta_slow", "mscale", "mscale_all_dim", "short_factor", "long_factor"}
+SCALING |= {"low_freq_factor", "high_freq_factor"}
 
 
 def changed(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,6 +41,33 @@ def changed(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, 
         is_inner = isinstance(value, Mapping) and isinstance(config.get(key), dict)
         config[key] = changed(config[key], value) if is_inner else value
     return config
+
+
+def check_inner(was: Mapping[str, Any], now: Mapping[str, Any], changes: Mapping[str, Any]) -> None:
+    """Refuse a key within a changed mapping that nothing would read."""
+    was, now = ({**x, **(x.get("text_config") or {})} for x in (was, now))
+    for name, inner in {**changes, **(changes.get("text_config") or {})}.items():
+        if name in ROPE and isinstance(inner, Mapping):
+            old, new = (x.get(ROPE[0]) or x.get(ROPE[1]) or {} for x in (was, now))
+            _check_rope(name, old, new, inner)
+        elif isinstance(inner, Mapping) and name != "text_config" and was.get(name):
+            _check_known(name, inner, set(was[name]))
+
+
+def _check_rope(name: str, was: Any, now: Any, changes: Mapping[str, Any]) -> None:
+    _check_known(name, changes, {*was, *UNSCALED, *SCALING})
+    for key, value in changes.items():
+        if isinstance(value, Mapping):  # for one kind of layer
+            _check_rope(f"{name}.{key}", was.get(key) or {}, now[key], value)
+        elif key in SCALING and now.get("rope_type", now.get("type")) in (None, "default"):
+            raise InputError(
+                f"config: {name}.{key} has no effect without a rope_type, such as yarn."
+            )
+
+
+def _check_known(name: str, changes: Mapping[str, Any], known: set[str]) -> None:
+    for key in (key for key in changes if key not in known):
+        raise InputError(f'config: {name} has no field "{key}".{suggest(key, known)}')
 
 
 def grown(params: Tree, new: Mapping[str, Param]) -> Tree:

@@ -64,6 +64,8 @@ class Sampling:
                 f"temperature must be finite and 0 or more, and max_new_tokens from 0 to "
                 f"{MAX_NEW_TOKENS}."
             )
+        if self.top_p != 1 and not self.temperature:
+            raise InputError("top_p has no effect at temperature 0, which is greedy. Raise that.")
         if not 0 < self.top_p <= 1:
             raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
 

@@ -15,7 +15,7 @@ import fn_parallel as fp
 from fn_parallel import Batch, InputError, Mesh, Param, Sharded, Spec
 from fn_parallel.core import fast
 from fn_parallel.core.trees import Tree, block_of, hidden_matrices, is_table, select, with_leaves
-from fn_parallel.models import peft
+from fn_parallel.models import companions, peft
 from fn_parallel.models.balancing import Routers, Scope
 from fn_parallel.models.flops import Flops
 from fn_parallel.models.generation import Generator
@@ -25,6 +25,7 @@ from fn_parallel.models.objective import Objective
 from fn_parallel.models.places import Place
 from fn_parallel.models.probe import Reach
 from fn_parallel.ops.weights import Adapted
+from fn_parallel.storage import hub
 
 A, B = ENDS = "_lora_a", "_lora_b"
 Size = tuple[int, float]  # an adapter's rank and alpha
@@ -260,6 +261,10 @@ class Lora(Model):
 
     def _for_peft(self) -> tuple[dict[str, Place], dict[str, str]]:
         """Where its adapters go, and its whole tensors. transformers runs no layer under "mtp"."""
+        if changed := self._base._changed:
+            raise InputError(
+                f"an adapter cannot carry the change to its base's {changed}. Export it merged."
+            )
         targets = [path for path in self._targets if not path.startswith("mtp.")]
         places = self._base._adapter_places(targets)
         return places, peft.to_save(self._base._module_names(), self._full, self._targets)
@@ -273,7 +278,8 @@ class Lora(Model):
             "also_train": self._full,
         }
         own["others"] = {path: x for path, x in self._targets.items() if x != usual}
-        return self._base._about() | {"lora": own, "origin": self._base._origin}
+        changed = {"changed": self._base._changed} if self._base._changed else {}
+        return self._base._about() | {"lora": own, "origin": self._base._origin} | changed
 
     def _writer(self, dtype: torch.dtype, adapter: bool) -> Callable[[Wholes, Path], None]:
         base = self._base
@@ -297,6 +303,9 @@ class Lora(Model):
             peft.write(
                 folder, places, pairs, self._targets, full, base._has_experts(), base._origin
             )
+            if full:  # their rows may be those of new tokens
+                files = {x: data for x, data in self._files.items() if not hub.is_of_the_model(x)}
+                companions.write(folder, files)
 
         return write_adapter
 

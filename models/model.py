@@ -70,6 +70,7 @@ class Model:
     _read: bool = False  # whether its weights come from files, as far as is known
     _folder: Path | None = None  # with its config and tokenizer
     _origin: dict[str, str | None] = field(default_factory=dict)  # its weights, as peft names them
+    _changed: str | None = None  # what in it is no longer as at that origin
     _files: dict[str, bytes] = field(default_factory=dict, repr=False)  # as they were when read
     _probed: list[probe.Reach] = field(default_factory=list)  # once known; its copies share it
     _printed: set[str] = field(default_factory=set)  # notes, so that each comes once

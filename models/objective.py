@@ -8,18 +8,20 @@ import torch
 from torch import Tensor
 
 from fn_parallel import Batch, InputError, leaves, ops
-from fn_parallel.core import numbers
+from fn_parallel.core import numbers, recording
 
 Function = Callable[[Tensor, Batch], tuple[Tensor, Any, Any]]
+VARYING_COUNT = (
+    "the objective's count depends on the log-probabilities, so the terms of balancing or mtp "
+    "cannot be weighted beside it. Count from the batch alone, or turn those off."
+)
 
 
 @dataclass(frozen=True)
 class Objective:
     function: Function
     of_tokens: Callable[..., Tensor] = ops.log_probs  # gives what the function takes
-    count: Callable[[Batch], Any] | None = (
-        None  # of a whole step, if it is known without the function
-    )
+    count: Callable[[Batch], Any] | None = None  # of a whole step, if known without the function
 
     def __call__(self, values_BS: Tensor, batch: Batch) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         found = self.function(values_BS, batch)
@@ -32,6 +34,25 @@ class Objective:
         named = leaves(dict(aux or {})).items()
         stats = {name: numbers.scalar(x, torch.float64, total.device) for name, x in named}
         return total.to(values_BS.dtype), scalar.detach(), stats
+
+    def with_fixed_count(self) -> "Objective":
+        """For a loss with further terms. It refuses a count that `step_count` would get wrong."""
+
+        def checked(values_BS: Tensor, batch: Batch) -> Any:
+            total, count, aux = self(values_BS, batch)
+            recording.refuse(count != self(torch.zeros_like(values_BS), batch)[1], VARYING_COUNT)
+            return total, count, aux
+
+        return self if self.count else replace(self, function=checked)
+
+    def reporting_count(self) -> "Objective":
+        """With only its count in its aux, which comes back summed."""
+
+        def reporting(values_BS: Tensor, batch: Batch) -> Any:
+            total, count, _ = self(values_BS, batch)
+            return total, count, {"count": count}
+
+        return replace(self, function=reporting)
 
     def step_count(self, batch: Batch, like: Tensor) -> Tensor:
         """What the step's sum will be divided by, and so a term that is a mean multiplied by."""

@@ -60,6 +60,7 @@ def loss(
     total = ahead = targets_T.new_zeros((), dtype=fast.accumulation_dtype(p["embed"].layout.dtype))
     count, own = (targets_T != IGNORE).sum(), dict[str, Tensor]()
     if objective:
+        objective = objective.with_fixed_count() if balancing or mtp_weight else objective
         total, count, own = _by_objective(decoder, objective, p, x_TD, batch, at, total)
     elif x_TD is not None:
         total = ops.cross_entropy(x_TD, decoder.head(p), targets_T, at.axes, decoder.logit_cap)

@@ -97,6 +97,8 @@ def _from_files(
         else:
             model = _through_transformers(config, files.get(hub.CONSTANTS), weights)
     if changes:
+        model = replace(model, _changed="config")
+        derived.check_inner(given, config, changes)
         known = {*given, *(given.get("text_config") or ()), *model._config_keys()}
         for key in (key for key in changes if key not in known):
             raise InputError(f'config: this model has no field "{key}".{suggest(key, known)}')
@@ -187,6 +189,7 @@ def _from_checkpoint(folder: Path, changes: Changes) -> Model:
     if "lora" not in about:
         return model
     model = replace(model, _origin=about.get("origin", _origin_in(folder)))
+    model = replace(model, _changed=model._changed or about.get("changed"))
     model = low_rank.as_stored(model, **about["lora"]).with_mtp(0.0)
     return model._with_stored(stored_in(model.params, read, dtypes))
 

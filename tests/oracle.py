@@ -62,7 +62,14 @@ FAMILIES = {
     | {"bos_token_id": 1, "eos_token_id": 2},
     "glm4_moe": DEEPSEEK | {"use_qk_norm": True, "attention_bias": True},
 }
-DELTA = {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_conv_kernel_dim": 3}
+DELTA = {
+    # A document's first outputs can be nearly 0. With the usual 1e-6, their norm magnifies
+    # gradients and their rounding a hundredfold.
+    "rms_norm_eps": 1e-2,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_conv_kernel_dim": 3,
+}
 DELTA |= {"linear_key_head_dim": 5, "linear_value_head_dim": 7, "full_attention_interval": 2}
 SPARSE = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 11}
 SPARSE |= {"shared_expert_intermediate_size": 13}

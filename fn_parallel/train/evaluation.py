@@ -12,7 +12,7 @@ from fn_parallel.models.model import default_precision
 from fn_parallel.train import defaults, peers, resume
 from fn_parallel.train.held_out import evaluator
 from fn_parallel.train.run_file import Run
-from fn_parallel.train.trainer import Trainer, model_of
+from fn_parallel.train.trainer import Trainer, model_of, other_model_keys
 
 STATELESS = optim.Transformation(lambda params: (), lambda grads, state, params: (grads, state))
 
@@ -25,6 +25,8 @@ def evaluate(run: Run, spec: fp.Spec, mesh: fp.Mesh) -> None:
     saved = resume.find(run, mesh)
     saved = saved if saved and (not saved.is_own or saved.run.model == run.model) else None
     with mesh.agree():
+        if saved:
+            _check_same_model(run, saved)
         model = model_of(run, saved.folder, saved.run) if saved else model_of(run)
         run = resume.inherit(run, model, saved.run, saved.is_own) if saved else run
         run = msgspec.structs.replace(
@@ -43,3 +45,13 @@ def evaluate(run: Run, spec: fp.Spec, mesh: fp.Mesh) -> None:
     loss = held_out.loss(saved.reader.restore(state._replace(opt_state=())) if saved else state)
     if mesh.rank == 0:
         print(printable(f"{saved.folder if saved else run.model}: eval loss {loss!r}"))
+
+
+def _check_same_model(run: Run, saved: resume.Saved) -> None:
+    keys = " and ".join(key for key in other_model_keys(run, saved.run) if key != "tokenizer")
+    cause = f"it was trained with another value of {keys}" if keys else None
+    if cause := cause or resume.other_reference(run, saved.run):
+        raise InputError(
+            f"{saved.folder} is not of this run: {cause}. Give its own run.yaml to evaluate it, "
+            "or another out to evaluate the model."
+        )

@@ -1,6 +1,7 @@
 """The loss on a run's `eval` data."""
 
 import filecmp
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -68,7 +69,8 @@ def evaluator(trainer: Trainer, spec: fp.Spec, mesh: fp.Mesh) -> Evaluator | Non
 
     def evaluate(state: fp.State) -> float:
         means = [[*map(float, x)] for x in [trainer.evaluate(state, x) for x in batches()]]
-        return sum(mean * count for mean, count in means if count) / sum(n for _, n in means)
+        total, count = sum(mean * n for mean, n in means if n), sum(n for _, n in means)
+        return total / count if count else math.nan
 
     if next(batches(), None) is None:
         raise InputError("eval: its rows have no targets. Give other data, or raise eval.rows.")

@@ -58,7 +58,7 @@ def load(
     return dataset
 
 
-def prepare(keys: Data, model: models.Model, tokenizer: str | None, pairs: bool) -> None:
+def prepare(keys: Data, model: models.Model, tokenizer: str | None, pairs: bool = False) -> None:
     """The `prepare` command."""
     dataset = _read(keys, model, tokenizer, pairs)
     for shown in preview.first_records(dataset, Tokenizer(tokenizer or model._folder)):

@@ -105,8 +105,10 @@ class Job:
         """The function to differentiate, and the batch as that must take it."""
         if not self.reference:
             return self.model.loss, batch
-        parts = MicroBatches(batch := replace(batch, group=self._group), self.micro_batches)
-        objective = self.reference.objectives(self.model, state.params, state.reference, parts)
+        parts = MicroBatches(replace(batch, group=self._group), self.micro_batches)
+        objective, batch = self.reference.objectives(
+            self.model, state.params, state.reference, parts
+        )
 
         def loss(params: Tree, rows: fp.Batch, key: Tensor | None = None) -> Any:
             # With dropout, DPO's margin would not start at 0.

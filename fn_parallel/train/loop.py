@@ -111,10 +111,12 @@ def loop(
                 metrics["expert_room"] = room
             work: dict[str, Any] = {"tokens_per_second": run.rows * run.data.seq_len}
             work["real_tokens_per_second"] = batch.real_tokens
+            if state.step in left_out:
+                work = dict.fromkeys(work, 0)
             queued.append(Reading({"step": state.step} | metrics, mesh.device, work))
             saver.poll()
             mine = caught[0] if caught else "time_limit" if clock.is_up() else None
-            own = flops(batch.arrays["positions"]) if flops else 0
+            own = flops(batch.arrays["positions"]) if flops and state.step not in left_out else 0
             causes, amounts = zip(*mesh.exchange([mine, own]), strict=True)  # between hosts alone
             cause = next(filter(None, causes), None)
             if flops:  # ranks that have the same rows share their work

@@ -34,7 +34,7 @@ def added(model: models.Model, tokens: Sequence[str], other: str | None) -> mode
         if "added_tokens_decoder" in config:
             config["added_tokens_decoder"][str(size + i)] = {"content": token, **FLAGS}
     if size + len(tokens) > (model.vocab or 0):
-        model = model._with_vocab(size + len(tokens))
+        model = replace(model._with_vocab(size + len(tokens)), _changed="vocabulary's size")
     files = {name: x for name, x in model._files.items() if hub.is_of_the_model(name)}
     files |= hub.read_files(tokenizer.folder, hub.TOKENIZER_FILES)
     files |= {

@@ -51,16 +51,21 @@ class Dpo:
 
     def objectives(
         self, model: models.Model, params: Tree, reference: Tree, parts: MicroBatches
-    ) -> Callable[[Batch], Objective]:
+    ) -> tuple[Callable[[Batch], Objective], Batch]:
+        """The objective for each micro-batch, and the step's batch with what those read."""
         params = with_leaves(params, reference)
         if self.adapters_off and isinstance(model, Lora):
             params = with_leaves(model._base.params, params)
             model = model._base
-        given = _ahead(lambda rows: model.log_probs(params, rows).sum(1), parts)
         pairs = len(parts.batch) // 2
 
-        def loss(start_B: Tensor, log_probs_BS: Tensor, rows: Batch) -> Any:
-            gain_B = log_probs_BS.sum(1) - start_B
+        @torch.no_grad()
+        def sums(rows: Batch) -> Tensor:
+            own_P2 = model.log_probs(params, rows).sum(1).unflatten(0, (len(rows.own()) // 2, 2))
+            return fp.all_gather(own_P2, rows.axes, size=len(rows) // 2).flatten()
+
+        def loss(log_probs_BS: Tensor, rows: Batch) -> Any:
+            gain_B = log_probs_BS.sum(1) - rows["at_the_start"]
             margin_P = gain_B[0::2] - gain_B[1::2]
             aux = {
                 "accuracy": (margin_P > 0).double().sum() / pairs,
@@ -68,7 +73,9 @@ class Dpo:
             }
             return -F.logsigmoid(self.beta * margin_P).sum(), len(margin_P), aux
 
-        return lambda rows: Objective(partial(loss, given(rows)), count=lambda _: pairs)
+        # As an array of the batch, since a module may run other rows than its rank's own.
+        arrays = {**parts.batch.arrays, "at_the_start": torch.cat([*map(sums, parts.all())])}
+        return lambda _: Objective(loss, count=lambda _: pairs), replace(parts.batch, arrays=arrays)
 
 
 @dataclass(frozen=True)
@@ -97,7 +104,7 @@ class Distill:
 
     def objectives(
         self, model: models.Model, params: Tree, reference: Tree, parts: MicroBatches
-    ) -> Callable[[Batch], Objective]:
+    ) -> tuple[Callable[[Batch], Objective], Batch]:
         given = _ahead(partial(self.teacher.hidden, reference), parts)
         base, tree = self.teacher, reference
         if isinstance(base, Lora):
@@ -122,7 +129,10 @@ class Distill:
         def loss(values_BS: Tensor, rows: Batch) -> Any:
             return values_BS.sum(), (rows["targets"] != IGNORE).sum(), None
 
-        return lambda rows: Objective(loss, partial(of_tokens, rows), lambda step: step.targets)
+        def objective(rows: Batch) -> Objective:
+            return Objective(loss, partial(of_tokens, rows), lambda step: step.targets)
+
+        return objective, parts.batch
 
     def _frozen(self) -> models.Model:
         frozen = {

@@ -17,7 +17,7 @@ from fn_parallel.storage import checkpoint, hub
 from fn_parallel.train import own_model
 from fn_parallel.train.command import Command, unused
 from fn_parallel.train.defaults import Fault, ends_at_zero
-from fn_parallel.train.run_file import Run, by_key, read
+from fn_parallel.train.run_file import Distill, Dpo, Run, by_key, read
 
 # In a checkpoint: the fingerprints of its training data and of a .py model, and its `Origin`.
 DATA, CODE, ORIGIN = "data.sha256", "code.sha256", "origin.json"
@@ -108,7 +108,7 @@ def stored(folder: Path, run: Run) -> Run:
 
 def inherit(run: Run, model: models.Model, first: Run, is_own: bool) -> Run:
     """The run with its open choices as they were first made, where the grounds for them hold."""
-    if is_own or not model._reach().other_documents:
+    if is_own or (run.objective == first.objective and not model._reach().other_documents):
         run = _filled(run, first, ["data", "pack"])
     rows = [(x.data.path, x.data.seq_len, x.data.pack) for x in (run, first)]
     kept = ["precision", "optimizer.lr", "moe.balance", "moe.bias_rate", "checkpoint.keep"]
@@ -117,6 +117,22 @@ def inherit(run: Run, model: models.Model, first: Run, is_own: bool) -> Run:
     for key in kept:
         run = _filled(run, first, key.split("."))
     return run
+
+
+def with_past_skips(run: Run, saved: Saved) -> Run:
+    """The run with any steps that were skipped before its `out` began."""
+    past = {step for step in saved.run.skip_steps if step <= saved.origin("").step}
+    return replace(run, skip_steps=sorted(past | {*run.skip_steps}))
+
+
+def other_reference(run: Run, first: Run) -> str | None:
+    """Why the first run's checkpoint lacks the weights that this run's objective compares with."""
+    now, was = run.objective, first.objective
+    if isinstance(now, Dpo) and not isinstance(was, Dpo):
+        return "it has no starting model for DPO"
+    if isinstance(now, Distill) and now.teacher != getattr(was, "teacher", None):
+        return f"it does not hold the teacher {now.teacher}"
+    return None
 
 
 def inherit_decay(run: Run, first: Run, is_own: bool) -> Run:
@@ -164,13 +180,16 @@ def check(run: Run, faults: list[Fault], state: fp.State, saved: Saved, command:
     """Refuse to go on with a state of other leaves, or in the same `out` with other numbers."""
     causes, out = [fault.cause for fault in faults], Path(run.out)
     mend = {key: value for fault in faults for key, value in fault.mend.items()}
-    if misfit := saved.reader.misfit(state):
+    if misfit := other_reference(run, saved.run) or saved.reader.misfit(state):
         anew = mend | {"resume_from": None} if run.resume_from else mend
         anew |= {"out": unused(out, "anew")} if saved.is_own else {}
-        plain = not (run.model.endswith(".py") or saved.run.lora or command.is_demo)
+        keeps_lora = run.lora == saved.run.lora  # a checkpoint opens with its adapters
+        plain = not (run.model.endswith(".py") or command.is_demo)
+        plain = plain and (keeps_lora or not saved.run.lora)
         if plain and run.model == saved.run.model:
             # As weights that were read, they would get a fine-tune's rate and no balancing.
             anew |= {"model": saved.folder, "optimizer.lr": run.optimizer.lr}
+            anew |= {"lora": None} if saved.run.lora else {}
             anew |= {"revision": None} if run.revision else {}
             anew |= {"new_tokens": []} if run.new_tokens else {}
             anew |= {f"moe.{k}": x for k in ("balance", "bias_rate") if (x := getattr(run.moe, k))}

@@ -191,7 +191,7 @@ def read(
     if not needs_data and isinstance(keys := data.get("data") or {}, dict):
         data["data"] = {"path": "unread"} | keys
     sources = [str(file)] * bool(file) + ["the command line"] * bool(overrides)
-    with settings.blame(" with ".join(sources)):
+    with settings.blame(" with ".join(sources) or "the run"):
         return settings.convert(data, Run)
 
 

@@ -142,6 +142,7 @@ def _with_model(run: Run, saved: resume.Saved | None, mesh: fp.Mesh) -> tuple[Ru
         )
     model = model_of(run, saved.folder, saved.run) if saved else model_of(run)
     run = resume.inherit(run, model, saved.run, saved.is_own) if saved else run
+    run = resume.with_past_skips(run, saved) if saved else run
     run = defaults.for_model(run, model, saved.run if saved else None)
     return replace(run, precision=run.precision or default_precision(mesh)), model
 
@@ -155,8 +156,10 @@ def _check(
     command: Command,
 ) -> None:
     run, model, faults = trainer.run, trainer.job.model, []
-    for step in (step for step in run.skip_steps if not saved and step > (run.steps or 0)):
-        raise InputError(f"skip_steps has {step}, but the run has {run.steps} steps.")
+    first = 1 + (saved.step if saved and not saved.is_own else 0)
+    for step in sorted({*run.skip_steps} - {*(saved.run.skip_steps if saved else ())}):
+        if not first <= step <= (run.steps or 0):
+            raise InputError(f"skip_steps has {step}, but the steps are {first} to {run.steps}.")
     if saved and saved.is_own:
         faults = [*resume.changes(run, model, dataset.fingerprint, saved)]
         faults += defaults.faults(run, model, dataset) if run.steps != saved.step else []
@@ -223,7 +226,8 @@ def _announce(
     origin = "read" if model._read else f"fresh from seed {run.seed}"
     origin = f"resumed after step {state.step}" if state.step else origin
     print(f"{run.model}: {total:,} parameters ({origin}), {trainable:,} trainable, {run.precision}")
-    rows = f"{len(dataset):,} {'pairs of ' * run.has_pairs}rows"
+    plural = "s" * (len(dataset) != 1)
+    rows = f"{len(dataset):,} " + (f"pair{plural} of rows" if run.has_pairs else f"row{plural}")
     print(f"{rows} of {run.data.seq_len} tokens; mesh {shape} on {mesh.device.type}")
     chosen = {"optimizer.lr": run.optimizer.lr, "data.pack": str(run.data.pack).lower()}
     chosen |= {f"moe.{k}": x for k in ("balance", "bias_rate") if (x := getattr(run.moe, k))}

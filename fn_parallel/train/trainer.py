@@ -15,6 +15,7 @@ import fn_parallel as fp
 from fn_parallel import models
 from fn_parallel.core.numbers import where
 from fn_parallel.core.settings import blame
+from fn_parallel.optim.schedules import Schedule
 from fn_parallel.storage import checkpoint
 from fn_parallel.train import defaults, new_tokens, optimizers, own_model, resume, run_file
 from fn_parallel.train.job import Job, skipped
@@ -22,16 +23,19 @@ from fn_parallel.train.references import Distill, Dpo
 from fn_parallel.train.run_file import Optimizer, Run
 
 # The loop's own names in a line of metrics.
-TAKEN = "step", "loss", "grad_norm", "lr", "tokens", "seconds", "skipped", "loss_scale", "eval_loss"
+TAKEN = {"step", "loss", "grad_norm", "lr", "tokens", "seconds", "skipped", "loss_scale", "tflops"}
+TAKEN |= {"eval_loss", "eval_loss_before", "expert_room"}
+TAKEN |= {"tokens_per_second", "real_tokens_per_second"}
+
+
+def other_model_keys(run: Run, first: Run) -> list[str]:
+    keys = "model", "revision", "config", "tokenizer", "new_tokens", "lora"
+    return [key for key in keys if getattr(run, key) != getattr(first, key)]
 
 
 def model_of(run: Run, saved: Path | None = None, first: Run | None = None) -> models.Model:
     """The run's model: from a checkpoint of the `first` run if that had the same, but for code."""
-    same = first and all(
-        getattr(run, x) == getattr(first, x)
-        for x in ("model", "revision", "config", "tokenizer", "new_tokens", "lora")
-    )
-    if saved and same and not run.model.endswith(".py"):
+    if saved and first and not other_model_keys(run, first) and not run.model.endswith(".py"):
         return _with_mtp(models.from_pretrained(saved), run)
     model = own_model.named(run.model, run.seed, run.revision, run.config)
     with blame("new_tokens"):
@@ -123,7 +127,8 @@ class Trainer:
     def step(self) -> Any:
         """`step(state, batch)` gives the next state, over the old one's memory, and metrics."""
         o = self.run.optimizer
-        return fp.jit(partial(_step, self.job, o, optimizers.own(o, o.rate())), fallback=True)
+        own = optimizers.own(o, partial(_rate_of_update, o.rate(), sorted({*self.run.skip_steps})))
+        return fp.jit(partial(_step, self.job, o, own), fallback=True)
 
     @cached_property
     def evaluate(self) -> Callable[[Any, fp.Batch], tuple[Tensor, Any]]:
@@ -137,11 +142,20 @@ class Trainer:
         return lambda state, batch: run(state._replace(opt_state=(), step=0), batch)
 
 
+def _rate_of_update(rate: Schedule, skipped_steps: list[int], update: Any) -> Any:
+    """A user's optimizer counts its updates, and the schedule counts skipped steps too."""
+    for step in skipped_steps:
+        update = where(update >= step, update + 1, update)
+    return rate(update)
+
+
 def _mean_and_count(job: Job, state: fp.State, batch: fp.Batch) -> tuple[Tensor, Any]:
+    if objective := job.model._objective:
+        job = replace(job, model=job.model._with(objective.reporting_count()))
     loss, batch = job._loss(state, batch)
-    mean, _ = fp.evaluate(loss, job.micro_batches)(state.params, batch)
-    if job.model._objective:
-        return mean, job.model._objective.step_count(batch, mean)
+    mean, aux = fp.evaluate(loss, job.micro_batches)(state.params, batch)
+    if objective:
+        return mean, aux["count"]
     return mean, len(batch) if job._group > 1 else batch.targets
 
 

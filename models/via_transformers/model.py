@@ -184,7 +184,8 @@ class CausalLM(Module):
         aux = balancing.pooled(output.router_logits, pooled, batch) if pooled else aux
         if not self._objective:
             return -total, (batch["targets"] >= 0).sum(), aux
-        total, count, own = self._objective(total.view_as(batch["targets"]), batch)
+        objective = self._objective.with_fixed_count() if self._balances() else self._objective
+        total, count, own = objective(total.view_as(batch["targets"]), batch)
         return total, count, {**aux, "own": own} if aux else own
 
     def _output(

@@ -1,12 +1,10 @@
-"""fp8's products against torchao's, its kernels against their twins, and whole steps."""
+"""fp8's products against their formula, its kernels against their twins, and whole steps."""
 
 from itertools import pairwise
 from unittest import mock
 
 import pytest
 import torch
-from torchao.float8 import Float8LinearConfig
-from torchao.float8.float8_linear import Float8Linear
 
 import fn_parallel as fp
 from benchmarks import families
@@ -29,13 +27,14 @@ def factors(seed, *shapes):
     return [(torch.randn(x.shape) * x).bfloat16() for x in spread]
 
 
-def torchao(x, w, dy):
-    recipe = Float8LinearConfig.from_recipe_name("rowwise")
-    object.__setattr__(recipe, "emulate", True)
-    layer = Float8Linear(*w.shape[::-1], bias=False, config=recipe)
-    layer.weight.data, x = w.float(), x.float().requires_grad_()
-    (y := layer(x)).backward(dy.float())
-    return y.detach(), x.grad, layer.weight.grad
+def three_products(x, w, dy):
+    """In float64, of factors that torch has rounded to e4m3 a row at a time."""
+
+    def rounded(a):
+        scale = (448 / a.double().abs().amax(1, True)).log2().floor().exp2()
+        return (a * scale).to(torch.float8_e4m3fn).double() / scale
+
+    return [rounded(a) @ rounded(b).mT for a, b in ((x, w), (dy, w.mT), (dy.mT, x.mT))]
 
 
 def error(got, expected):
@@ -44,7 +43,7 @@ def error(got, expected):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("way", ["trained", "frozen", "under vmap"])
-def test_a_linear_layers_three_products_are_torchaos(seed, way):
+def test_a_linear_layers_three_products_round_each_row_of_their_factors(seed, way):
     (x, w, dy), frozen = factors(seed, (48, 32), (16, 32), (48, 16)), way == "frozen"
 
     def loss(params, batch, key=None):
@@ -64,7 +63,7 @@ def test_a_linear_layers_three_products_are_torchaos(seed, way):
         return aux["y"], grads["x"].local, grads["layers"][0]["w"].local
 
     got = [x[0] for x in torch.vmap(products)(torch.zeros(1))] if "vmap" in way else products(0)
-    for ours, theirs in [*zip(got, torchao(x, w, dy), strict=True)][: 3 - frozen]:
+    for ours, theirs in [*zip(got, three_products(x, w, dy), strict=True)][: 3 - frozen]:
         assert error(ours, theirs) < 2**-8  # the result's own rounding to bf16
     assert error(got[0], x.float() @ w.float().mT) > 2**-6
 
@@ -167,6 +166,15 @@ def test_every_matrix_of_a_block_but_the_router_is_multiplied_in_fp8(tmp_path, f
         fp.evaluate(model.loss)(params, batch)
     seen = sum(call.args[1].numel() for call in products.call_args_list)
     assert seen == sum(x.local.numel() for x in marked.values()) > 0
+
+
+def test_a_plan_knows_that_frozen_weights_from_fp8_files_are_float32(reference):
+    def peak(**changes):
+        model = models.from_pretrained(reference("llama").folder, config={"dtype": "bfloat16"})
+        model = models.lora(model._with_config(dict(model.hf_config) | changes), 2)
+        return tools.plan(tools.Job(model, optim.sgd(1)), ONE[0], (1, 8)).ranks[0].peak
+
+    assert peak(quantization_config={"quant_method": "fp8"}) > peak()
 
 
 def test_a_card_without_fp8_is_refused(reference):

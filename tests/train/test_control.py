@@ -74,6 +74,11 @@ def test_a_skipped_step_passes_over_its_rows_and_changes_nothing(file, capsys):
     assert in_process("train", file, "steps=6", "skip_steps=[2]") == 2
     assert "step 4, which is past" in capsys.readouterr().err
     assert in_process("train", file, "steps=6", "skip_steps=[2,4,5]") == 0
+    on = "steps=8", f"resume_from={file.parent}/out", f"out={file.parent}/next"
+    for step in 3, 9:
+        assert in_process("train", file, *on, f"skip_steps=[{step}]") == 2
+        assert "the steps are 7 to 8" in capsys.readouterr().err
+    assert [in_process("train", file, *on[1:], f"steps={steps}") for steps in (7, 8)] == [0, 0]
 
 
 def test_lr_scale_is_a_factor_on_some_leaves_rates(file):
@@ -132,6 +137,9 @@ def test_a_model_with_new_tokens_and_yarn_exports_for_transformers(ranks, file, 
     )
     assert in_process("train", file, keys[0], "config.rope_sclaing=1") == 2
     assert "rope_scaling" in capsys.readouterr().err
+    for key, cause in {"factor": "no effect", "facter": 'mean "factor"'}.items():
+        assert in_process("train", file, keys[0], f"config.rope_scaling.{key}=2") == 2
+        assert cause in capsys.readouterr().err
     ranks(SPLIT, runs.trained, file, *keys, "steps=1", "skip_steps=[1]")
     table, old = (
         runs.state(file.parent / "out")["params.embed"],
@@ -158,6 +166,17 @@ def test_a_model_with_new_tokens_and_yarn_exports_for_transformers(ranks, file, 
     oracle.assert_same(
         {"": model.logits(model.load(*ONE, "fp64"), fp.data.batch(ids, *ONE))}, {"": logits}
     )
+
+
+@pytest.mark.parametrize("key", ["config.rope_theta=50", "new_tokens=[<tool>]"])
+def test_an_adapter_that_would_lose_a_change_to_its_base_is_refused(file, capsys, key):
+    with_a_tokenizer(file.parent / "model")
+    assert (
+        in_process("train", file, key, "lora={rank: 2, also_train: [embed, head]}", "steps=1") == 0
+    )
+    assert "--adapter will be refused" in capsys.readouterr().err
+    assert in_process("export", file.parent / "out", file.parent / "thin", "--adapter") == 2
+    assert "Export it merged" in capsys.readouterr().err
 
 
 def streamed(spec, mesh, folder, out):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 
 import pytest
 import torch
@@ -216,7 +217,8 @@ def test_files_that_spell_out_the_usual_loss_and_optimizer_give_the_usual_run(
     (tmp_path / "loss.py").write_text(OBJECTIVE)
     (tmp_path / "tx.py").write_text(OPTIMIZER)
     keys = f"objective={tmp_path}/loss.py", f"optimizer.name={tmp_path}/tx.py", "data.pack=tight"
-    assert in_process("train", file, "steps=3", f"out={tmp_path}/usual") == 0
+    keys += (skip := "skip_steps=[1]",)
+    assert in_process("train", file, skip, "steps=3", f"out={tmp_path}/usual") == 0
     for steps in 2, 3:
         assert in_process("train", file, *keys, f"steps={steps}") == 0
     torch.testing.assert_close(runs.state(out), runs.state(tmp_path / "usual"), rtol=0, atol=1e-10)
@@ -270,3 +272,56 @@ def test_each_form_of_a_pair_gives_the_rows_of_its_two_answers(tmp_path):
     }.items():
         with pytest.raises(fp.InputError, match=cause):
             read(tmp_path, [record], pairs=True)
+
+
+def test_dpo_through_transformers_takes_unequal_shares_of_the_pairs(
+    ranks, reference, tmp_path, capsys
+):
+    from benchmarks import families
+
+    file, held = with_pairs(tmp_path, reference)
+    families.save_random("gpt_neox", tmp_path / "neox")
+    keys = held, f"model={tmp_path}/neox", "moe={}", "objective={name: dpo}", "batch=3", "steps=3"
+    assert in_process("train", file, *keys, f"out={tmp_path}/alone") == 0
+    assert "unrecorded" not in capsys.readouterr().err
+    ranks({"mesh": {"a": 2}, "batch": "a"}, runs.trained, file, *keys)
+    runs.assert_same(tmp_path / "out", tmp_path / "alone", 1e-6)
+
+
+def test_a_checkpoint_never_stands_in_for_another_teacher_or_starting_model(
+    reference, tmp_path, capsys
+):
+    file, held = with_pairs(tmp_path, reference)
+    pairs, plain = f"data.path={tmp_path}/rows.jsonl", f"data.path={tmp_path}/ids.jsonl"
+    (tmp_path / "ids.jsonl").write_text('{"input_ids": [1, 2, 3]}')
+    first, second = (
+        f"objective={{name: distill, teacher: {reference('llama', rope_theta=x).folder}}}"
+        for x in (10.0, 20.0)
+    )
+    assert in_process("train", file, plain, first, "lora.rank=2", "steps=1") == 0
+    on = "lora.rank=2", "steps=2", f"resume_from={tmp_path}/out", f"out={tmp_path}/next"
+    assert in_process("train", file, plain, second, *on) == 2
+    assert "does not hold the teacher" in capsys.readouterr().err
+    assert in_process("evaluate", file, held, second, "lora.rank=2") == 2
+    assert in_process("evaluate", file, held, first) == 2
+    assert "another value of lora" in capsys.readouterr().err
+    assert in_process("train", file, pairs, "objective={name: dpo}", *on) == 2
+    command = shlex.split(capsys.readouterr().err.splitlines()[-1])
+    assert in_process(*command[command.index("train") :]) == 0
+    assert metrics(tmp_path / "next")[0]["margin"] == 0
+
+
+def test_a_count_that_depends_on_the_model_is_evaluated_or_refused(reference, tmp_path, capsys):
+    file = runs.write(tmp_path, reference("mixtral").folder)
+    (tmp_path / "hard.py").write_text(
+        "def objective(log_probs, batch):\n"
+        "    return -(log_probs * (log_probs < -4)).sum(), (log_probs < -4).sum(), None"
+    )
+    keys = f"objective={tmp_path}/hard.py", f"eval.path={tmp_path}/rows.jsonl"
+    losses = []
+    for batch in 3, 19:
+        assert in_process("evaluate", file, *keys, f"batch={batch}") == 0
+        losses.append(float(capsys.readouterr().out.split()[-1]))
+    assert losses[0] == pytest.approx(losses[1], abs=1e-10) and losses[0] > 4
+    assert in_process("train", file, keys[0]) == 2
+    assert "count depends on" in capsys.readouterr().err

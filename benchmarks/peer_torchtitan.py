@@ -15,7 +15,7 @@ from torchtitan.distributed.local_compile import apply_local_compile
 from torchtitan.models import llama3, qwen3
 from torchtitan_recipes.overrides.fused_swiglu import FusedSwiGLU
 
-from benchmarks import recipe
+from benchmarks import peer_training
 from benchmarks.workloads import Step, Workload
 
 FLAVORS = {"llama": (llama3, "1B"), "qwen3_moe": (qwen3, "30B-A3B")}
@@ -25,7 +25,7 @@ def build(workload: Workload, rows: int) -> Step:
     config = _model_config(workload)
     with torch.device(workload.device):
         model = config.build()
-    recipe.set_weights(model, model.tok_embeddings.weight, workload)
+    peer_training.set_weights(model, model.tok_embeddings.weight, workload)
 
     apply_local_compile(config.local_compile_regions)
     for block in model.layers.values():
@@ -49,7 +49,7 @@ def build(workload: Workload, rows: int) -> Step:
         share: Tensor = head_loss(x_ND, labels_BT.flatten(), workload.tokens)[0]
         return share
 
-    return recipe.make_step(model, loss, workload, rows)
+    return peer_training.make_step(model, loss, workload, rows)
 
 
 class CausalRows(nn.Module):

@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from benchmarks import recipe
+from benchmarks import peer_training
 from benchmarks.workloads import LORA_RANK, Step, Workload
 
 # Named here because the Auto classes would import them while the first step's clock runs.
@@ -35,7 +35,7 @@ def build(workload: Workload, rows: int) -> Step:
     with torch.device(workload.device):
         model = family(family.config_class(**workload.config, **options))
     decoder = model.model
-    recipe.set_weights(model, decoder.embed_tokens.weight, workload)
+    peer_training.set_weights(model, decoder.embed_tokens.weight, workload)
     if workload.lora:
         _adapt(model, workload.is_moe)
     if workload.precision == "fp8":
@@ -58,7 +58,7 @@ def build(workload: Workload, rows: int) -> Step:
         x_ND = decoder(inputs_BT, position_ids=given).last_hidden_state.flatten(0, 1)
         return summed_loss(model.lm_head.weight, x_ND, labels_BT.flatten()) / workload.tokens
 
-    return recipe.make_step(model, loss, workload, rows)
+    return peer_training.make_step(model, loss, workload, rows)
 
 
 def _by_document(positions_BT: Tensor) -> str:

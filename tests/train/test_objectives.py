@@ -179,6 +179,7 @@ def test_a_dpo_run_resumes_and_goes_through_every_command(ranks, reference, tmp_
             in_process(*command, file, *keys[:4], *lora, "precision=bf16", f"out={tmp_path}/new")
             == 0
         )
+    assert "The first pair's rejected answer" in capsys.readouterr().out
     assert in_process("export", out, tmp_path / "export") == 0
 
 

@@ -30,7 +30,7 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Param:
-    """A shape of sizes and `Dim`s, an initialiser, and whether weight decay applies.
+    """A shape of sizes and `Dim` objects, an initialiser, and whether weight decay applies.
 
     `init` is a constant, or maps a key and positions in the flattened leaf to their values.
     A `tied` leaf is read both before and after the blocks, so both ends of a pipeline hold it. A

@@ -182,7 +182,7 @@ BAD = {
     "repeated": (write("run.yaml", RUN + "steps: 4\n"), [], "run.yaml: line 9", '"steps"'),
     "repeated override": (None, ["steps=1", "steps=2"], "given twice"),
     "wrong type": (None, ["batch=many"], "batch: expected"),
-    "no such choice": (None, ["precision=int8"], "precision", "from fp64, fp32, bf16, fp16."),
+    "no such choice": (None, ["precision=int8"], "precision", "fp64, fp32, bf16, fp16, fp8."),
     "no such time": (None, ["time_limit=3 hours"], "time_limit", "3h50m"),
     "no eval data": (None, ["eval.path=held.jsonl"], "held.jsonl: no such file"),
     "own files": (None, ["out=."], "overwrite your run.yaml"),

@@ -88,8 +88,8 @@ class Drain(torch.autograd.Function):
         return ctx.total.take(), None
 
 
-def as_head(w):
-    described = fp.Param((fp.Dim("vocab", len(w)), w.shape[1]), 0.0)
+def as_leaf(w, name="vocab"):
+    described = fp.Param((fp.Dim(name, len(w)), *w.shape[1:]), 0.0)
     mesh = fp.Mesh({"a": 1}, 0, w.device)
     return fp.Sharded(w, fp.Spec(mesh=mesh.shape).resolve(described, mesh, w.dtype))
 
@@ -101,8 +101,8 @@ def test_loss_kernel(tokens, vocab, monkeypatch):
     targets[1::3], targets[0] = -100, vocab - 1
     with mock.patch.object(head_op, "CHUNK", 8 * vocab):
         assert_as_accurate(
-            lambda x, w: ops.cross_entropy(x, as_head(w), targets),
-            lambda x, w: -head_op.plain(x, as_head(w), targets).sum(),
+            lambda x, w: ops.cross_entropy(x, as_leaf(w), targets),
+            lambda x, w: -head_op.plain(x, as_leaf(w), targets).sum(),
             [draw(tokens, 24), draw(vocab, 24)],
             truth=lambda x, w: F.cross_entropy(x @ w.mT, targets, reduction="sum"),
         )
@@ -121,14 +121,14 @@ def test_the_heads_matmul_gives_the_loss(tokens, vocab, size, gain, monkeypatch)
     entropy = torch.compile(ops.cross_entropy, backend="aot_eager", disable=tokens > 5)
 
     def fused(x, w):
-        return entropy(x, as_head(w), targets)
+        return entropy(x, as_leaf(w), targets)
 
     def truth(x, w):
         return F.cross_entropy(x @ w.mT, targets, reduction="sum")
 
     if GPU:
         assert_as_accurate(
-            fused, lambda x, w: -head_op.plain(x, as_head(w), targets).sum(), inputs, truth
+            fused, lambda x, w: -head_op.plain(x, as_leaf(w), targets).sum(), inputs, truth
         )
     else:
         exact = results(truth, inputs, torch.float64)
@@ -145,14 +145,14 @@ def test_each_token_may_have_a_weight_of_its_own(fused, monkeypatch):
     monkeypatch.setattr(head_op, "CHUNK", 8 * 515)
 
     def ours(x, w):
-        return ops.log_probs(x, as_head(w), targets) * weights
+        return ops.log_probs(x, as_leaf(w), targets) * weights
 
     def truth(x, w):
         return -F.cross_entropy(x @ w.mT, targets, reduction="none") * weights
 
     if GPU or not fused:
         assert_as_accurate(
-            ours, lambda x, w: head_op.plain(x, as_head(w), targets) * weights, inputs, truth
+            ours, lambda x, w: head_op.plain(x, as_leaf(w), targets) * weights, inputs, truth
         )
     else:
         monkeypatch.setattr(fast, "applies", lambda x: True)
@@ -196,7 +196,7 @@ def test_swiglu_kernels(tokens, size, width, few, monkeypatch):
     def fused(x, *matrices):
         sums = [GradientSum(w.shape, w.dtype, fp.Mesh(device=w.device)) for w in matrices]
         sinks = [Drain.apply(w, total) for w, total in zip(matrices, sums, strict=True)]
-        layouts = [as_head(w).layout for w in matrices]
+        layouts = [as_leaf(w).layout for w in matrices]
         return mlp.swiglu(x, *map(fp.Sharded, map(WithSink, matrices, sinks), layouts))
 
     def plain(x, gate, up, down):
@@ -312,7 +312,7 @@ def test_ragged_kernels(sizes, dtype):
         )
 
     def fused(x, w):
-        return ops.linear(x, fp.Sharded(w, None), bounds=bounds)
+        return ops.linear(x, as_leaf(w, None), bounds=bounds)
 
     inputs = [draw(sum(sizes) + 5, 37), draw(len(sizes), 70, 37)]
     if dtype == HALF:

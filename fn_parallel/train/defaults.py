@@ -14,6 +14,7 @@ from fn_parallel.data.arrays import record_length
 from fn_parallel.data.loading import listed
 from fn_parallel.data.sources import PACKINGS, TABLES, TEXTS, files
 from fn_parallel.models import probe
+from fn_parallel.models.carried import TOWER
 from fn_parallel.train.run_file import Moe, Optimizer, Run, by_key
 
 FINE_TUNING_RATE = 2e-5  # a higher one makes a trained model forget
@@ -45,6 +46,12 @@ def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
     if run.new_tokens and embeddings - set(select(run.trainable, trained, "trainable")):
         key = "lora.also_train=[embed,head]" if run.lora else "trainable"
         raise InputError(f"new_tokens get rows that are frozen, so cannot be learnt. Set {key}.")
+    if run.optimizer.weight_decay and not first and model._route():
+        for path in filter(TOWER.search, sorted(select(run.trainable, trained, "trainable"))):
+            raise InputError(
+                f"{run.model}: text never reaches {path}, so weight decay would wear it down. "
+                "Freeze its tower with requires_grad_(False), or leave that out of trainable."
+            )
     pack = _given(run.data.pack, reach.other_documents is False and packing)
     run = replace(
         run,

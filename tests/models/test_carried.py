@@ -15,7 +15,7 @@ import fn_parallel as fp
 from fn_parallel import models
 from fn_parallel.train.export import export
 from tests import oracle, runs
-from tests.commands import metrics
+from tests.commands import in_process, metrics
 from tests.engine.test_composition import CASES
 from tests.engine.test_gradients import SPECS
 from tests.pool import wholes
@@ -67,6 +67,18 @@ def test_a_run_trains_the_text_and_exports_the_rest_with_no_source(tmp_path, kin
         )(input_ids=ids)
     ours = model.logits(model.load(*ONE, "fp64"), fp.data.batch(ids, *ONE))
     oracle.assert_same({"logits": ours}, {"logits": theirs.logits})
+
+
+def test_a_tower_in_a_users_module_is_refused_until_it_is_frozen(tmp_path, capsys):
+    source, mine = with_a_tower("mistral3", tmp_path / "source"), tmp_path / "mine.py"
+    mine.write_text(
+        "from transformers import AutoModelForImageTextToText as Auto\n"
+        f"model = Auto.from_pretrained({str(source)!r})"
+    )
+    keys = runs.write(tmp_path, source), f"model={mine}", "steps=1", "moe={}"
+    assert in_process("train", *keys) == 2
+    assert "text never reaches model.multi_modal_projector." in capsys.readouterr().err
+    assert in_process("train", *keys, "trainable=*language_model*") == 0
 
 
 def test_fresh_weights_have_no_tower_and_export_as_the_text_model(tmp_path):

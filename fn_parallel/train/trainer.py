@@ -26,6 +26,7 @@ from fn_parallel.train.run_file import Optimizer, Run
 TAKEN = {"step", "loss", "grad_norm", "lr", "tokens", "seconds", "skipped", "loss_scale", "tflops"}
 TAKEN |= {"eval_loss", "eval_loss_before", "expert_room"}
 TAKEN |= {"tokens_per_second", "real_tokens_per_second"}
+MOST_LOGGED = 1024  # numbers in one tensor of a loss's aux
 
 
 def other_model_keys(run: Run, first: Run) -> list[str]:
@@ -178,5 +179,5 @@ def _step(
         metrics["expert_load"] = load_LE.amax(-1) / load_LE.double().mean(-1)
     if job.precision == "fp16":
         metrics |= {"loss_scale": state.opt_state.scale, "skipped": skipped(after.opt_state)}
-    numbers = {name: x for name, x in aux.items() if isinstance(x, Tensor) and not x.ndim}
+    numbers = {n: x for n, x in aux.items() if isinstance(x, Tensor) and x.numel() <= MOST_LOGGED}
     return after, metrics | {f"aux.{n}" if n in TAKEN else n: x for n, x in numbers.items()}

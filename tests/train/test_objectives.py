@@ -201,6 +201,7 @@ def test_a_distillation_needs_its_teachers_weights_only_to_begin(ranks, referenc
 OBJECTIVE = """
 def objective(log_probs, batch):
     aux = {"rows": len(log_probs), "lr": 1, "first": {"token": log_probs[:, 0].sum()}}
+    aux["by_position"] = log_probs[:, :2].sum(0)
     return -log_probs.sum(), (batch["targets"] >= 0).sum(), aux
 """
 OPTIMIZER = """
@@ -226,6 +227,7 @@ def test_files_that_spell_out_the_usual_loss_and_optimizer_give_the_usual_run(
     line, usual = metrics(out)[-1], metrics(tmp_path / "usual")[-1]
     assert line["loss"] == pytest.approx(usual["loss"]) and line["lr"] == usual["lr"]
     assert (line["rows"], line["aux.lr"], line["first.token"] < 0) == (5, 2, True)
+    assert len(line["by_position"]) == 2 and line["by_position"][0] == line["first.token"]
     (tmp_path / "loss.py").write_text(OBJECTIVE.replace("-log", "-2 * log"))
     assert in_process("train", file, *keys, "steps=4") == 2 and "edited" in capsys.readouterr().err
     assert in_process("train", file, *keys, "optimizer.eps=1", f"out={tmp_path}/new") == 2

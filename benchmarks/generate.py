@@ -46,7 +46,8 @@ def main() -> None:
         with mesh.device:
             theirs: Any = transformers.LlamaForCausalLM(transformers.LlamaConfig(**config))
         theirs.bfloat16().eval()
-        keys = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
+        keys: Any = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
+        keys |= {"attention_mask": torch.ones_like(ids, device=mesh.device), "pad_token_id": 0}
         for cache in "dynamic", "static":  # on a GPU, transformers compiles for the second itself
 
             def generate(cache: str = cache) -> Any:

@@ -1,5 +1,6 @@
 """A source's tensors that no leaf takes, such as a vision tower's. Exports have them unchanged."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,6 +10,9 @@ import torch
 from torch import Tensor
 
 from fn_parallel.storage import hub
+
+# The modules that text never reaches. Weight decay would wear them down.
+TOWER = re.compile(r"(^|[._])(vision|visual|audio|image|multi_modal_projector)[._]")
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -67,7 +68,8 @@ def catching(then: Callable[[], None] = lambda: None) -> Iterator[list[str]]:
             signal.signal(number, signal.SIG_DFL)
         then()
 
-    before = {number: signal.signal(number, handle) for number in SIGNALS}
+    is_main = threading.current_thread() is threading.main_thread()  # no other gets signals
+    before = {number: signal.signal(number, handle) for number in SIGNALS if is_main}
     try:
         yield caught
     finally:

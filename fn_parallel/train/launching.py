@@ -1,6 +1,7 @@
 """`train` as a function."""
 
 import os
+import pickle
 from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
@@ -44,7 +45,14 @@ def run(
     if "WORLD_SIZE" in os.environ or spec.ranks_in(torch.cuda.device_count()) == 1:
         with Mesh.open(spec.mesh) as mesh:
             return work(mesh)
-    if status := launch(work, spec, stop.seconds(keys.timeout, "timeout")):
+    try:
+        status = launch(work, spec, stop.seconds(keys.timeout, "timeout"))
+    except (pickle.PicklingError, AttributeError) as error:  # of a lambda or a local function
+        raise InputError(
+            f"on_step cannot be copied to the ranks ({error}). Define it at the top level of a "
+            "module, or use torchrun."
+        ) from None
+    if status:
         raise (InputError if status == 2 else Failure)("the run has ended with the error above.")
 
 

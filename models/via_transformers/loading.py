@@ -1,6 +1,5 @@
 """A config and its files as a model, with no weight held before `load`."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
@@ -14,16 +13,13 @@ from torch import Tensor
 
 from fn_parallel import Mesh, Sharded
 from fn_parallel.core.settings import blame, convert
-from fn_parallel.models.carried import Carried
+from fn_parallel.models.carried import TOWER, Carried
 from fn_parallel.models.families.family import Fp8
 from fn_parallel.models.model import stored_in
 from fn_parallel.models.pieces import Naming
 from fn_parallel.models.via_transformers import building, names
 from fn_parallel.models.via_transformers.model import CausalLM, adopted
 from fn_parallel.storage import copies, hub
-
-# The modules that text never reaches. Weight decay would wear them down.
-TOWER = re.compile(r"(^|[._])(vision|visual|audio|image|multi_modal_projector)[._]")
 
 
 def fp8_block(config: Mapping[str, Any]) -> tuple[int, int] | None:

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import tokenizers
@@ -79,6 +81,22 @@ def test_a_skipped_step_passes_over_its_rows_and_changes_nothing(file, capsys):
         assert in_process("train", file, *on, f"skip_steps=[{step}]") == 2
         assert "the steps are 7 to 8" in capsys.readouterr().err
     assert [in_process("train", file, *on[1:], f"steps={steps}") for steps in (7, 8)] == [0, 0]
+
+
+def mark(folder, state, line):
+    (folder / f"{state.params['embed'].layout.mesh.rank}-{line['step']}.seen").touch()
+
+
+def test_a_run_from_python_works_in_a_thread_and_on_ranks_that_it_starts(file):
+    keys, spec = settings.read(file) | {"steps": 2}, {"mesh": {"dp": 2}, "batch": "dp"}
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(train.run, keys | {"out": file.parent / "alone"}).result()
+    with pytest.raises(fp.InputError, match="on_step cannot be copied"):
+        train.run(keys, spec, lambda *_: None)
+    train.run(keys, spec, partial(mark, file.parent))
+    assert sorted(x.stem for x in file.parent.glob("*.seen")) == ["0-1", "0-2", "1-1", "1-2"]
+    ends = [metrics(file.parent / name)[-1]["step"] for name in ("out", "alone")]
+    assert ends == [2, 2]
 
 
 def test_lr_scale_is_a_factor_on_some_leaves_rates(file):

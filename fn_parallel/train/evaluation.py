@@ -8,11 +8,10 @@ import msgspec
 import fn_parallel as fp
 from fn_parallel import InputError, optim
 from fn_parallel.core.errors import printable
-from fn_parallel.models.model import default_precision
-from fn_parallel.train import defaults, peers, resume
+from fn_parallel.train import peers, resume
 from fn_parallel.train.held_out import evaluator
 from fn_parallel.train.run_file import Run
-from fn_parallel.train.trainer import Trainer, model_of, other_model_keys
+from fn_parallel.train.trainer import Trainer, for_launch, other_model_keys
 
 STATELESS = optim.Transformation(lambda params: (), lambda grads, state, params: (grads, state))
 
@@ -27,16 +26,12 @@ def evaluate(run: Run, spec: fp.Spec, mesh: fp.Mesh) -> None:
     with mesh.agree():
         if saved:
             _check_same_model(run, saved)
-        model = model_of(run, saved.folder, saved.run) if saved else model_of(run)
-        run = resume.inherit(run, model, saved.run, saved.is_own) if saved else run
-        run = msgspec.structs.replace(
-            run, moe=msgspec.structs.replace(run.moe, balance=run.moe.balance or 0.0)
-        )
-        run = defaults.for_model(run, model, saved.run if saved else None)
-        trainer = Trainer(
-            msgspec.structs.replace(run, precision=run.precision or default_precision(mesh)), model
-        )
-        model._layouts(spec, mesh, trainer.run.precision)
+        else:  # nothing is trained, so fresh experts need no balancing
+            moe = msgspec.structs.replace(run.moe, balance=run.moe.balance or 0.0)
+            run = msgspec.structs.replace(run, moe=moe)
+        run, model = for_launch(run, saved, mesh)
+        trainer = Trainer(run, model)
+        model._layouts(spec, mesh, run.precision)
         job = replace(trainer.job, optimizer=STATELESS)
     peers.check_same(run, model, [spec], mesh)
     held_out = evaluator(trainer, spec, mesh)

@@ -121,7 +121,8 @@ def inherit(run: Run, model: models.Model, first: Run, is_own: bool) -> Run:
 
 def with_past_skips(run: Run, saved: Saved) -> Run:
     """The run with any steps that were skipped before its `out` began."""
-    past = {step for step in saved.run.skip_steps if step <= saved.origin("").step}
+    began = saved.origin("").step
+    past = {step for step in saved.run.skip_steps if step <= began}
     return replace(run, skip_steps=sorted(past | {*run.skip_steps}))
 
 

@@ -20,7 +20,7 @@ from fn_parallel.core.errors import Failure
 from fn_parallel.core.trees import is_table
 from fn_parallel.data.tokenizer import Tokenizer
 from fn_parallel.models import companions
-from fn_parallel.models.model import ABOUT, default_precision
+from fn_parallel.models.model import ABOUT
 from fn_parallel.storage import checkpoint, hub
 from fn_parallel.train import defaults, demo, inputs, own_model, peers, resume, stop
 from fn_parallel.train.command import Command
@@ -28,7 +28,7 @@ from fn_parallel.train.held_out import check_apart, evaluator
 from fn_parallel.train.loop import Diverged, OnStep, loop
 from fn_parallel.train.out import Saver, claim, describe, prune, rewind
 from fn_parallel.train.run_file import Run, read
-from fn_parallel.train.trainer import Trainer, model_of
+from fn_parallel.train.trainer import Trainer, for_launch
 
 
 def train(
@@ -64,7 +64,7 @@ def _train(
     out, saved = Path(run.out), resume.find(run, mesh)
     start, written = saved.step if saved else 0, replace(spec, mesh=dict(mesh.shape))
     with mesh.agree(), resume.naming_changes(run, saved, command):
-        run, model = _with_model(run, saved, mesh)
+        run, model = for_launch(_with_its_past(run, saved), saved, mesh)
         model._layouts(spec, mesh, run.precision)  # refuse a bad spec before the slow parts
         files = dict[str, checkpoint.Content](
             _model_files(run, model, is_new=not (saved and saved.is_own))
@@ -133,18 +133,14 @@ def _train(
             print(f"For a Hugging Face folder: fn-parallel export {shlex.quote(str(out))} DIR")
 
 
-def _with_model(run: Run, saved: resume.Saved | None, mesh: fp.Mesh) -> tuple[Run, models.Model]:
-    """The run with nothing left to the machine or the model."""
+def _with_its_past(run: Run, saved: resume.Saved | None) -> Run:
+    """With what earlier launches kept and skipped."""
     latest = Path(run.out) / "run.yaml"  # a launch may have ended before its first checkpoint
     if saved and saved.is_own and run.checkpoint.keep is None and latest.exists():
         run = replace(
             run, checkpoint=replace(run.checkpoint, keep=read(latest, []).checkpoint.keep)
         )
-    model = model_of(run, saved.folder, saved.run) if saved else model_of(run)
-    run = resume.inherit(run, model, saved.run, saved.is_own) if saved else run
-    run = resume.with_past_skips(run, saved) if saved else run
-    run = defaults.for_model(run, model, saved.run if saved else None)
-    return replace(run, precision=run.precision or default_precision(mesh)), model
+    return resume.with_past_skips(run, saved) if saved else run
 
 
 def _check(

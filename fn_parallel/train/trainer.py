@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from msgspec.structs import asdict
+from msgspec import structs
 from torch import Tensor
 
 import fn_parallel as fp
 from fn_parallel import models
 from fn_parallel.core.numbers import where
 from fn_parallel.core.settings import blame
+from fn_parallel.models.model import default_precision
 from fn_parallel.optim.schedules import Schedule
 from fn_parallel.storage import checkpoint
 from fn_parallel.train import defaults, new_tokens, optimizers, own_model, resume, run_file
@@ -43,7 +44,15 @@ def model_of(run: Run, saved: Path | None = None, first: Run | None = None) -> m
         model = new_tokens.added(model, run.new_tokens, run.tokenizer) if run.new_tokens else model
     model = _with_mtp(model, run)
     with blame("lora"):
-        return models.lora(model, **asdict(run.lora)) if run.lora else model
+        return models.lora(model, **structs.asdict(run.lora)) if run.lora else model
+
+
+def for_launch(run: Run, saved: resume.Saved | None, mesh: fp.Mesh) -> tuple[Run, models.Model]:
+    """The run with nothing left to the machine or the model, and that model."""
+    model = model_of(run, saved.folder, saved.run) if saved else model_of(run)
+    run = resume.inherit(run, model, saved.run, saved.is_own) if saved else run
+    run = defaults.for_model(run, model, saved.run if saved else None)
+    return structs.replace(run, precision=run.precision or default_precision(mesh)), model
 
 
 def _with_mtp(model: models.Model, run: Run) -> models.Model:
@@ -75,7 +84,7 @@ def resolved(run: Run) -> tuple[Run, models.Model]:
 def job_of(run: Run, model: models.Model) -> Job:
     """With the learning rate at its height."""
     with blame("moe"):
-        model = model.balanced(**asdict(run.moe))
+        model = model.balanced(**structs.asdict(run.moe))
     objective, reference = run.objective, None
     with blame("objective"):
         if isinstance(objective, str):

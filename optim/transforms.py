@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Sharded
-from fn_parallel.core.trees import Tree, leaves, match, select, with_leaves
+from fn_parallel.core.trees import Tree, first_matches, leaves, select, with_leaves
 from fn_parallel.engine.fusion import added
 
 
@@ -51,13 +51,11 @@ def by_leaf(by_pattern: Mapping[str, Transformation]) -> Transformation:
     patterns, transformations = list(by_pattern), list(by_pattern.values())
 
     def shares(params: Tree) -> list[dict[str, Any]]:
-        named, found = leaves(params), []
-        left = dict(named)
-        for pattern in patterns:
-            matched = match(pattern, named, "by_leaf")
-            found.append({path: left.pop(path) for path in list(left) if path in matched})
-            if not found[-1]:
-                raise InputError(f'by_leaf: "{pattern}" matches only leaves that are taken.')
+        left = dict(leaves(params))
+        found = [
+            {path: left.pop(path) for path in list(left) if path in matched}
+            for matched in first_matches(patterns, left, "by_leaf")
+        ]
         for path in trainable(left):
             raise InputError(f'by_leaf: no pattern matches the trainable leaf "{path}". Add "*".')
         return found

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
@@ -113,6 +113,16 @@ def match(pattern: str, paths: Collection[str], where: str) -> set[str]:
             f'{where}: "{pattern}" matches no leaf. Leaves have paths such as {examples}.'
             + suggest(pattern, paths)
         )
+    return found
+
+
+def first_matches(patterns: Iterable[str], paths: Collection[str], where: str) -> list[set[str]]:
+    """For each pattern, the paths that it matches and no earlier one does. There must be some."""
+    found: list[set[str]] = []
+    for pattern in patterns:
+        found.append(match(pattern, paths, where).difference(*found))
+        if not found[-1]:
+            raise InputError(f'{where}: "{pattern}" matches only leaves that are taken.')
     return found
 
 

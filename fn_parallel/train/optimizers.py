@@ -6,7 +6,7 @@ from typing import Any
 
 import fn_parallel as fp
 from fn_parallel import InputError, optim
-from fn_parallel.core.trees import Tree, match, with_leaves
+from fn_parallel.core.trees import Tree, first_matches, with_leaves
 from fn_parallel.engine.fusion import scaled
 from fn_parallel.optim.schedules import Schedule
 from fn_parallel.optim.transforms import trainable
@@ -41,14 +41,8 @@ def _by_factors(factors: Mapping[str, float]) -> optim.Transformation:
     """An update is the rate times something, so a factor on the one is a factor on the other."""
 
     def by_path(params: Tree) -> dict[str, float]:
-        found: dict[str, float] = {}
-        for pattern, factor in factors.items():
-            if not (left := match(pattern, trainable(params), "optimizer.lr_scale") - set(found)):
-                raise InputError(
-                    f'optimizer.lr_scale: "{pattern}" matches only leaves that are taken.'
-                )
-            found |= dict.fromkeys(left, factor)
-        return found
+        shares = first_matches(factors, trainable(params), "optimizer.lr_scale")
+        return {p: x for paths, x in zip(shares, factors.values(), strict=True) for p in paths}
 
     def init(params: Tree) -> tuple[()]:
         by_path(params)

@@ -58,9 +58,8 @@ class Log:
         plain = json.loads(json.dumps(metrics), parse_constant=lambda _: None)
         print(json.dumps(plain), file=self.file, flush=True)
         if self.board:
-            for name, value in metrics.items():
-                for tag, number in scalars(name, value) if name != "step" else ():
-                    self.board.add_scalar(tag, number, metrics["step"])
+            for tag, number in scalars(metrics).items():
+                self.board.add_scalar(tag, number, metrics["step"])
 
     def sync(self) -> None:
         """Before a save: a checkpoint must not outlive the lines of its steps."""
@@ -74,9 +73,15 @@ class Log:
             self.board.close()
 
 
-def scalars(tag: str, value: Any) -> Iterator[tuple[str, float]]:
+def scalars(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Each finite number of a line but its step, under a tag of its own."""
+    named = ((name, value) for name, value in metrics.items() if name != "step")
+    return {tag: float(x) for name, value in named for tag, x in _tagged(name, value)}
+
+
+def _tagged(tag: str, value: Any) -> Iterator[tuple[str, float]]:
     if isinstance(value, list):
         for i, item in enumerate(value):
-            yield from scalars(f"{tag}/{i}", item)
+            yield from _tagged(f"{tag}/{i}", item)
     elif math.isfinite(value):
         yield tag, value

@@ -63,13 +63,8 @@ def following(run: Run) -> Iterator[Callable[[Mapping[str, Any]], None]]:
             )
 
     def send(metrics: Mapping[str, Any]) -> None:
-        numbers = {
-            tag: float(x) for name, value in metrics.items() for tag, x in scalars(name, value)
-        }
         for waiting in list(queues.values()):
-            waiting.put(
-                (int(numbers["step"]), {tag: x for tag, x in numbers.items() if tag != "step"})
-            )
+            waiting.put((metrics["step"], scalars(metrics)))
 
     threads = [threading.Thread(target=follow, args=x, daemon=True) for x in queues.items()]
     for thread in threads:

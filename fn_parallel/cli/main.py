@@ -33,6 +33,9 @@ gc.freeze()  # or every full collection walks all that torch has imported
 atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks
 
 Words = Annotated[list[str] | None, typer.Argument(metavar="[RUN.yaml] [key=value]...")]
+SpecFile = Annotated[
+    Path | None, typer.Option(metavar="SPEC.yaml", help="Default: data parallel on all ranks.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON in place of tables.")]
 KEYS = (
     "A run file has these keys, shown with their defaults; model and data.path are required. On "
@@ -66,12 +69,7 @@ def options(
 
 
 @app.command(epilog=KEYS)
-def train(
-    words: Words = None,
-    spec: Annotated[
-        Path | None, typer.Option(metavar="SPEC.yaml", help="Default: data parallel on all ranks.")
-    ] = None,
-) -> None:
+def train(words: Words = None, spec: SpecFile = None) -> None:
     """Train as the run file and its overrides say, or with no model the built-in demo.
 
     If the run's out holds a checkpoint, continue from it.
@@ -85,12 +83,7 @@ def train(
 
 
 @app.command()
-def evaluate(
-    words: Words = None,
-    spec: Annotated[
-        Path | None, typer.Option(metavar="SPEC.yaml", help="Default: data parallel on all ranks.")
-    ] = None,
-) -> None:
+def evaluate(words: Words = None, spec: SpecFile = None) -> None:
     """Print the loss on eval.path: of the run's newest checkpoint, or with none of its model."""
     job, layout = _ready_run(words, needs_data=False), Spec.load(spec) if spec else EVERYWHERE
     raise typer.Exit(

@@ -65,6 +65,16 @@ def _is_finite(state: fp.State, mesh: fp.Mesh) -> bool:
     return all(mesh.exchange(not ends or bool(torch.stack(ends).all())))
 
 
+def _so_far(out: Path, evaluate: Evaluator, mesh: fp.Mesh) -> tuple[float, bool]:
+    """The lowest held-out loss that `out` has saved, and whether it has no checkpoint at all."""
+    seen = None
+    if mesh.rank == 0:
+        found = best(out, evaluate.fingerprint)
+        seen = found[0] if found else math.inf, not checkpoint.of_run(out)
+    lowest, is_first = mesh.exchange(seen)[0]
+    return lowest, is_first
+
+
 def loop(
     trainer: Trainer,
     state: fp.State,
@@ -86,11 +96,7 @@ def loop(
     checkpoint.reserve(state)
     flops = trainer.model._flops(state.params)
     queued: list[Reading] = []
-    found = mesh.exchange(evaluate and mesh.rank == 0 and best(saver.out, evaluate.fingerprint))[0]
-    lowest, is_first = (
-        found[0] if found else math.inf,
-        not mesh.exchange(bool(checkpoint.of_run(saver.out)))[0],
-    )
+    lowest, is_first = _so_far(saver.out, evaluate, mesh) if evaluate else (math.inf, False)
     with ExitStack() as stack:
         stack.enter_context(pulse.watched())
         caught = stack.enter_context(catching())
@@ -144,10 +150,8 @@ def loop(
                 clock.latest["step"] = line["seconds"]
                 if evaluate and evaluates and not queued:
                     began, line["eval_loss"] = time.monotonic(), evaluate.loss(state)
-                    saves, lowest = (
-                        saves or line["eval_loss"] < lowest,
-                        min(lowest, line["eval_loss"]),
-                    )
+                    if line["eval_loss"] < lowest:
+                        saves, lowest = True, line["eval_loss"]
                     if math.isfinite(line["eval_loss"]):
                         held_out = {"loss": line["eval_loss"], "rows": evaluate.fingerprint}
                     clock.latest["eval"] = time.monotonic() - began

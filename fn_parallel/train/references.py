@@ -96,7 +96,7 @@ class Distill:
                 f"{student.vocab:,}. They need the same vocabulary."
             )
 
-    def start(self, params: Tree, spec: fp.Spec, precision: str | None, _: Any = None) -> Tree:
+    def start(self, params: Tree, spec: fp.Spec, precision: str | None) -> Tree:
         return self._frozen().load(*self._place(params, spec), precision)
 
     def blank(self, params: Tree, spec: fp.Spec, precision: str | None, dtypes: Any) -> Tree:

@@ -97,6 +97,7 @@ _EIGHT = {"mesh": {"ep": 8}, "batch": "ep", "split": {"experts": "ep"}, "zero": 
 _SIXTEEN = _EIGHT | {"mesh": {"dp": 2, "ep": 8}, "batch": ["dp", "ep"], "zero": {"stage": 1}}
 _ZERO3 = {"mesh": {"dp": 8}, "batch": "dp", "zero": {"stage": 3}}
 _FULL, _TWELVE = {"remat": "full"}, {"num_hidden_layers": 12}
+_BF16 = {"dtype": "bfloat16"}  # as the models' files have it, and so as LoRA holds frozen weights
 
 WORKLOADS = {
     "moe": Workload(configs.CUT_MOE, 4096, 16, 4, (8, 16), trainers=tuple(TRAINERS)),
@@ -108,8 +109,9 @@ WORKLOADS = {
     "gpt-oss": Workload(configs.CUT_GPT_OSS, 4096, 16, 4),
     "hybrid-moe": Workload(configs.CUT_HYBRID, 4096, 16, 4),
     "via-transformers": Workload(configs.CUT_ERNIE, 4096, 16, 4),
-    "lora-8b": Workload(configs.LLAMA_8B, 4096, 4, 1, packed=True, lora=True, steps=3),
-    "lora-moe": Workload(configs.CUT_MOE | _TWELVE, 4096, 4, 2, packed=True, lora=True),
+    "lora-8b": Workload(configs.LLAMA_8B | _BF16, 4096, 4, 1, packed=True, lora=True, steps=3),
+    "lora-moe": Workload(configs.CUT_MOE | _TWELVE | _BF16, 4096, 4, 2, packed=True, lora=True),
+    "lora-30b": _alone(configs.QWEN3_MOE | _BF16, 4096, 4, 1, packed=True, lora=True, spec=_FULL),
     "remat-dense": Workload(configs.LLAMA_1B, 4096, 16, 8, spec=_FULL, steps=3),
     "selective-dense": _alone(configs.LLAMA_1B, 4096, 16, 8, spec={"remat": "selective"}, steps=3),
     "objective-dense": _alone(configs.LLAMA_1B, 4096, 16, 2, objective=True),

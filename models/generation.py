@@ -31,6 +31,7 @@ from fn_parallel.core.trees import Tree
 from fn_parallel.ops.attention.cache import Cache
 
 MAX_NEW_TOKENS = 2**20  # the cache is made for all of them at once
+AHEAD = 8  # tokens that a GPU draws before the host reads any, so that the two work side by side
 
 
 class Generator(NamedTuple):
@@ -69,6 +70,9 @@ class Sampling:
         if not 0 < self.top_p <= 1:
             raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}.")
 
+    def ends(self, sample: Sample) -> bool:
+        return bool(sample.tokens) and sample.tokens[-1] in self.stop
+
     def chosen(self, logits_BV: Tensor, keys_B1: Tensor) -> Tensor:
         if not self.temperature:
             return logits_BV.argmax(1, keepdim=True)
@@ -102,14 +106,15 @@ def sample(
         p = gather(p)  # once, where the spec allows a rank to hold all its slices
     drawing = _Drawing(generator, spec.row_axes(layout.mesh), how)
     results = [Sample([], []) for _ in prompts]
-    with closing(drawing.steps(p, prompts)) as steps:
-        for found in islice(steps, how.limit):
-            for (tokens, log_probs), (token, log_prob) in zip(results, found, strict=True):
-                if not (tokens and tokens[-1] in how.stop):
-                    tokens.append(int(token))
-                    log_probs.append(log_prob)
-            if all(x.tokens[-1] in how.stop for x in results):
-                break
+    ahead = AHEAD if generator.caches and layout.mesh.device.type == "cuda" else 1
+    with closing(drawing.steps(p, prompts)) as endless:
+        steps = islice(endless, how.limit)
+        while not all(map(how.ends, results)) and (drawn := list(islice(steps, ahead))):
+            for result, found in zip(results, torch.stack(drawn, 1).tolist(), strict=True):
+                for token, log_prob in found:
+                    if not how.ends(result):
+                        result.tokens.append(int(token))
+                        result.log_probs.append(log_prob)
     return results
 
 
@@ -119,7 +124,7 @@ class _Drawing:
     axes: Axes  # that split the rows
     how: Sampling
 
-    def steps(self, p: Tree, prompts: list[list[int]]) -> abc.Generator[Any, None, None]:
+    def steps(self, p: Tree, prompts: list[list[int]]) -> abc.Generator[Tensor, None, None]:
         """Without end, each row's next token and its log-probability."""
         rows_BS = pad_sequence([torch.tensor(x) for x in prompts], batch_first=True)
         ends_B1, mine = torch.tensor([[len(x)] for x in prompts]), self.axes.span(len(prompts))
@@ -128,23 +133,23 @@ class _Drawing:
         for step in count():
             positions_BS = torch.arange(rows_BS.shape[1]).repeat(len(prompts), 1)
             real_BS = positions_BS < ends_B1 + step
-            found_B2 = self._next(p, rows_BS, positions_BS, real_BS, fold_in(keys_B1, step)).cpu()
-            yield found_B2.tolist()
+            found_B2 = self._next(p, rows_BS, positions_BS, real_BS, fold_in(keys_B1, step))
+            yield found_B2
+            new_B1 = found_B2[:, :1].long()
             if self.generator.caches:
-                yield from self._cached_steps(p, found_B2[:, :1].long(), ends_B1, keys_B1)
-            rows_BS = F.pad(rows_BS, (0, 1)).scatter(1, ends_B1 + step, found_B2[:, :1].long())
+                yield from self._cached_steps(p, new_B1, ends_B1.to(new_B1.device), keys_B1)
+            rows_BS = F.pad(rows_BS, (0, 1)).scatter(1, ends_B1 + step, new_B1.cpu())
 
     def _cached_steps(
         self, p: Tree, new_B1: Tensor, at_B1: Tensor, keys_B1: Tensor
-    ) -> Iterator[Any]:
-        new_B1, at_B1 = (x.to(self.axes.mesh.device) for x in (new_B1, at_B1))
+    ) -> Iterator[Tensor]:
         record = jit(self._cached_step, donate=None, fallback=True)
         states = [cache.state for cache in self.generator.caches]
         try:
             for step in count(1):
                 states, found_B2 = record(p, states, new_B1, at_B1, fold_in(keys_B1, step))
                 new_B1, at_B1 = found_B2[:, :1].long(), at_B1 + 1
-                yield found_B2.tolist()
+                yield found_B2
         finally:
             record.clear()
 

@@ -10,6 +10,7 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -17,6 +18,7 @@ import fn_parallel as fp
 from fn_parallel import models, optim, tools
 from fn_parallel.core import fast
 from fn_parallel.ops import kernels
+from fn_parallel.ops.kernels import decode
 
 BASE = {"vocab_size": 4096, "num_hidden_layers": 1, "intermediate_size": 1024}
 BASE |= {"num_attention_heads": 8, "num_key_value_heads": 2}
@@ -50,6 +52,9 @@ def launches(capability):
         for model, precision in jobs + [(moe, "fp8")] * (capability >= 89):
             job = tools.Job(model, optim.muon(1e-3), precision)
             tools.plan(job, fp.Spec(mesh={"a": 1}), (1, 4096))
+        for size in 128, 256:  # generation, which no plan runs
+            q, kv = (torch.empty(1, 1, n, size, device="meta").half() for n in (64, 1))
+            decode.attend((q, kv, kv), kv, kv, q.new_empty(1, 1).long(), 1, q.new_empty(64))
     return found
 
 

@@ -26,6 +26,16 @@ if not torch.cuda.is_available() and find_spec("triton"):
         patched.clear()
         return run(*args, **kwargs)
 
+    def convert(x, source, target, rounding, convert=interpreter._convert_float):
+        """The interpreter's own fp8 drops the carry when it rounds up, and knows no NaN."""
+        if target.is_fp8e4nv():
+            return torch.tensor(x).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        if source.is_fp8e4nv():
+            wide = torch.tensor(x).view(torch.float8_e4m3fn).float().numpy()
+            return wide.astype(interpreter._get_np_dtype(target))
+        return convert(x, source, target, rounding)
+
+    interpreter._convert_float = convert
     interpreter._patch_lang_tensor = patch_with_index
     interpreter._patch_lang = patch_once
     interpreter.GridExecutor.__call__ = launch

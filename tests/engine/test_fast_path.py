@@ -5,7 +5,8 @@ the kernels run in Triton's interpreter (in fp16, as it has no bf16).
 """
 
 import warnings
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -131,6 +132,36 @@ def test_sensitive_families_compile_whole_and_round_as_transformers_does(ranks, 
         for grads in (got["grads"], theirs)
     )
     assert ours < 2 * bound < 0.1 and graphs and not breaks
+
+
+def adapters_gradients(spec, mesh, folder, targets, precision):
+    model = models.lora(models.from_pretrained(folder), 5, 7.0, targets)
+    drawn = {
+        path: replace(x, init=lambda key, at: fp.normal(key, at) / 9)
+        for path, x in model.params.items()
+        if path.endswith("_lora_b")
+    }
+    params = replace(model, params=model.params | drawn).load(spec, mesh, precision)
+    ids, *rest = oracle.rows(4, LENGTH, packed=True)
+    with fast_path() if precision != "fp64" else nullcontext(lambda: None) as compiled:
+        _, grads = fp.value_and_grad(model.loss, 2)(params, fp.data.batch(ids, spec, mesh, *rest))
+        return {path: x for path, x in wholes(grads).items() if "_lora_" in path}, compiled()
+
+
+@pytest.mark.parametrize(
+    ("spec", "targets"),
+    [
+        ("1-single", None),
+        ("4-experts-zero3", "*.experts.up"),
+        pytest.param("4-tensor-zero3", "*.experts.*", marks=needs_gpu),
+    ],
+)
+def test_compiled_adapters_have_the_plain_paths_gradients(ranks, reference, spec, targets):
+    folder = reference("qwen3_moe", **MOE | {"num_hidden_layers": 1}).folder
+    exact, _ = ranks(SPECS["1-single"], adapters_gradients, folder, targets, "fp64")[0]
+    got, (graphs, breaks) = ranks(SPECS[spec], adapters_gradients, folder, targets, "fp16")[0]
+    assert max(oracle.relative_error(got[path], x) for path, x in exact.items()) < 1e-2
+    assert graphs and not (breaks and spec == "1-single")
 
 
 @contextmanager

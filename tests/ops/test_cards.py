@@ -11,7 +11,7 @@ from tests.commands import ROOT
 
 # The most that one block may ask for, by compute capability, from CUDA's programming guide.
 LIMITS = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 100: 227 * 1024, 120: 99 * 1024}
-ALL = {"rotary", "attention", "top_k", "loss", "norm", "delta"}
+ALL = {"rotary", "attention", "top_k", "loss", "norm", "delta", "decode"}
 
 
 @pytest.mark.slow

@@ -300,3 +300,32 @@ def test_each_activation_is_accurate_with_biases(kind):
     ours, exact = [y_TD, *found, *sums, dbias], by_autograd(torch.float64)
     for case in zip(ours, by_autograd(DTYPE), exact, [*NAMES, "dbias"], strict=True):
         assert_accurate(*case)
+
+
+@pytest.mark.parametrize(("rank", "size", "D"), [(16, 1e-4, 72), (48, 0.3, 264)])
+def test_adapters_and_their_gradients_are_accurate_however_small(rank, size, D):
+    experts_TK = route(137, 2, [0, 0, 2, 3])
+    dy_TD, *leaves = draw(experts_TK, 3, D, 136)
+    shapes = (3, rank, D), (2, 3, 136, rank), (3, rank, 136), (3, D, rank)
+    gains = (1, size) * 2
+    adapters = [normal(*x) * gain * x[-1] ** -0.5 for x, gain in zip(shapes, gains, strict=True)]
+
+    def by_autograd(dtype):
+        own = [x.detach().to(dtype).requires_grad_() for x in (*leaves[:2], *adapters)]
+        (x_TD, weights_TK, a, b, down_a, down_b), y_TD = own, torch.zeros_like(own[0])
+        for e, (gate, up, down) in enumerate(zip(*(w.to(dtype) for w in leaves[2:]), strict=True)):
+            t, k = torch.where(experts_TK == e)
+            first = x_TD[t] @ a[e].T
+            gated = silu(x_TD[t] @ gate.T + first @ b[0, e].T)
+            hidden = gated * (x_TD[t] @ up.T + first @ b[1, e].T) * weights_TK[t, k, None]
+            y_TD = y_TD.index_add(0, t, hidden @ down.T + hidden @ down_a[e].T @ down_b[e].T)
+        return [y_TD.detach(), *torch.autograd.grad(y_TD, own, dy_TD.to(dtype))]
+
+    x_TD, weights_TK, *matrices = leaves
+    y_TD, saved = experts.forward(x_TD, experts_TK, weights_TK, *matrices, 274, adapters=adapters)
+    found = experts.backward(dy_TD, *leaves, saved, [None] * 3, adapters=adapters)
+    names = *NAMES[:3], "da", "db", "ddown_a", "ddown_b"
+    for case in zip(
+        [y_TD, *found], by_autograd(DTYPE), by_autograd(torch.float64), names, strict=True
+    ):
+        assert_accurate(*case)

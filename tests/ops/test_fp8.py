@@ -1,5 +1,6 @@
 """fp8's products against their formula, its kernels against their twins, and whole steps."""
 
+from dataclasses import replace
 from itertools import pairwise
 from unittest import mock
 
@@ -10,7 +11,9 @@ import fn_parallel as fp
 from benchmarks import families
 from fn_parallel import models, optim, tools
 from fn_parallel.core import fast
+from fn_parallel.core.trees import map_leaves
 from fn_parallel.ops import fp8
+from fn_parallel.ops.kernels import casts
 from tests import draws, jobs, runs
 from tests.commands import in_process, metrics
 from tests.engine.test_fast_path import GPU, fast_path
@@ -104,6 +107,68 @@ def test_the_kernels_give_the_twins_numbers_at_sizes_that_do_not_divide(ends):
     for e, (start, stop) in enumerate(pairwise(ends or [])):
         exact = dy[start:stop].float().mT @ x[start:stop].float()
         assert error(twins[2][e], exact) < 0.06 if stop > start else not twins[2][e].any()
+
+
+@pytest.mark.gpu
+def test_the_kernels_cast_rows_and_columns_as_the_twin_does():
+    (x,) = factors(0, (2, 3, 150, 80))
+    x = x.to(DEVICE, torch.bfloat16 if GPU else torch.float16)
+    x[0, 0, 5], x[0, 1, 7, 9] = 0, 448
+
+    def assert_same(found, values, scales):
+        assert found[0].float().equal(values.float()) and found[1].equal(scales.squeeze(-1))
+
+    values, scales = fp8.cast(torch.cat([*x[:, 0]], 1))
+    assert_same(casts.by_row(x[:, 0].contiguous()), torch.stack(values.chunk(2, 1)), scales)
+    values, scales = fp8.cast(torch.cat([*x.mT], 2))
+    padded = torch.nn.functional.pad(torch.stack(values.float().chunk(2, 2)), (0, 10))
+    assert_same(casts.by_column([*x]), padded, scales)
+    picks = torch.randint(-1, 150, (384,), dtype=torch.int32, device=DEVICE)
+    found = casts.by_column([x[0, :1]], picks.new_tensor([256]), picks)
+    values, scales = fp8.cast(x[0, :1].mT)
+    picked = (values.float()[..., picks] * (picks >= 0))[None, ..., :256]
+    assert_same((found[0][..., :256], found[1]), picked, scales)
+    x[0, 0, 3, 4] = torch.nan
+    assert not casts.by_row(x[0])[1][3].isfinite() | casts.by_column([x[0]])[1][0, 4].isfinite()
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize(("activation", "D"), [("swiglu", 272), ("clamped", 48)])
+def test_the_fused_experts_round_as_the_plain_ones_do(activation, D):
+    torch.manual_seed(0)
+    chosen, weights = torch.randint(2, (140, 2)) * 2, torch.rand(140, 2)  # none chooses expert 1
+    dy, E = torch.randn(140, D), fp.Dim("experts", 3)
+    shapes = {"gate": (E, 144, D), "up": (E, 144, D), "down": (E, D, 144)}
+    shapes |= {f"{name}_bias": x[:2] for name, x in shapes.items() if activation == "clamped"}
+    experts = {name: fp.Param(x, lambda *at: fp.normal(*at) / 9) for name, x in shapes.items()}
+    described = {"x": fp.Param(dy.shape, fp.normal), "layers": [{"moe": {"experts": experts}}]}
+
+    def gradients(device, precision):
+        def loss(p, batch, key=None):
+            own = [fp.gather(p["layers"][0]["moe"]["experts"][name]) for name in shapes]
+            routed = fp.gather(p["x"]).local, chosen.to(device), weights.to(device)
+            y = fp.ops.routed_experts(
+                *routed, *own[:3], batch.axes, activation=activation, biases=own[3:]
+            )
+            return (y * dy.to(device)).sum(), 1, {"y": y.double()}
+
+        mesh = fp.Mesh({"a": 1}, device=torch.device(device))
+        params = models.from_function(described, loss).load(ONE[0], mesh, precision)
+        if precision == "fp8" and not GPU:  # the interpreter has no bf16
+            params = map_leaves(
+                lambda x: fp.Sharded(x.local, replace(x.layout, dtype=torch.float16)), params
+            )
+        batch = fp.Batch({"unused": torch.zeros(2)}, mesh.axes())
+        (_, aux), grads = fp.value_and_grad(loss, 2)(params, batch)
+        return wholes(grads) | {"y": aux["y"].cpu()}
+
+    exact, twin = gradients("cpu", "fp64"), gradients("cpu", "fp8")
+    with fast_path(), mock.patch.object(fp8, "products", None):
+        found = gradients(DEVICE, "fp8")
+    for name, x in exact.items():
+        assert error(found[name], x) < 1.1 * error(twin[name], x), name
+    assert error(found["y"], twin["y"]) < error(twin["y"], exact["y"]) / 2
 
 
 def flat(grads):

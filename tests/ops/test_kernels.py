@@ -15,6 +15,7 @@ from fn_parallel.core.sums import GradientSum, WithSink
 from fn_parallel.ops import head as head_op
 from fn_parallel.ops import mlp, norm, rotary
 from fn_parallel.ops.attention import causal, masked
+from fn_parallel.ops.attention.cache import Cache
 from fn_parallel.ops.attention.causal import Mask
 
 pytestmark = pytest.mark.gpu
@@ -63,6 +64,25 @@ def test_rotary_kernel(shape, normed):
 
     inputs = [draw(*shape), draw(shape[3])][: 1 + normed]
     assert_as_accurate(through(ops.rotate), through(rotary.plain), inputs)
+
+
+@pytest.mark.parametrize(
+    ("heads", "groups", "key", "value", "window", "sinks"),
+    [(3, 3, 20, 12, None, False), (6, 2, 64, 64, 70, True), (72, 1, 192, 128, 1, False)],
+)
+def test_the_kernel_for_new_tokens(heads, groups, key, value, window, sinks):
+    """Rows of other lengths, so that it must overwrite padding and read none."""
+    qkv = draw(3, 150, heads, key), draw(3, 150, groups, key), draw(3, 150, groups, value)
+    positions, rows = torch.arange(150, device=DEVICE).repeat(3, 1), torch.arange(3)[:, None]
+    sinks_H, at = draw(heads) if sinks else None, torch.tensor([[1, 2], [64, 65], [148, 149]])
+    cache, is_prompt = Cache(153), positions < at[:, :1].to(DEVICE)
+    cache.attend(*(x.where(is_prompt[..., None, None], 9) for x in qkv), positions, window, sinks_H)
+    ours = [cache.attend(*(x[rows, i] for x in qkv), i, window, sinks_H) for i in at.split(1, 1)]
+    twin, exact = (
+        causal.plain(*(x.to(dtype) for x in qkv), Mask(positions, window), sinks_H)[rows, at]
+        for dtype in (HALF, torch.float64)
+    )
+    assert (torch.cat(ours, 1) - exact).norm() <= 2 * (twin - exact).norm()
 
 
 @pytest.mark.parametrize("shape", [(1, 6), (29, 200), *[(1031, 2048), (700, 7168)] * GPU])

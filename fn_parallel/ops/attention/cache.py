@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fn_parallel.core import recording
 from fn_parallel.ops.attention import masked
-from fn_parallel.ops.attention.causal import Mask, attend
+from fn_parallel.ops.attention.causal import Mask, attend, fuses
 
 Kept = tuple[Tensor, ...]
 # Of inputs [B, S, ...], their positions and realness [B, S], and what it kept before.
@@ -39,14 +40,18 @@ class Cache:
         """Take in the prompts, or then one more token a row, which overwrites any padding."""
         if not self.kept:
             room = (0, 0, 0, 0, 0, self.length - k_BSGK.shape[1])
-            self.kept = tuple(torch.nn.functional.pad(x, room) for x in (k_BSGK, v_BSGK))
+            self.kept = tuple(F.pad(x, room).contiguous() for x in (k_BSGK, v_BSGK))
             return attend(q_BSHK, k_BSGK, v_BSGK, Mask(positions_BS, window), sinks_H)
-        positions_B1 = recording.to_device(positions_BS, q_BSHK.device)
+        at_B1, window = recording.to_device(positions_BS, q_BSHK.device), window or self.length
+        if fuses(q_BSHK, v_BSGK):
+            from fn_parallel.ops.kernels import decode
+
+            new = q_BSHK, k_BSGK, v_BSGK
+            return decode.attend(new, self.kept[0], self.kept[1], at_B1, window, sinks_H)
         rows_B1 = torch.arange(len(q_BSHK), device=q_BSHK.device)[:, None]
-        for kept, new in zip(self.kept, (k_BSGK, v_BSGK), strict=True):
-            kept.index_put_((rows_B1, positions_B1), new)
-        k_BSGK, v_BSGK = self.kept
-        return _attend_once(q_BSHK, k_BSGK, v_BSGK, positions_B1, window or self.length, sinks_H)
+        for kept, x in zip(self.kept, (k_BSGK, v_BSGK), strict=True):
+            kept.index_put_((rows_B1, at_B1), x)
+        return _attend_once(q_BSHK, self.kept[0], self.kept[1], at_B1, window, sinks_H)
 
     def recur(self, mix: Recurrence, x_BS: Tensor, positions_BS: Tensor, real_BS: Tensor) -> Tensor:
         y_BS, self.state = mix(x_BS, positions_BS, real_BS, self.state)

@@ -6,6 +6,10 @@ where `e = experts[t, k]`. An `e` equal to E marks an expert on another rank: th
 nothing. `x` and the matrices are contiguous, 16-byte aligned, and bfloat16 or float16, with D and
 F multiples of 8. The router's weights are float32. Another `kind` has another activation, and
 the two projections may have a bias.
+
+`adapters` are LoRA's factors, or none: `a_EAD` and `b_2EFA`, whose product is added to gate and up,
+and then `a_EAF` and `b_EDA` for down. Each rank A is a multiple of 16. A matmul starts its float32
+sum from the adapter's product, so that is never rounded to the size of the matrix.
 """
 
 from collections.abc import Sequence
@@ -22,11 +26,18 @@ from fn_parallel.ops.kernels.rows import sum_rows, take_rows
 __all__ = ["backward", "compile_ahead", "forward", "saved_like", "sum_rows", "take_rows"]
 
 
-def saved_like(x_TD: Tensor, experts_TK: Tensor, gate_EFD: Tensor, pairs: int) -> list[Tensor]:
-    """Empty tensors like those that `forward` keeps: both projections, then the layout."""
+def saved_like(
+    x_TD: Tensor, experts_TK: Tensor, gate_EFD: Tensor, pairs: int, adapters: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """Like what `forward` keeps: both projections, the layout, and each adapter's first product."""
     E, F, _ = gate_EFD.shape
     layout = rows.empty_layout(experts_TK, E, pairs)
-    return [x_TD.new_empty(2, layout.tokens_R.shape[0], F), *layout]
+    R = layout.tokens_R.shape[0]
+    return [
+        x_TD.new_empty(2, R, F),
+        *layout,
+        *(x_TD.new_empty(R, a.shape[1]) for a in adapters[::2]),
+    ]
 
 
 def forward(
@@ -40,18 +51,25 @@ def forward(
     wanted: bool = True,
     bias_2EF: Tensor | None = None,
     kind: str = "swiglu",
+    adapters: Sequence[Tensor] = (),
 ) -> tuple[Tensor, list[Tensor]]:
     """`y_TD` if `wanted`, and what `backward` needs. At most `pairs` have their expert here."""
     saved = saved_like(x_TD, experts_TK, gate_EFD, pairs)
     gate_up_2RF, layout = saved[0], rows.Layout(*saved[1:])
     rows.lay_out(experts_TK, layout)
-    weights_TK = weights_TK.contiguous()
+    matmul, thin = partial(grouped.matmul, layout=layout, transpose=True), grouped.NEITHER
+    if adapters:
+        saved.append(matmul(x_TD, (adapters[0],), gather=True))
+        thin = saved[-1], adapters[1]
     hidden_RF = grouped.gate_and_up(
-        x_TD, weights_TK, gate_EFD, up_EFD, layout, gate_up_2RF, bias_2EF, kind
+        x_TD, weights_TK.contiguous(), gate_EFD, up_EFD, layout, gate_up_2RF, bias_2EF, kind, thin
     )
+    if adapters:
+        saved.append(matmul(hidden_RF[None], (adapters[2],)))
+        thin = saved[-1], adapters[3]
     if not wanted:
         return torch.empty_like(x_TD), saved
-    y_RD = grouped.matmul(hidden_RF[None], (down_EDF,), layout, transpose=True)
+    y_RD = matmul(hidden_RF[None], (down_EDF,), thin=thin)
     del hidden_RF
     return sum_rows(y_RD, layout.slots_TK), saved
 
@@ -67,35 +85,47 @@ def backward(
     into: Sequence[Write | None],
     kind: str = "swiglu",
     biased: bool = False,
+    adapters: Sequence[Tensor] = (),
 ) -> list[Tensor]:
-    """`dx_TD` and `dweights_TK`, and if `biased` then `dbias_2EF`.
+    """`dx_TD` and `dweights_TK`, if `biased` then `dbias_2EF`, and the adapters' gradients.
 
     `into` takes the gradients of gate, up and down: each is None for a frozen matrix, or is like
     `GradientSum.write`, with a contiguous buffer of any float type.
     """
-    gate_up_2RF, layout = saved[0], rows.Layout(*saved[1:])
+    gate_up_2RF, layout, firsts = saved[0], rows.Layout(*saved[1:6]), saved[6:]
     dy_TD, weights_TK = dy_TD.contiguous(), weights_TK.contiguous()
+    matmul, thin = partial(grouped.matmul, layout=layout), grouped.NEITHER
+    by_token, dadapters = (layout.starts, layout.tokens_R), [x.new_empty(x.shape) for x in adapters]
+    if adapters:
+        by_row = layout.starts, torch.arange(len(firsts[0]), dtype=torch.int32, device=x_TD.device)
+        dfirst_RA = matmul(dy_TD, (adapters[3],), gather=True)
+        thin = dfirst_RA, adapters[2].mT
     hidden_RF, dgate_up_2RF, dweights_TK = swiglu.backward(
-        grouped.matmul(dy_TD, (down_EDF,), layout, gather=True),
-        gate_up_2RF,
-        weights_TK,
-        layout,
-        kind,
+        matmul(dy_TD, (down_EDF,), gather=True, thin=thin), gate_up_2RF, weights_TK, layout, kind
     )
-    where = layout.starts, layout.tokens_R
     if into[2] is not None:
-        into[2](partial(grouped.weight_gradient, hidden_RF, False), dy_TD, *where)
+        into[2](partial(grouped.weight_gradient, hidden_RF, False), dy_TD, *by_token)
+    if adapters:
+        grouped.weight_gradient(firsts[1], False, dadapters[3], dy_TD, *by_token, False)
+        grouped.weight_gradient(dfirst_RA, True, dadapters[2], hidden_RF, *by_row, False)
+        for i in range(2):
+            grouped.weight_gradient(
+                firsts[0], False, dadapters[1][i], dgate_up_2RF[i], *by_row, False
+            )
+        dfirst_RA = matmul(dgate_up_2RF, (adapters[1][0], adapters[1][1]))
+        grouped.weight_gradient(dfirst_RA, True, dadapters[0], x_TD, *by_token, False)
+        thin = dfirst_RA, adapters[0].mT
     del hidden_RF
     for i, write in enumerate(into[:2]):
         if write is not None:
-            write(partial(grouped.weight_gradient, dgate_up_2RF[i], True), x_TD, *where)
-    dx_RD = grouped.matmul(dgate_up_2RF, (gate_EFD, up_EFD), layout)
-    dbias = [_by_expert(dgate_up_2RF, layout)] if biased else []
+            write(partial(grouped.weight_gradient, dgate_up_2RF[i], True), x_TD, *by_token)
+    dx_RD = matmul(dgate_up_2RF, (gate_EFD, up_EFD), thin=thin)
+    dbias = [by_expert(dgate_up_2RF, layout)] if biased else []
     del dgate_up_2RF
-    return [sum_rows(dx_RD, layout.slots_TK), dweights_TK, *dbias]
+    return [sum_rows(dx_RD, layout.slots_TK), dweights_TK, *dbias, *dadapters]
 
 
-def _by_expert(x_2RF: Tensor, layout: rows.Layout) -> Tensor:
+def by_expert(x_2RF: Tensor, layout: rows.Layout) -> Tensor:
     """[2, E, F]: the sum of each expert's rows. Tiles that are unused may hold anything."""
     tiles = x_2RF.unflatten(1, (-1, rows.TILE)).sum(2, dtype=torch.float32)
     experts_E1 = torch.arange(len(layout.starts) - 1, device=x_2RF.device)[:, None]

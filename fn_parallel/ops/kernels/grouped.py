@@ -20,10 +20,21 @@ from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, launch, place,
 TILE, BAND = tl.constexpr(rows.TILE), tl.constexpr(8)
 HOPPER = Tiling(width=256, depth=64, stages=4, warps=8)  # up to 225 KiB of shared memory
 PORTABLE = Tiling(width=128, depth=32, stages=4, warps=8)  # under 99 KiB
+RANK_STEP = tl.constexpr(16)  # the least that a dot product sums over
+
+# An adapter's last factors, whose product a matmul adds to its own: [R, rank], [..., E, N, rank].
+# Or in fp8, a scale for each row of the first operand, and for each output: [..., E, N].
+Pair = tuple[Tensor, Tensor] | tuple[None, None]
+NEITHER: Pair = None, None
 
 
 def _tiling(device: torch.device) -> Tiling:
     return HOPPER if fast.hopper(device) else PORTABLE
+
+
+def _tiling_for(outputs: int, device: torch.device) -> Tiling:
+    tiling = _tiling(device)
+    return tiling._replace(width=min(tiling.width, max(32, triton.next_power_of_2(outputs))))
 
 
 @triton.jit
@@ -34,6 +45,26 @@ def _gather(
     d = left + tl.arange(0, WIDTH)
     inside = (token >= 0)[:, None] & ((d < D) | (D // WIDTH * WIDTH == D))[None, :]
     return tl.load(x + token.to(tl.int64)[:, None] * D + d[None, :], inside, 0.0)
+
+
+@triton.jit
+def _thin_product(
+    thin: tl.tensor,
+    factor: tl.tensor,
+    m: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    RANK: tl.constexpr,
+) -> tl.tensor:
+    """Tile m of `thin` times the rows `at` of `factor`. With no adapter, zeros."""
+    total = tl.zeros([TILE, at.shape[0]], tl.float32)
+    if thin is not None:
+        row = (m * TILE + tl.arange(0, TILE)).to(tl.int64)
+        for start in range(0, RANK, RANK_STEP):
+            r = start + tl.arange(0, RANK_STEP)
+            rhs = tl.load(factor + at.to(tl.int64)[:, None] * RANK + r, inside[:, None], 0.0)
+            total = tl.dot(tl.load(thin + row[:, None] * RANK + r), rhs.T, total)
+    return total
 
 
 @triton.jit(do_not_specialize=["swapped", "experts"])
@@ -49,6 +80,11 @@ def _gate_and_up(
     swapped: tl.tensor,
     bias: tl.tensor,
     experts: tl.tensor,
+    thin: tl.tensor,
+    factor: tl.tensor,
+    RANK: tl.constexpr,
+    x_scales: tl.tensor,
+    w_scales: tl.tensor,
     D: tl.constexpr,
     F: tl.constexpr,
     KIND: tl.constexpr,
@@ -64,10 +100,15 @@ def _gate_and_up(
         return
     weight = tl.load(weights + pair, pair >= 0, 0.0)
 
-    total = tl.zeros([TILE, 2 * HALF], tl.float32)
+    column = tl.arange(0, 2 * HALF)
+    matrix, output = (column // HALF ^ swapped) * experts + expert, n * HALF + column % HALF
+    total = _thin_product(thin, factor, m, matrix * F + output, output < F, RANK)
     for d in range(0, D, DEPTH):
         both = w.load([0, expert, n * HALF, d]).reshape(2 * HALF, DEPTH)
         total = tl.dot(_gather(x, token, d, D, DEPTH), both.T, total)
+    if x_scales is not None:
+        total *= tl.load(x_scales + token, token >= 0, 0.0)[:, None]
+        total *= tl.load(w_scales + matrix * F + output, output < F, 0.0)[None, :]
 
     first, second = halves(total)
     if bias is not None:
@@ -95,13 +136,15 @@ def gate_and_up(
     gate_up_2RF: Tensor,
     bias_2EF: Tensor | None = None,
     kind: str = "swiglu",
+    thin: Pair = NEITHER,
+    scales: Pair = NEITHER,
 ) -> Tensor:
     """Fill `gate_up_2RF` with both projections, and return `weight` times their activation."""
     E, F, D = gate_EFD.shape
     width, depth, stages, warps = _tiling(x_TD.device)
-    half = width // 2
+    half, depth = width // 2, depth * 2 // x_TD.itemsize
     w, swapped = stacked(gate_EFD, up_EFD, [2, 1, half, depth])
-    hidden_RF = x_TD.new_empty(gate_up_2RF.shape[1:])
+    hidden_RF = gate_up_2RF.new_empty(gate_up_2RF.shape[1:])
     launch(_gate_and_up, len(layout.owners) * triton.cdiv(F, half))(
         x_TD,
         w,
@@ -114,6 +157,8 @@ def gate_and_up(
         swapped,
         bias_2EF,
         E,
+        *_with_rank(thin),
+        *scales,
         D,
         F,
         kind,
@@ -121,6 +166,10 @@ def gate_and_up(
         num_warps=warps,
     )
     return hidden_RF
+
+
+def _with_rank(thin: Pair) -> tuple[Tensor | None, Tensor | None, int]:
+    return (None, None, 0) if thin[0] is None else (thin[0], thin[1].contiguous(), thin[0].shape[1])
 
 
 @triton.jit(do_not_specialize=["experts", "swapped"])
@@ -133,6 +182,11 @@ def _matmul(
     tokens: tl.tensor,
     experts: tl.tensor,
     swapped: tl.tensor,
+    thin: tl.tensor,
+    factor: tl.tensor,
+    RANK: tl.constexpr,
+    a_scales: tl.tensor,
+    w_scales: tl.tensor,
     N: tl.constexpr,
     INNER: tl.constexpr,
     TERMS: tl.constexpr,
@@ -144,12 +198,14 @@ def _matmul(
     across: tl.constexpr = (N + WIDTH - 1) // WIDTH
     down = tl.load(starts + experts) // TILE
     # One program for each processor, flattened: a tile's loads start under the last one's stores.
-    for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
+    # An adapter's product is a second inner loop, with which Triton cannot do that.
+    for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=RANK == 0):
         m, n = place(index, down, across, BAND)
         expert = tl.load(owners + m)
         if GATHER:
             token = tl.load(tokens + m * TILE + tl.arange(0, TILE))
-        total = tl.zeros([TILE, WIDTH], tl.float32)
+        output = n * WIDTH + tl.arange(0, WIDTH)
+        total = _thin_product(thin, factor, m, expert * N + output, output < N, RANK)
         for step in range((INNER + DEPTH - 1) // DEPTH * TERMS):
             term, k = step % TERMS, step // TERMS * DEPTH
             if GATHER:
@@ -161,6 +217,10 @@ def _matmul(
             else:
                 rhs = w.load([term ^ swapped, expert, k, n * WIDTH]).reshape(DEPTH, WIDTH)
             total = tl.dot(lhs, rhs, total)
+        if a_scales is not None:
+            row = token if GATHER else m * TILE + tl.arange(0, TILE)
+            total *= tl.load(a_scales + row, row >= 0, 0.0)[:, None]
+            total *= tl.load(w_scales + expert * N + output, output < N, 0.0)[None, :]
         # Half at a time: a whole tile would not fit in shared memory beside the pipeline.
         left, right = halves(total)
         out.store([m * TILE, n * WIDTH], left.to(out.dtype))
@@ -169,11 +229,14 @@ def _matmul(
 
 def matmul(
     a: Tensor,
-    ws: tuple[Tensor] | tuple[Tensor, Tensor],
+    ws: tuple[Tensor, ...],
     layout: rows.Layout,
     *,
     gather: bool = False,
     transpose: bool = False,
+    thin: Pair = NEITHER,
+    scales: Pair = NEITHER,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Row r is the sum over i of `a[i, r] @ ws[i][expert of r]`.
 
@@ -181,10 +244,12 @@ def matmul(
     matrix is transposed.
     """
     E, inner, N = (ws[0].mT if transpose else ws[0]).shape
-    width, depth, stages, warps = _tiling(a.device)
+    width, depth, stages, warps = _tiling_for(N, a.device)
+    depth = depth * 2 // a.itemsize
+    stages -= thin[0] is not None or scales[0] is not None  # they need shared memory too
     block = [1, 1, width, depth] if transpose else [1, 1, depth, width]
-    w, swapped = stacked(*ws, block) if len(ws) == 2 else (blocks(ws[0][None], *block), 0)
-    out_RN = a.new_empty(len(layout.tokens_R), N)
+    w, swapped = stacked(ws[0], ws[1], block) if len(ws) == 2 else (blocks(ws[0][None], *block), 0)
+    out_RN = a.new_empty(len(layout.tokens_R), N, dtype=dtype)
     launch(_matmul, processors(a.device))(
         a if gather else blocks(a, rows.TILE, depth),
         w,
@@ -194,6 +259,8 @@ def matmul(
         layout.tokens_R,
         E,
         swapped,
+        *_with_rank(thin),
+        *scales,
         N,
         inner,
         len(ws),
@@ -249,7 +316,7 @@ def weight_gradient(
 ) -> None:
     """Write or add `x[tokens].T @ h` over each expert's rows to `out`: EDF, or EFD transposed."""
     D, F = x_TD.shape[1], h_RF.shape[1]
-    width, depth, stages, warps = _tiling(x_TD.device)
+    width, depth, stages, warps = _tiling_for(F, x_TD.device)
     block = (width // 2, rows.TILE) if transpose else (rows.TILE, width // 2)
     launch(_weight_gradient, triton.cdiv(D, rows.TILE) * triton.cdiv(F, width), len(out))(
         x_TD,

@@ -13,6 +13,7 @@ from fn_parallel.core.sums import Write, overwriting, sink_of, token, writer
 from fn_parallel.ops.weights import Adapted, linear
 
 Activation = Literal["swiglu", "geglu", "clamped"] | Callable[..., Tensor]
+RANK_STEP = 16  # the kernels take adapters whose rank is a multiple of this
 
 
 def _clamped(gate: Tensor, up: Tensor) -> Tensor:
@@ -48,12 +49,14 @@ def local_experts(
     A choice of E, one past the last expert here, adds nothing. At most `pairs` choices are here.
     """
     matrices, biases, kind = experts
-    if pairs and isinstance(kind, str) and _fuses(x_TD, matrices):
-        tensors, sinks = [w.local for w in matrices], [sink_of(w) for w in matrices]
+    bases = [w.base if isinstance(w, Adapted) else w for w in matrices]
+    adapted = any(isinstance(w, Adapted) for w in matrices)
+    if pairs and isinstance(kind, str) and _fuses(x_TD, bases, adapted):
+        tensors, sinks = [w.local for w in bases], [sink_of(w) for w in bases]
         bias_2EF = torch.stack([biases[0].local, biases[1].local]) if biases else None
-        y_TD = _Fused.apply(
-            x_TD, chosen_TK, weights_TK, pairs, *tensors, *sinks, bias_2EF, kind, ends_block
-        )
+        adapters = _adapters(*matrices) if adapted else []
+        options = bias_2EF, kind, bases[0].layout.fp8, ends_block, *adapters
+        y_TD = _Fused.apply(x_TD, chosen_TK, weights_TK, pairs, *tensors, *sinks, *options)
     else:
         y_TD = plain(x_TD, chosen_TK, weights_TK, experts, pairs)
     if not biases:
@@ -67,14 +70,32 @@ def _among(chosen: Tensor, count: int) -> Tensor:
     return chosen[..., None] == torch.arange(count, device=chosen.device)
 
 
-def _fuses(x_TD: Tensor, matrices: tuple[Sharded, ...]) -> bool:
+def _fuses(x_TD: Tensor, matrices: list[Sharded], adapted: bool) -> bool:
     """The kernels lean on Hopper's copy engine. Without it, the plain twin's are sounder."""
-    # An adapter would be rounded away in its sum with the matrix.
-    if any(isinstance(w, Adapted) or w.layout.fp8 for w in matrices):
+    fp8 = matrices[0].layout.fp8
+    if fp8 and (adapted or not fast.beats_cublas(x_TD.device)):
         return False
-    experts, width, size = matrices[0].local.shape
-    aligned = width % 8 == 0 and size % 8 == 0 and experts * width > 0
+    (experts, width, size), unit = matrices[0].local.shape, 16 if fp8 else 8
+    aligned = width % unit == 0 and size % unit == 0 and experts * width > 0
     return aligned and fast.applies(x_TD) and not fast.before_hopper(x_TD.device)
+
+
+def _adapters(gate: Sharded, up: Sharded, down: Sharded) -> list[Tensor]:
+    """LoRA's factors as the kernels take them: gate and up share a pair. Zeros fill the gaps."""
+    (gate_a, gate_b), (up_a, up_b), last = map(_factors, (gate, up, down))
+    b_2EFA = torch.stack([F.pad(gate_b, (0, up_b.shape[2])), F.pad(up_b, (gate_b.shape[2], 0))])
+    found = []
+    for a, b in (torch.cat([gate_a, up_a], 1), b_2EFA), last:
+        more = -a.shape[1] % RANK_STEP if a.shape[1] else RANK_STEP
+        found += [F.pad(a, (0, 0, 0, more)), F.pad(b, (0, more))]
+    return found
+
+
+def _factors(w: Sharded | Adapted) -> tuple[Tensor, Tensor]:
+    if isinstance(w, Adapted):
+        return w.a.local, w.b.local * w.scale
+    experts, outputs, inputs = w.local.shape
+    return w.local.new_zeros(experts, 0, inputs), w.local.new_zeros(experts, outputs, 0)
 
 
 @torch.compiler.disable
@@ -104,15 +125,19 @@ def _forward(
     matrices: list[Tensor],
     bias: Tensor | None,
     kind: str,
+    fp8: bool,
     pairs: int,
     last: bool,
+    adapters: list[Tensor],
 ) -> list[Tensor]:
-    from fn_parallel.ops.kernels import experts
+    from fn_parallel.ops.kernels import experts, experts_fp8
 
     gate, up, down = [matrix.contiguous() for matrix in matrices]
     x, chosen, weights = x.contiguous(), chosen.contiguous(), weights.contiguous()
     wanted = not (last and tape.recomputing())
-    y, saved = experts.forward(x, chosen, weights, gate, up, down, pairs, wanted, bias, kind)
+    given = x, chosen, weights, gate, up, down, pairs, wanted, bias, kind
+    adapters = [factor.contiguous() for factor in adapters]
+    y, saved = experts_fp8.forward(*given) if fp8 else experts.forward(*given, adapters)
     return [y, *saved]
 
 
@@ -124,15 +149,19 @@ def _(
     matrices: list[Tensor],
     bias: Tensor | None,
     kind: str,
+    fp8: bool,
     pairs: int,
     last: bool,
+    adapters: list[Tensor],
 ) -> Any:
     from fn_parallel.ops.kernels import experts
 
-    if x.is_cuda:  # a block is being traced, so its first run is some seconds away
+    if x.is_cuda and not (
+        adapters or fp8
+    ):  # a block is being traced, so its first run is some seconds away
         sizes = *matrices[0].shape[1:], chosen.shape[1]
         experts.compile_ahead(*sizes, x.dtype, x.device, bias is not None, kind)
-    return [x.new_empty(x.shape), *experts.saved_like(x, chosen, matrices[0], pairs)]
+    return [x.new_empty(x.shape), *experts.saved_like(x, chosen, matrices[0], pairs, adapters)]
 
 
 @torch.library.custom_op("fn_parallel::experts_backward", mutates_args=())
@@ -145,10 +174,12 @@ def _backward(
     wanted: list[bool],
     saved: list[Tensor],
     kind: str,
+    fp8: bool,
     biased: bool,
+    adapters: list[Tensor],
 ) -> list[Tensor]:
-    """dx, dweights, any dbias; for each wanted matrix a token if it has a sink, or its gradient."""
-    from fn_parallel.ops.kernels import experts
+    """The kernels' results; then each wanted matrix's gradient, or a token if it has a sink."""
+    from fn_parallel.ops.kernels import experts, experts_fp8
 
     into: list[Write | None] = []
     results = []
@@ -161,8 +192,9 @@ def _backward(
         else:
             results.append(token())
             into.append(writer(sink))
-    x, gate, up, down = [t.contiguous() for t in (x, *matrices)]
-    return [*experts.backward(dy, x, weights, gate, up, down, saved, into, kind, biased), *results]
+    x, gate, up, down, *adapters = [t.contiguous() for t in (x, *matrices, *adapters)]
+    given = dy, x, weights, gate, up, down, saved, into, kind, biased
+    return (experts_fp8.backward(*given) if fp8 else experts.backward(*given, adapters)) + results
 
 
 @_backward.register_fake
@@ -175,7 +207,9 @@ def _(
     wanted: list[bool],
     saved: list[Tensor],
     kind: str,
+    fp8: bool,
     biased: bool,
+    adapters: list[Tensor],
 ) -> list[Tensor]:
     dbias = [x.new_empty(2, *matrices[0].shape[:2])] if biased else []
     results = [
@@ -183,7 +217,8 @@ def _(
         for matrix, sink, want in zip(matrices, sinks, wanted, strict=True)
         if want
     ]
-    return [x.new_empty(x.shape), weights.new_empty(weights.shape), *dbias, *results]
+    dx, dweights, *dadapters = [t.new_empty(t.shape) for t in (x, weights, *adapters)]
+    return [dx, dweights, *dbias, *dadapters, *results]
 
 
 class _Fused(torch.autograd.Function):
@@ -202,27 +237,44 @@ class _Fused(torch.autograd.Function):
         down_sink: Tensor | None,
         bias: Tensor | None,
         kind: str,
+        fp8: bool,
         last: bool,
+        *adapters: Tensor,
     ) -> Tensor:
-        y, *saved = _forward(x, chosen, weights, [gate, up, down], bias, kind, pairs, last)
-        ctx.kind = kind
-        ctx.save_for_backward(x, weights, gate, up, down, gate_sink, up_sink, down_sink, *saved)
+        matrices, sinks = [gate, up, down], (gate_sink, up_sink, down_sink)
+        y, *saved = _forward(
+            x, chosen, weights, matrices, bias, kind, fp8, pairs, last, [*adapters]
+        )
+        ctx.kind, ctx.fp8, ctx.factors = kind, fp8, len(adapters)
+        ctx.save_for_backward(x, weights, *matrices, *sinks, *adapters, *saved)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         fast.refuse_second_order()
         x, weights, *rest = ctx.saved_tensors
-        matrices, sinks, saved, wanted = rest[:3], rest[3:6], rest[6:], ctx.needs_input_grad[4:7]
+        matrices, sinks, wanted = rest[:3], rest[3:6], ctx.needs_input_grad[4:7]
+        adapters, saved = rest[6 : 6 + ctx.factors], rest[6 + ctx.factors :]
         biased = ctx.needs_input_grad[10]
         dx, dweights, *results = _backward(
-            dy, x, weights, matrices, sinks, list(wanted), saved, ctx.kind, biased
+            dy,
+            x,
+            weights,
+            matrices,
+            sinks,
+            list(wanted),
+            saved,
+            ctx.kind,
+            ctx.fp8,
+            biased,
+            adapters,
         )
         dbias = results.pop(0) if biased else None
+        dadapters = [results.pop(0) for _ in adapters]
         grads: list[Tensor | None] = [None] * 6
         for i, result in zip([i for i in range(3) if wanted[i]], results, strict=True):
             if sinks[i] is None:
                 grads[i] = result.to(x.dtype)
             else:
                 grads[3 + i] = result
-        return dx, None, dweights, None, *grads, dbias, None, None
+        return dx, None, dweights, None, *grads, dbias, None, None, None, *dadapters

@@ -1,0 +1,139 @@
+"""`fp8.cast` of a matrix's rows, and of its columns. Hopper sums fp8 only along contiguous runs.
+
+Inputs are contiguous, in 16 bits. Several inputs of one shape may share their scales.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fn_parallel.ops.kernels.tiles import launch
+
+E4M3 = torch.float8_e4m3fn
+HEIGHT, WIDTH = tl.constexpr(128), tl.constexpr(64)  # of a tile that is transposed
+TILES = tl.constexpr(8)  # that a program reads for the largest values of its columns
+
+
+@triton.jit
+def _magnitude(x: tl.tensor) -> tl.tensor:
+    """Integers in the order of the sizes, with NaN as the largest."""
+    return x.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def _scale(magnitude: tl.tensor) -> tl.tensor:
+    bits = tl.div_rn(magnitude.to(tl.float32, bitcast=True), 448.0).to(tl.int32, bitcast=True)
+    scale = ((tl.minimum(bits, 0x7F800000) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+    return tl.maximum(scale, 2.0**-60)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _by_row(
+    x: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    count: tl.tensor,
+    TERMS: tl.constexpr,
+    N: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    largest = tl.zeros([ROWS, STEP], tl.int32)
+    for term in tl.static_range(TERMS):
+        for left in range(0, N, STEP):
+            n = left + tl.arange(0, STEP)[None, :]
+            part = tl.load(x + (row + term * count) * N + n, (row < count) & (n < N), 0.0)
+            largest = tl.maximum(largest, _magnitude(part))
+    scale = _scale(tl.max(largest, 1, keep_dims=True))
+    tl.store(scales + row, scale, row < count)
+    for term in tl.static_range(TERMS):
+        for left in range(0, N, STEP):
+            n = left + tl.arange(0, STEP)[None, :]
+            at, inside = (row + term * count) * N + n, (row < count) & (n < N)
+            tl.store(out + at, tl.load(x + at, inside).to(tl.float32) * (1 / scale), inside)
+
+
+def by_row(x_XRN: Tensor) -> tuple[Tensor, Tensor]:
+    """The values, and a scale for each of the R rows, which the X matrices share."""
+    terms, count, N = x_XRN.shape
+    out, scales_R = torch.empty_like(x_XRN, dtype=E4M3), x_XRN.new_empty(count, dtype=torch.float32)
+    step = min(triton.next_power_of_2(N), 256)
+    launch(_by_row, triton.cdiv(count, 8))(x_XRN, out, scales_R, count, terms, N, 8, step)
+    return out, scales_R
+
+
+@triton.jit
+def _tile(
+    x: tl.tensor,
+    picks: tl.tensor,
+    top: tl.tensor,
+    end: tl.tensor,
+    count: tl.tensor,
+    N: tl.constexpr,
+) -> tl.tensor:
+    """Some rows of this program's matrix and columns. Those from `end` on are zeros."""
+    row, n = top + tl.arange(0, HEIGHT), tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    row = tl.where(row < end, row, -1) if picks is None else tl.load(picks + row, row < end, -1)
+    at = (tl.program_id(2).to(tl.int64) * count + row[:, None]) * N + n
+    return tl.load(x + at, (row[:, None] >= 0) & (n < N), 0.0)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _largest(
+    x: tl.tensor, found: tl.tensor, used: tl.tensor, count: tl.tensor, N: tl.constexpr
+) -> None:
+    end, top = count if used is None else tl.load(used), tl.program_id(1) * TILES * HEIGHT
+    largest = tl.zeros([HEIGHT, WIDTH], tl.int32)
+    for row in range(top, tl.minimum(top + TILES * HEIGHT, end), HEIGHT):
+        largest = tl.maximum(largest, _magnitude(_tile(x, None, row, end, count, N)))
+    n = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    tl.atomic_max(found + tl.program_id(2) * N + n, tl.max(largest, 0), n < N, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["count", "sixteens"])
+def _transposed(
+    x: tl.tensor,
+    largest: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    picks: tl.tensor,
+    used: tl.tensor,
+    count: tl.tensor,
+    sixteens: tl.tensor,
+    N: tl.constexpr,
+) -> None:
+    length, n = sixteens * 16, tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    end, column = count if used is None else tl.load(used), tl.program_id(2).to(tl.int64) * N + n
+    scale = _scale(tl.load(largest + column, n < N, 0))
+    if tl.program_id(1) == 0:
+        tl.store(scales + column, scale, n < N)
+    for top in range(tl.program_id(1) * HEIGHT, end, tl.num_programs(1) * HEIGHT):
+        tile = _tile(x, picks, top, end, count, N).to(tl.float32) * (1 / scale)[None, :]
+        row = tl.multiple_of(top, 16) + tl.arange(0, HEIGHT)[None, :]
+        inside = (n < N)[:, None] & (row < length)
+        tl.store(out + column[:, None] * length + row, tile.to(tl.float8e4nv).T, inside)
+
+
+def by_column(
+    xs_ERN: Sequence[Tensor], used: Tensor | None = None, picks: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """[X, E, N, R] for X stacks of matrices, with R padded to 16, and their shared scales [E, N].
+
+    No row from `used` on is read or written. With `picks`, row r is `x[picks[r]]`, or zeros for -1.
+    """
+    (E, count, N), first = xs_ERN[0].shape, xs_ERN[0]
+    length = triton.cdiv(count if picks is None else len(picks), 16) * 16
+    largest_EN, across = first.new_zeros(E, N, dtype=torch.int32), triton.cdiv(N, WIDTH.value)
+    for x in xs_ERN:
+        grid = across, triton.cdiv(count, TILES.value * HEIGHT.value), E
+        launch(_largest, *grid)(x, largest_EN, used if picks is None else None, count, N)
+    out = first.new_empty(len(xs_ERN), E, N, length, dtype=E4M3)
+    scales_EN = first.new_empty(E, N, dtype=torch.float32)
+    for x, y in zip(xs_ERN, out, strict=True):
+        grid = across, min(triton.cdiv(length, HEIGHT.value), 2**15), E
+        launch(_transposed, *grid)(x, largest_EN, y, scales_EN, picks, used, count, length // 16, N)
+    return out, scales_EN

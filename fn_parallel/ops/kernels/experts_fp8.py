@@ -1,0 +1,148 @@
+"""`experts`, with the factors of each matmul rounded to fp8. D and F are multiples of 16."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fn_parallel.core.sums import Write
+from fn_parallel.ops.kernels import casts, grouped, rows, swiglu
+from fn_parallel.ops.kernels.experts import by_expert, saved_like
+from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, launch, place
+
+TILE, BAND = tl.constexpr(rows.TILE), tl.constexpr(8)
+TILING = Tiling(width=128, depth=128, stages=4, warps=8)
+EXACT = True
+
+
+def forward(
+    x_TD: Tensor,
+    experts_TK: Tensor,
+    weights_TK: Tensor,
+    gate_EFD: Tensor,
+    up_EFD: Tensor,
+    down_EDF: Tensor,
+    pairs: int,
+    wanted: bool = True,
+    bias_2EF: Tensor | None = None,
+    kind: str = "swiglu",
+) -> tuple[Tensor, list[Tensor]]:
+    saved = saved_like(x_TD, experts_TK, gate_EFD, pairs)
+    gate_up_2RF, layout = saved[0], rows.Layout(*saved[1:])
+    rows.lay_out(experts_TK, layout)
+    (x, x_scales), (gate, gate_scales), (up, up_scales) = map(_by_row, (x_TD, gate_EFD, up_EFD))
+    scales = x_scales, torch.stack([gate_scales, up_scales])
+    hidden_RF = grouped.gate_and_up(
+        x, weights_TK.contiguous(), gate, up, layout, gate_up_2RF, bias_2EF, kind, scales=scales
+    )
+    del gate, up
+    if not wanted:
+        return torch.empty_like(x_TD), saved
+    (hidden_RF, hidden_scales), (down, down_scales) = _by_row(hidden_RF), _by_row(down_EDF)
+    scales = hidden_scales, down_scales
+    y_RD = grouped.matmul(
+        hidden_RF[None], (down,), layout, transpose=True, scales=scales, dtype=x_TD.dtype
+    )
+    return rows.sum_rows(y_RD, layout.slots_TK), saved
+
+
+def backward(
+    dy_TD: Tensor,
+    x_TD: Tensor,
+    weights_TK: Tensor,
+    gate_EFD: Tensor,
+    up_EFD: Tensor,
+    down_EDF: Tensor,
+    saved: Sequence[Tensor],
+    into: Sequence[Write | None],
+    kind: str = "swiglu",
+    biased: bool = False,
+) -> list[Tensor]:
+    gate_up_2RF, layout = saved[0], rows.Layout(*saved[1:])
+    dy_TD, weights_TK, used = dy_TD.contiguous(), weights_TK.contiguous(), layout.starts[-1:]
+
+    def times(a: Tensor, a_scales: Tensor, *matrices: Tensor) -> Tensor:
+        ws, w_scales = casts.by_column(matrices)
+        options = {"scales": (a_scales, w_scales), "dtype": x_TD.dtype, "gather": a.ndim == 2}
+        return grouped.matmul(a, ws.unbind(), layout, transpose=True, **options)  # type: ignore[arg-type]
+
+    def by_column(x: Tensor, tokens_R: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        found, scales = casts.by_column([x[None]], used, tokens_R)
+        return found[0, 0], scales[0]
+
+    hidden_RF, dgate_up_2RF, dweights_TK = swiglu.backward(
+        times(*_by_row(dy_TD), down_EDF), gate_up_2RF, weights_TK, layout, kind
+    )
+    product = partial(weight_gradient, layout.starts)
+    if into[2] is not None:
+        into[2](product, *by_column(dy_TD, layout.tokens_R), *by_column(hidden_RF))
+    del hidden_RF
+    x = by_column(x_TD, layout.tokens_R) if any(into[:2]) else ()
+    for write, dy_RF in zip(into[:2], dgate_up_2RF, strict=True):
+        if write is not None:
+            write(product, *by_column(dy_RF), *x)
+    del x, dy_RF
+    dbias = [by_expert(dgate_up_2RF, layout)] if biased else []
+    dgate_up_2RF, scales_R = casts.by_row(dgate_up_2RF)
+    dx_RD = times(dgate_up_2RF, scales_R, gate_EFD, up_EFD)
+    return [rows.sum_rows(dx_RD, layout.slots_TK), dweights_TK, *dbias]
+
+
+def _by_row(x: Tensor) -> tuple[Tensor, Tensor]:
+    found, scales = casts.by_row(x.view(1, -1, x.shape[-1]))
+    return found.view(x.shape), scales
+
+
+@triton.jit(do_not_specialize=["add"])
+def _weight_gradient(
+    a: tl.tensor_descriptor,
+    b: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    a_scales: tl.tensor,
+    b_scales: tl.tensor,
+    starts: tl.tensor,
+    add: tl.tensor,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    EXACT: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = b.block_shape[0]
+    DEPTH: tl.constexpr = b.block_shape[1]
+    across: tl.constexpr = (N + WIDTH - 1) // WIDTH
+    m, n = place(tl.program_id(0), tl.num_programs(0) // across, across, BAND)
+    expert, total = tl.program_id(1), tl.zeros([TILE, WIDTH], tl.float32)
+    for row in range(tl.load(starts + expert), tl.load(starts + expert + 1), DEPTH):
+        lhs, rhs = a.load([m * TILE, row]), b.load([n * WIDTH, row]).T
+        # Hopper's own sums keep only some 14 bits, which is too few for an expert's many tokens.
+        total = tl.dot(lhs, rhs, total, max_num_imprecise_acc=DEPTH if EXACT else None)
+    i, j = m * TILE + tl.arange(0, TILE), n * WIDTH + tl.arange(0, WIDTH)
+    total *= tl.load(a_scales + i, i < M)[:, None] * tl.load(b_scales + j, j < N)[None, :]
+    parts = halves(total)
+    for side in tl.static_range(2):
+        corner, half = [expert, m * TILE, n * WIDTH + side * (WIDTH // 2)], parts[side][None]
+        if add:
+            half += out.load(corner)
+        out.store(corner, half.to(out.dtype))
+
+
+def weight_gradient(
+    starts: Tensor,
+    out_EMN: Tensor,
+    a_MR: Tensor,
+    a_scales_M: Tensor,
+    b_NR: Tensor,
+    b_scales_N: Tensor,
+    add: bool,
+) -> None:
+    """Write or add `a @ b.mT` over each expert's rows."""
+    (E, M, N), (width, depth, stages, warps) = out_EMN.shape, TILING
+    launch(_weight_gradient, triton.cdiv(M, rows.TILE) * triton.cdiv(N, width), E)(
+        *(blocks(a_MR, rows.TILE, depth), blocks(b_NR, width, depth)),
+        *(blocks(out_EMN, rows.TILE, width // 2), a_scales_M, b_scales_N, starts, int(add), M, N),
+        EXACT,
+        num_stages=stages,
+        num_warps=warps,
+    )

@@ -1,9 +1,11 @@
 """Each target's log-probability from hidden states, over a vocabulary that may be split.
 
 Only one chunk of logits is held at a time, so a chunk's gradient is taken while it is there: in
-the forward pass if the result is their sum, and else in the backward pass, which makes them again.
+the forward pass if the result is their sum, and else in the backward pass. That begins with the
+chunk that the forward pass ended with, and makes the others again.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -117,7 +119,9 @@ def over_ranks(here_T2: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     return all_NT2[..., 0].logsumexp(0), all_NT2[..., 1].sum(0)
 
 
-def _chunk(logits: Tensor, targets: Tensor, head: Sharded, wanted: bool) -> tuple[Tensor, Tensor]:
+def _from_logits(
+    logits: Tensor, targets: Tensor, head: Sharded, wanted: bool
+) -> tuple[Tensor, Tensor]:
     """Each row's cross-entropy and, if wanted, its gradient, which may overwrite the logits."""
     axes, columns, counted = (
         head.axes("vocab"),
@@ -145,7 +149,7 @@ def _fuses(x_TD: Tensor, weight: Weight) -> bool:
 
 
 def _fused_chunk(x: Tensor, w: Tensor, targets: Tensor, head: Sharded) -> tuple[Tensor, ...]:
-    """`_chunk` from the hidden states, with the gradient as a matrix and a factor for each row."""
+    """`_from_logits`, from the hidden states, with a factor for each row of the gradient."""
     columns, counted = targets - head.span("vocab").start, targets != IGNORE
     inside = columns.clamp(0, len(w) - 1)
     terms, reference, lse, logit = _exponentials(x, w, inside)
@@ -193,51 +197,73 @@ class _Gradients(NamedTuple):
     dw: GradientSum | None
 
 
-def _sweep(
-    x_TD: Tensor, job: _Job, wants_dx: bool, wants_dw: bool, row_weights_T: Tensor | None = None
-) -> tuple[Tensor, _Gradients]:
-    """Each row's cross-entropy, and the gradients of their sum, which may be a weighted one."""
-    head, weight, wanted = job.head, weight_of(job.head), wants_dx or wants_dw
-    # The head's gradient has a sum of its own, until it is known what to multiply it by.
-    dtype = fast.accumulation_dtype(x_TD.dtype)
-    dw = GradientSum(head.local.shape, dtype, head.layout.mesh) if wants_dw else None
+class _Chunk(NamedTuple):
+    """Some rows' cross-entropy. Any gradient is `dlogits`, times the `factor` of each row."""
+
+    loss: Tensor
+    dlogits: Tensor
+    factor: Tensor | None = None
+
+
+def _chunk_rows(x_TD: Tensor, head: Sharded) -> list[slice]:
     # From the widest slice, so that all ranks take as many chunks.
     widest = -(-head.layout.shape[0] // head.axes("vocab").size)
     rows = _gpu_rows(len(x_TD), widest) if fast.on_gpu(x_TD) else CPU_ROWS
-    losses, dx, fused = [], [], wanted and not job.cap and _fuses(x_TD, weight)
-    for start in range(0, max(1, len(x_TD)), rows):
-        x, targets, factor = x_TD[start : start + rows], job.targets_T[start : start + rows], None
-        if fused:
-            loss, dlogits, factor = _fused_chunk(x, head.local, targets, head)
-        elif job.cap:
-            unit = weight.forward(x).div_(job.cap).tanh_()
-            loss, dlogits = _chunk(unit * job.cap, targets, head, wanted)
-            dlogits.addcmul_(dlogits, unit.square_(), value=-1)
-            del unit
-        else:
-            loss, dlogits = _chunk(weight.forward(x), targets, head, wanted)
-        if row_weights_T is not None:
-            factor = row_weights_T[start : start + rows, None] * (1 if factor is None else factor)
+    return [slice(start, start + rows) for start in range(0, max(1, len(x_TD)), rows)]
+
+
+def _chunk_at(rows: slice, x_TD: Tensor, job: _Job, wanted: bool) -> _Chunk:
+    """Its loss is the same whether or not a gradient is `wanted`: a policy's is its reference's."""
+    x, targets, weight = x_TD[rows], job.targets_T[rows], weight_of(job.head)
+    if not job.cap and _fuses(x_TD, weight):
+        return _Chunk(*_fused_chunk(x, job.head.local, targets, job.head))
+    if not job.cap:
+        return _Chunk(*_from_logits(weight.forward(x), targets, job.head, wanted))
+    unit = weight.forward(x).div_(job.cap).tanh_()
+    loss, dlogits = _from_logits(unit * job.cap, targets, job.head, wanted)
+    return _Chunk(loss, dlogits.addcmul_(dlogits, unit.square_(), value=-1))
+
+
+def _sweep(
+    x_TD: Tensor, job: _Job, wants: Sequence[bool], kept: list[_Chunk], weights_T: Any = None
+) -> tuple[Tensor, _Gradients]:
+    """Each row's cross-entropy, and the wanted gradients of their sum, which may have weights.
+
+    It goes from the last chunk to the first, and takes the last from `kept` if it is there.
+    """
+    head, weight, (wants_dx, wants_dw) = job.head, weight_of(job.head), wants
+    # The head's gradient has a sum of its own, until it is known what to multiply it by.
+    dtype = fast.accumulation_dtype(x_TD.dtype)
+    dw = GradientSum(head.local.shape, dtype, head.layout.mesh) if wants_dw else None
+    losses, dx = [], []
+    for rows in reversed(_chunk_rows(x_TD, head)):
+        loss, dlogits, factor = kept.pop() if kept else _chunk_at(rows, x_TD, job, any(wants))
+        if weights_T is not None:
+            factor = weights_T[rows, None] * (1 if factor is None else factor)
         losses.append(loss)
         if wants_dx:
             dx.append((weight.input_gradient(dlogits), 1 if factor is None else factor))
         if dw is not None:
+            x = x_TD[rows]
             x = x if factor is None else torch.mul(x, factor, out=torch.empty_like(x))
             weight._replace(sink=dw.sink).own_gradient(dlogits, x)
         del dlogits
-    return torch.cat(losses), _Gradients(dx, dw)
+    return torch.cat(losses[::-1]), _Gradients(dx[::-1], dw)
 
 
 class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor, sink: Tensor | None, job: _Job) -> Tensor:
         ctx.job, ctx.sink, ctx.shape = job, sink, x.shape
-        if job.summed and job.differentiated:
-            losses, ctx.gradients = _sweep(x, job, ctx.needs_input_grad[0], ctx.needs_input_grad[1])
-        else:
-            losses, _ = _sweep(x, job, False, False)
-            ctx.save_for_backward(x, w)
-        return -losses.sum() if job.summed else 0 - losses  # which leaves no -0.0
+        wants = [job.differentiated and wanted for wanted in ctx.needs_input_grad[:2]]
+        if job.summed:
+            losses, ctx.gradients = _sweep(x, job, wants, [])
+            return -losses.sum()
+        *earlier, last = _chunk_rows(x, job.head)
+        found = [_chunk_at(rows, x, job, False).loss for rows in earlier]
+        ctx.kept = [_chunk_at(last, x, job, any(wants))]
+        ctx.save_for_backward(x, w)
+        return 0 - torch.cat([*found, ctx.kept[0].loss])  # which leaves no -0.0
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
@@ -248,8 +274,7 @@ class _Chunked(torch.autograd.Function):
         if job.summed:
             found = ctx.gradients
         else:
-            wants_dx, wants_dw = ctx.needs_input_grad[:2]
-            found = _sweep(ctx.saved_tensors[0], job, wants_dx, wants_dw, scale)[1]
+            found = _sweep(ctx.saved_tensors[0], job, ctx.needs_input_grad[:2], ctx.kept, scale)[1]
             scale = scale.new_ones(())
         if found.dx:
             dx = found.dx[0][0].new_empty(ctx.shape)

@@ -9,7 +9,7 @@ from torch import Tensor
 from fn_parallel.core import fast, tape
 from fn_parallel.core.layout import Sharded
 from fn_parallel.ops.products import add_weight_gradient, sum_of_products
-from fn_parallel.ops.weights import Dense, dense_with_sinks, linear
+from fn_parallel.ops.weights import Dense, dense_with_sinks, linear, linears
 
 # Up to this many tokens, as where memory is short, the backward pass makes the activation again.
 FEW_TOKENS = 8192
@@ -35,7 +35,8 @@ def _fusable(x_TD: Tensor, *leaves: Sharded) -> list[Dense] | None:
 
 
 def plain(x_TD: Tensor, gate_FD: Sharded, up_FD: Sharded, down_DF: Sharded) -> Tensor:
-    return linear(F.silu(linear(x_TD, gate_FD)) * linear(x_TD, up_FD), down_DF)
+    gate_TF, up_TF = linears(x_TD, gate_FD, up_FD)
+    return linear(F.silu(gate_TF) * up_TF, down_DF)
 
 
 @torch.library.custom_op("fn_parallel::swiglu", mutates_args=())

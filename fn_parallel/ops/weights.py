@@ -13,6 +13,7 @@ from fn_parallel.core.mesh import Axes
 from fn_parallel.core.sums import sink_of, token, writer
 from fn_parallel.core.trees import node
 from fn_parallel.ops import fp8, ragged
+from fn_parallel.ops.adapters import AdaptedLinears
 from fn_parallel.ops.products import add_weight_gradient, sum_of_products, wide_product
 
 
@@ -141,14 +142,16 @@ def linear(
     >>> fp.ops.linear(torch.ones(3, 8), params["layers"][0]["mlp"]["up"]).shape
     torch.Size([3, 12])
     """
-    if isinstance(w := weight_OI, Adapted):
-        thin_TR = linear(x_TI, w.a, bounds=bounds) * w.scale
-        return linear(x_TI, w.base, wide, bounds=bounds) + linear(thin_TR, w.b, wide, bounds=bounds)
     if x_TI.ndim != 2:
         if bounds is not None:
             raise ValueError("with `bounds`, `x` must be [T, I].")
         rows = linear(x_TI.reshape(math.prod(x_TI.shape[:-1]), x_TI.shape[-1]), weight_OI, wide)
         return rows.view(*x_TI.shape[:-1], rows.shape[-1])
+    if isinstance(w := weight_OI, Adapted):
+        if bounds is None and not wide and (found := _adapted_linears(x_TI, w)):
+            return found[0]
+        thin_TR = linear(x_TI, w.a, bounds=bounds) * w.scale
+        return linear(x_TI, w.base, wide, bounds=bounds) + linear(thin_TR, w.b, wide, bounds=bounds)
     weight = weight_of(weight_OI, wide)
     if sink_of(weight_OI) is None:
         if isinstance(weight, Dense):
@@ -161,11 +164,23 @@ def linear(
     return _Linear.apply(x_TI, bounds, wide, type(weight), *weight)
 
 
-def linears(x_TI: Tensor, a_OI: Sharded, b_OI: Sharded, c_OI: Sharded) -> tuple[Tensor, ...]:
-    """Three `linear`s of one input, whose gradient the matmuls themselves add up."""
-    if fast.applies(x_TI) and (found := dense_with_sinks(a_OI, b_OI, c_OI)):
-        return _Linears.apply(x_TI, *found[0], *found[1], *found[2])
-    return linear(x_TI, a_OI), linear(x_TI, b_OI), linear(x_TI, c_OI)
+def linears(x_TI: Tensor, *weights_OI: Sharded) -> tuple[Tensor, ...]:
+    """Several `linear`s of one input, whose gradient the matmuls themselves add up."""
+    if fast.applies(x_TI) and (found := dense_with_sinks(*weights_OI)):
+        return _Linears.apply(x_TI, *[tensor for weight in found for tensor in weight])
+    return _adapted_linears(x_TI, *weights_OI) or tuple(linear(x_TI, w) for w in weights_OI)
+
+
+def _adapted_linears(x_TI: Tensor, *weights: Any) -> tuple[Tensor, ...]:
+    """Or none, unless each weight is a frozen dense matrix with adapters in training."""
+    tensors: list[Tensor] = []
+    for w in weights:
+        if not (isinstance(w, Adapted) and fast.applies(x_TI) and x_TI.dtype == w.layout.dtype):
+            return ()
+        if w.layout.fp8 or w.layout.trainable or not (thin := dense_with_sinks(w.a, w.b)):
+            return ()
+        tensors += [w.base.local, *thin[0], *thin[1]]
+    return AdaptedLinears.apply(x_TI, tuple(w.scale for w in weights), *tensors)
 
 
 def _plain(x_TI: Tensor, w_OI: Tensor, bounds: Tensor | None, wide: bool) -> Tensor:
@@ -196,23 +211,18 @@ class _Linear(torch.autograd.Function):
 
 
 class _Linears(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        a: Tensor,
-        a_sink: Tensor,
-        b: Tensor,
-        b_sink: Tensor,
-        c: Tensor,
-        c_sink: Tensor,
-    ) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(x, a, b, c, a_sink, b_sink, c_sink)
-        return x @ a.mT, x @ b.mT, x @ c.mT
+    """Of `x`, and then each matrix with its sink."""
 
     @staticmethod
-    def backward(ctx: Any, da: Tensor, db: Tensor, dc: Tensor) -> Any:
+    def forward(ctx: Any, x: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x, *tensors)
+        return tuple(x @ w.mT for w in tensors[::2])
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor) -> Any:
         fast.refuse_second_order()
-        x, a, b, c, *sinks = ctx.saved_tensors
-        done = [add_weight_gradient(s, dy, x) for s, dy in zip(sinks, (da, db, dc), strict=True)]
-        return sum_of_products([dc, db, da], [c, b, a]), None, done[0], None, done[1], None, done[2]
+        x, *tensors = ctx.saved_tensors
+        done: list[Tensor | None] = []
+        for sink, dy in zip(tensors[1::2], dys, strict=True):
+            done += [None, add_weight_gradient(sink, dy, x)]
+        return sum_of_products([*dys[::-1]], tensors[-2::-2]), *done

@@ -269,8 +269,8 @@ class _Fused(torch.autograd.Function):
             biased,
             adapters,
         )
-        dbias = results.pop(0) if biased else None
-        dadapters = [results.pop(0) for _ in adapters]
+        dbias, results = (results[0], results[1:]) if biased else (None, results)
+        dadapters, results = results[: ctx.factors], results[ctx.factors :]
         grads: list[Tensor | None] = [None] * 6
         for i, result in zip([i for i in range(3) if wanted[i]], results, strict=True):
             if sinks[i] is None:

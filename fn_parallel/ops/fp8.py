@@ -5,8 +5,12 @@ output in the forward pass, for example. A scale is the least power of two that 
 within fp8's range. Such a scale changes no mantissa, so a rank's slice rounds as the whole tensor
 does, short of underflow. That needs no state and no collective.
 
-The casts are plain operations, which a compiled block fuses with those that make their inputs.
+The casts along rows are plain operations, which a compiled block fuses with those that make their
+inputs. A weight's gradient sums over tokens, so its factors are cast again, along columns and from
+their fp8 values. That too changes no mantissa, and it reads a byte for each value.
 """
+
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -27,23 +31,29 @@ def cast(x: Tensor, dim: int = -1) -> tuple[Tensor, Tensor]:
     """Contiguous fp8 values, and a float32 scale to multiply each run along `dim` by."""
     wide = x.float()
     largest = wide.abs().amax(dim, keepdim=True) if x.shape[dim] else wide.sum(dim, keepdim=True)
-    bits = (largest / torch.finfo(E4M3).max).view(torch.int32)
-    scale = ((bits + 0x7FFFFF) & 0x7F800000).view(torch.float32).clamp(min=LEAST_SCALE)
+    # fp8 ends at 1.75 * 2**8, so a mantissa above 1.75 carries into the exponent.
+    power = ((largest.view(torch.int32) + 0x1FFFFF) & 0x7F800000).view(torch.float32)
+    scale = (power * 2.0**-8).clamp(min=LEAST_SCALE)
     return (wide / scale).to(E4M3).contiguous(), scale.contiguous()
 
 
-def _cast_alone(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
-    """For the experts, which run outside a block's compiled graph."""
+def _cast_twice(x_TN: Tensor) -> tuple[Tensor, Tensor]:
+    return cast(_widened(*cast(x_TN)), 0)
+
+
+def _alone(casting: Callable[[Tensor], tuple[Tensor, Tensor]], x: Tensor) -> tuple[Tensor, Tensor]:
+    """For the experts that are not fused, which run outside a block's compiled graph."""
     compiles = fast.has_kernels(x) and not (x.is_meta or torch.compiler.is_compiling())
-    return fast.compiled(cast, None)(x.detach(), dim) if compiles else cast(x, dim)
+    return fast.compiled(casting, None)(x.detach()) if compiles else casting(x)
 
 
 def products(x_TI: Tensor, w_OI: Tensor, bounds: Tensor | None) -> Tensor:
     """`x @ w.mT`, or with `bounds` as in `ragged.products`."""
     if bounds is not None:
-        return _ragged(*_cast_alone(x_TI, -1), *_cast_alone(w_OI, -1), bounds, x_TI.dtype)
-    x, w = _padded(x_TI), _padded(w_OI, rows=True)
-    return _dense(*cast(x), *cast(w), x_TI.dtype)[:, : len(w_OI)]
+        return _ragged(*_alone(cast, x_TI), *_alone(cast, w_OI), bounds, x_TI.dtype)
+    is_transposed = w_OI.stride(1) != 1
+    w = _by_column(_padded(w_OI.mT), None) if is_transposed else cast(_padded(w_OI, rows=True))
+    return _dense(*cast(_padded(x_TI)), *w, x_TI.dtype)[:, : len(w_OI)]
 
 
 def write_outer_products(write: Write, a_TO: Tensor, b_TI: Tensor, bounds: Tensor | None) -> None:
@@ -52,7 +62,7 @@ def write_outer_products(write: Write, a_TO: Tensor, b_TI: Tensor, bounds: Tenso
         return write(_write_dense, *_by_feature(a_TO, b_TI))
     used_T1 = torch.arange(len(a_TO), device=a_TO.device)[:, None] < bounds[-1]
     a, b = (torch.where(used_T1, x, 0) for x in (a_TO, b_TI))  # spare rows must set no scale
-    write(_write_ragged, *_cast_alone(a, 0), *_cast_alone(b, 0), bounds)
+    write(_write_ragged, *_alone(_cast_twice, a), *_alone(_cast_twice, b), bounds)
 
 
 def outer_products(
@@ -67,7 +77,7 @@ def add_weight_gradient(sink: Tensor, dy_TO: Tensor, x_TI: Tensor) -> Tensor:
 
 
 def _by_feature(a_TO: Tensor, b_TI: Tensor) -> tuple[Tensor, ...]:
-    return *cast(_padded(a_TO.mT)), *cast(_padded(b_TI.mT, rows=True))
+    return *_by_column(*cast(_padded(a_TO))), *_by_column(*cast(_padded(b_TI)))
 
 
 def matmul(x_TI: Tensor, w_OI: Tensor, bounds: Tensor | None) -> Tensor:
@@ -89,10 +99,29 @@ def _widened(x: Tensor, scale: Tensor) -> Tensor:
     return x.float() * scale
 
 
+@torch.library.custom_op("fn_parallel::fp8_by_column", mutates_args=())
+def _by_column(x_TN: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The padded `cast` of `x.mT`, where `x` may be in fp8 and have a scale for each row."""
+    if not _uses_kernels(x_TN, x_TN):
+        return cast(_padded((x_TN if scale is None else _widened(x_TN, scale)).mT))
+    from fn_parallel.ops.kernels import casts
+
+    values, scales = casts.by_column([x_TN.contiguous()[None]], scale)
+    return values[0, 0], scales.view(-1, 1)
+
+
+@_by_column.register_fake
+def _(x_TN: Tensor, _: Tensor | None) -> tuple[Tensor, Tensor]:
+    (T, N), scale_N1 = x_TN.shape, x_TN.new_empty(x_TN.shape[1], 1, dtype=torch.float32)
+    return x_TN.new_empty(N, T + -T % ALIGN, dtype=E4M3), scale_N1
+
+
 @torch.library.custom_op("fn_parallel::fp8_product", mutates_args=())
 def _dense(x: Tensor, x_scale: Tensor, w: Tensor, w_scale: Tensor, dtype: torch.dtype) -> Tensor:
     if _uses_kernels(x, w):
-        return _torch.scaled_mm(x, w.mT, x_scale, w_scale.view(1, -1), out_dtype=dtype)
+        # Fast sums keep some 14 bits. Over 14,336 terms that costs 0.3%, and fp8's rounding 4%.
+        scales = x_scale, w_scale.view(1, -1)
+        return _torch.scaled_mm(x, w.mT, *scales, out_dtype=dtype, use_fast_accum=True)
     return (_widened(x, x_scale) @ _widened(w, w_scale).mT).to(dtype)
 
 
@@ -118,15 +147,15 @@ def _add_to_sum(sink: Tensor, dy: Tensor, dy_scale: Tensor, x: Tensor, x_scale: 
 def _write_dense(
     out_OI: Tensor, a_OT: Tensor, a_scale: Tensor, b_IT: Tensor, b_scale: Tensor, add: bool
 ) -> None:
-    inputs = out_OI.shape[1]
+    outputs, inputs = out_OI.shape
     if not _uses_kernels(a_OT, b_IT):
-        return write_product(
-            out_OI, _widened(a_OT, a_scale), _widened(b_IT, b_scale)[:inputs].mT, add
-        )
-    one = a_scale.new_ones(())  # given a scale for each row, torch would round the sum to 16 bits
-    sums_OI = _torch.scaled_mm(a_OT, b_IT.mT, one, one, out_dtype=torch.float32)[:, :inputs]
-    factors = sums_OI.mul_(a_scale), b_scale[:inputs].mT
-    out_OI.addcmul_(*factors) if add else torch.mul(*factors, out=out_OI)
+        a, b = _widened(a_OT, a_scale)[:outputs], _widened(b_IT, b_scale)[:inputs]
+        return write_product(out_OI, a, b.mT, add)
+    from fn_parallel.ops.kernels import casts
+
+    one = a_scale.new_ones(())  # given a scale for each row, torch may round the sum to 16 bits
+    sums = _torch.scaled_mm(a_OT, b_IT.mT, one, one, out_dtype=torch.float32)
+    casts.write_rescaled(out_OI, sums, a_scale, b_scale, add)
 
 
 def _write_ragged(

@@ -41,7 +41,7 @@ def three_products(x, w, dy):
 
 
 def error(got, expected):
-    return float((got.double() - expected.double()).norm() / expected.double().norm())
+    return float((got.double().cpu() - expected.double()).norm() / expected.double().norm())
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -103,7 +103,7 @@ def test_the_kernels_give_the_twins_numbers_at_sizes_that_do_not_divide(ends):
     twins = three("cpu")
     with fast_path():
         for got, twin in zip(three(DEVICE), twins, strict=True):
-            assert error(got.cpu(), twin) < 2**-8
+            assert error(got, twin) < 2**-8
     for e, (start, stop) in enumerate(pairwise(ends or [])):
         exact = dy[start:stop].float().mT @ x[start:stop].float()
         assert error(twins[2][e], exact) < 0.06 if stop > start else not twins[2][e].any()
@@ -123,9 +123,10 @@ def test_the_kernels_cast_rows_and_columns_as_the_twin_does():
     values, scales = fp8.cast(torch.cat([*x.mT], 2))
     padded = torch.nn.functional.pad(torch.stack(values.float().chunk(2, 2)), (0, 10))
     assert_same(casts.by_column([*x]), padded, scales)
+    values, scales = fp8.cast(x[0, :1])
     picks = torch.randint(-1, 150, (384,), dtype=torch.int32, device=DEVICE)
-    found = casts.by_column([x[0, :1]], picks.new_tensor([256]), picks)
-    values, scales = fp8.cast(x[0, :1].mT)
+    found = casts.by_column([values], scales, picks.new_tensor([256]), picks)
+    values, scales = fp8.cast((values.float() * scales).mT)
     picked = (values.float()[..., picks] * (picks >= 0))[None, ..., :256]
     assert_same((found[0][..., :256], found[1]), picked, scales)
     x[0, 0, 3, 4] = torch.nan

@@ -1,6 +1,6 @@
 """`fp8.cast` of a matrix's rows, and of its columns. Hopper sums fp8 only along contiguous runs.
 
-Inputs are contiguous, in 16 bits. Several inputs of one shape may share their scales.
+Inputs are contiguous. Several inputs of one shape may share their scales.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,8 @@ from torch import Tensor
 from fn_parallel.ops.kernels.tiles import launch
 
 E4M3 = torch.float8_e4m3fn
-HEIGHT, WIDTH = tl.constexpr(128), tl.constexpr(64)  # of a tile that is transposed
+HEIGHT, BYTES = tl.constexpr(128), 128  # of a tile that is transposed, and of each of its rows
+AT_ONCE = 8192  # elements of whole rows that a program loads at a time
 TILES = tl.constexpr(8)  # that a program reads for the largest values of its columns
 
 
@@ -25,9 +26,8 @@ def _magnitude(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _scale(magnitude: tl.tensor) -> tl.tensor:
-    bits = tl.div_rn(magnitude.to(tl.float32, bitcast=True), 448.0).to(tl.int32, bitcast=True)
-    scale = ((tl.minimum(bits, 0x7F800000) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
-    return tl.maximum(scale, 2.0**-60)
+    power = (tl.minimum(magnitude, 0x7F800000) + 0x1FFFFF) & 0x7F800000
+    return tl.maximum(power.to(tl.float32, bitcast=True) * 2.0**-8, 2.0**-60)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -49,47 +49,60 @@ def _by_row(
             part = tl.load(x + (row + term * count) * N + n, (row < count) & (n < N), 0.0)
             largest = tl.maximum(largest, _magnitude(part))
     scale = _scale(tl.max(largest, 1, keep_dims=True))
-    tl.store(scales + row, scale, row < count)
     for term in tl.static_range(TERMS):
         for left in range(0, N, STEP):
             n = left + tl.arange(0, STEP)[None, :]
             at, inside = (row + term * count) * N + n, (row < count) & (n < N)
-            tl.store(out + at, tl.load(x + at, inside).to(tl.float32) * (1 / scale), inside)
+            tl.store(out + at, tl.load(x + at, inside, 0.0).to(tl.float32) * (1 / scale), inside)
+    tl.store(scales + row, scale, row < count)
 
 
 def by_row(x_XRN: Tensor) -> tuple[Tensor, Tensor]:
     """The values, and a scale for each of the R rows, which the X matrices share."""
     terms, count, N = x_XRN.shape
     out, scales_R = torch.empty_like(x_XRN, dtype=E4M3), x_XRN.new_empty(count, dtype=torch.float32)
-    step = min(triton.next_power_of_2(N), 256)
-    launch(_by_row, triton.cdiv(count, 8))(x_XRN, out, scales_R, count, terms, N, 8, step)
+    step = min(triton.next_power_of_2(N), AT_ONCE)
+    rows = AT_ONCE // step
+    launch(_by_row, triton.cdiv(count, rows))(x_XRN, out, scales_R, count, terms, N, rows, step)
     return out, scales_R
 
 
 @triton.jit
 def _tile(
     x: tl.tensor,
+    row_scales: tl.tensor,
     picks: tl.tensor,
     top: tl.tensor,
     end: tl.tensor,
     count: tl.tensor,
     N: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Some rows of this program's matrix and columns. Those from `end` on are zeros."""
+    """Some rows of this program's matrix and columns, in float32. Those from `end` on are zeros."""
     row, n = top + tl.arange(0, HEIGHT), tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
     row = tl.where(row < end, row, -1) if picks is None else tl.load(picks + row, row < end, -1)
     at = (tl.program_id(2).to(tl.int64) * count + row[:, None]) * N + n
-    return tl.load(x + at, (row[:, None] >= 0) & (n < N), 0.0)
+    tile = tl.load(x + at, (row[:, None] >= 0) & (n < N), 0.0).to(tl.float32)
+    if row_scales is not None:
+        tile *= tl.load(row_scales + row[:, None], row[:, None] >= 0, 0.0)
+    return tile
 
 
 @triton.jit(do_not_specialize=["count"])
 def _largest(
-    x: tl.tensor, found: tl.tensor, used: tl.tensor, count: tl.tensor, N: tl.constexpr
+    x: tl.tensor,
+    row_scales: tl.tensor,
+    found: tl.tensor,
+    used: tl.tensor,
+    count: tl.tensor,
+    N: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    end, top = count if used is None else tl.load(used), tl.program_id(1) * TILES * HEIGHT
+    end, first = count if used is None else tl.load(used), tl.program_id(1) * TILES * HEIGHT
     largest = tl.zeros([HEIGHT, WIDTH], tl.int32)
-    for row in range(top, tl.minimum(top + TILES * HEIGHT, end), HEIGHT):
-        largest = tl.maximum(largest, _magnitude(_tile(x, None, row, end, count, N)))
+    for top in range(first, tl.minimum(first + TILES * HEIGHT, end), HEIGHT):
+        tile = _tile(x, row_scales, None, top, end, count, N, WIDTH)
+        largest = tl.maximum(largest, _magnitude(tile))
     n = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     tl.atomic_max(found + tl.program_id(2) * N + n, tl.max(largest, 0), n < N, sem="relaxed")
 
@@ -97,6 +110,7 @@ def _largest(
 @triton.jit(do_not_specialize=["count", "sixteens"])
 def _transposed(
     x: tl.tensor,
+    row_scales: tl.tensor,
     largest: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
@@ -105,6 +119,7 @@ def _transposed(
     count: tl.tensor,
     sixteens: tl.tensor,
     N: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     length, n = sixteens * 16, tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     end, column = count if used is None else tl.load(used), tl.program_id(2).to(tl.int64) * N + n
@@ -112,28 +127,71 @@ def _transposed(
     if tl.program_id(1) == 0:
         tl.store(scales + column, scale, n < N)
     for top in range(tl.program_id(1) * HEIGHT, end, tl.num_programs(1) * HEIGHT):
-        tile = _tile(x, picks, top, end, count, N).to(tl.float32) * (1 / scale)[None, :]
+        tile = _tile(x, row_scales, picks, top, end, count, N, WIDTH) * (1 / scale)[None, :]
         row = tl.multiple_of(top, 16) + tl.arange(0, HEIGHT)[None, :]
         inside = (n < N)[:, None] & (row < length)
         tl.store(out + column[:, None] * length + row, tile.to(tl.float8e4nv).T, inside)
 
 
 def by_column(
-    xs_ERN: Sequence[Tensor], used: Tensor | None = None, picks: Tensor | None = None
+    xs_ERN: Sequence[Tensor],
+    row_scales: Tensor | None = None,
+    used: Tensor | None = None,
+    picks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """[X, E, N, R] for X stacks of matrices, with R padded to 16, and their shared scales [E, N].
 
-    No row from `used` on is read or written. With `picks`, row r is `x[picks[r]]`, or zeros for -1.
+    Each row of `x` may have a scale already. No row from `used` on is read or written. With
+    `picks`, row r is `x[picks[r]]`, or zeros for -1.
     """
-    (E, count, N), first = xs_ERN[0].shape, xs_ERN[0]
+    (E, count, N), first, width = xs_ERN[0].shape, xs_ERN[0], BYTES // xs_ERN[0].itemsize
     length = triton.cdiv(count if picks is None else len(picks), 16) * 16
-    largest_EN, across = first.new_zeros(E, N, dtype=torch.int32), triton.cdiv(N, WIDTH.value)
+    largest_EN, across = first.new_zeros(E, N, dtype=torch.int32), triton.cdiv(N, width)
     for x in xs_ERN:
-        grid = across, triton.cdiv(count, TILES.value * HEIGHT.value), E
-        launch(_largest, *grid)(x, largest_EN, used if picks is None else None, count, N)
+        launch(_largest, across, triton.cdiv(count, TILES.value * HEIGHT.value), E)(
+            x,
+            row_scales,
+            largest_EN,
+            used if picks is None else None,
+            count,
+            N,
+            width,
+        )
     out = first.new_empty(len(xs_ERN), E, N, length, dtype=E4M3)
     scales_EN = first.new_empty(E, N, dtype=torch.float32)
     for x, y in zip(xs_ERN, out, strict=True):
-        grid = across, min(triton.cdiv(length, HEIGHT.value), 2**15), E
-        launch(_transposed, *grid)(x, largest_EN, y, scales_EN, picks, used, count, length // 16, N)
+        launch(_transposed, across, min(triton.cdiv(length, HEIGHT.value), 2**15), E)(
+            *(x, row_scales, largest_EN, y, scales_EN, picks, used, count, length // 16, N, width),
+        )
     return out, scales_EN
+
+
+@triton.jit(do_not_specialize=["add"])
+def _rescaled(
+    out: tl.tensor,
+    sums: tl.tensor,
+    row_scales: tl.tensor,
+    column_scales: tl.tensor,
+    add: tl.tensor,
+    N: tl.constexpr,
+    STRIDE: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    across: tl.constexpr = (N + STEP - 1) // STEP
+    row, left = tl.program_id(0).to(tl.int64) // across, tl.program_id(0) % across * STEP
+    n = left + tl.arange(0, STEP)
+    total = tl.load(sums + row * STRIDE + n, n < N) * tl.load(row_scales + row)
+    total *= tl.load(column_scales + n, n < N)
+    tl.store(
+        out + row * N + n, total + tl.load(out + row * N + n, (n < N) & (add != 0), 0.0), n < N
+    )
+
+
+def write_rescaled(
+    out_MN: Tensor, sums: Tensor, scales_M: Tensor, scales_N: Tensor, add: bool
+) -> None:
+    """Write or add the first N columns of `sums`, times the scales of their rows and columns."""
+    (M, N), step = out_MN.shape, min(triton.next_power_of_2(out_MN.shape[1]), 2048)
+    launch(_rescaled, M * triton.cdiv(N, step))(
+        out_MN, sums, scales_M, scales_N, int(add), N, sums.stride(0), step
+    )

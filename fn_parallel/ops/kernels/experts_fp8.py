@@ -14,8 +14,7 @@ from fn_parallel.ops.kernels.experts import by_expert, saved_like
 from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, launch, place
 
 TILE, BAND = tl.constexpr(rows.TILE), tl.constexpr(8)
-TILING = Tiling(width=128, depth=128, stages=4, warps=8)
-EXACT = True
+TILING = Tiling(width=128, depth=128, stages=3, warps=4)  # so that two programs share a processor
 
 
 def forward(
@@ -69,24 +68,24 @@ def backward(
         options = {"scales": (a_scales, w_scales), "dtype": x_TD.dtype, "gather": a.ndim == 2}
         return grouped.matmul(a, ws.unbind(), layout, transpose=True, **options)  # type: ignore[arg-type]
 
-    def by_column(x: Tensor, tokens_R: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        found, scales = casts.by_column([x[None]], used, tokens_R)
-        return found[0, 0], scales[0]
+    def by_column(x: Tensor, scales: Tensor, tokens_R: Tensor | None = None) -> list[Tensor]:
+        found, scales = casts.by_column([x[None]], scales, used, tokens_R)
+        return [found[0, 0], scales[0]]
 
+    dy, product = _by_row(dy_TD), partial(weight_gradient, layout.starts)
     hidden_RF, dgate_up_2RF, dweights_TK = swiglu.backward(
-        times(*_by_row(dy_TD), down_EDF), gate_up_2RF, weights_TK, layout, kind
+        times(*dy, down_EDF), gate_up_2RF, weights_TK, layout, kind
     )
-    product = partial(weight_gradient, layout.starts)
-    if into[2] is not None:
-        into[2](product, *by_column(dy_TD, layout.tokens_R), *by_column(hidden_RF))
-    del hidden_RF
-    x = by_column(x_TD, layout.tokens_R) if any(into[:2]) else ()
-    for write, dy_RF in zip(into[:2], dgate_up_2RF, strict=True):
-        if write is not None:
-            write(product, *by_column(dy_RF), *x)
-    del x, dy_RF
     dbias = [by_expert(dgate_up_2RF, layout)] if biased else []
     dgate_up_2RF, scales_R = casts.by_row(dgate_up_2RF)
+    if into[2] is not None:
+        into[2](product, *by_column(*dy, layout.tokens_R), *by_column(*_by_row(hidden_RF)))
+    del hidden_RF
+    x = by_column(*_by_row(x_TD), layout.tokens_R) if any(into[:2]) else []
+    for i, write in enumerate(into[:2]):
+        if write is not None:
+            write(product, *by_column(dgate_up_2RF[i], scales_R), *x)
+    del x
     dx_RD = times(dgate_up_2RF, scales_R, gate_EFD, up_EFD)
     return [rows.sum_rows(dx_RD, layout.slots_TK), dweights_TK, *dbias]
 
@@ -107,7 +106,6 @@ def _weight_gradient(
     add: tl.tensor,
     M: tl.constexpr,
     N: tl.constexpr,
-    EXACT: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = b.block_shape[0]
     DEPTH: tl.constexpr = b.block_shape[1]
@@ -117,7 +115,7 @@ def _weight_gradient(
     for row in range(tl.load(starts + expert), tl.load(starts + expert + 1), DEPTH):
         lhs, rhs = a.load([m * TILE, row]), b.load([n * WIDTH, row]).T
         # Hopper's own sums keep only some 14 bits, which is too few for an expert's many tokens.
-        total = tl.dot(lhs, rhs, total, max_num_imprecise_acc=DEPTH if EXACT else None)
+        total = tl.dot(lhs, rhs, total, max_num_imprecise_acc=DEPTH)
     i, j = m * TILE + tl.arange(0, TILE), n * WIDTH + tl.arange(0, WIDTH)
     total *= tl.load(a_scales + i, i < M)[:, None] * tl.load(b_scales + j, j < N)[None, :]
     parts = halves(total)
@@ -142,7 +140,6 @@ def weight_gradient(
     launch(_weight_gradient, triton.cdiv(M, rows.TILE) * triton.cdiv(N, width), E)(
         *(blocks(a_MR, rows.TILE, depth), blocks(b_NR, width, depth)),
         *(blocks(out_EMN, rows.TILE, width // 2), a_scales_M, b_scales_N, starts, int(add), M, N),
-        EXACT,
         num_stages=stages,
         num_warps=warps,
     )

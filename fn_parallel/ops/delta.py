@@ -1,11 +1,11 @@
-"""The gated delta rule, a chunk of positions at a time, and the short convolution before it.
+"""The gated delta rule, a chunk of positions at a time.
 
 A head keeps a state M of [K, V], which is 0 at the start of a document. For each token,
 
     M = exp(g) * M;   M += outer(k, beta * (v - k @ M));   y = q @ M
 
 Within a chunk that is a triangular system, so only the chunks' states are found one after another.
-Shape letters: N chunks of C positions, K a key's size, V a value's, W the convolution's width.
+Shape letters: N chunks of C positions, K a key's size, V a value's.
 """
 
 from typing import Any
@@ -18,21 +18,6 @@ from fn_parallel.core import fast
 
 CHUNK = 64
 WIDEST = 256  # key that the kernel takes
-
-
-def convolve(x_BSD: Tensor, weight_DW: Tensor, positions_BS: Tensor) -> Tensor:
-    """Each feature's own causal filter, which reads nothing from before a document."""
-    x_BSD, (_, width) = x_BSD.to(fast.accumulation_dtype(x_BSD.dtype)), weight_DW.shape
-    y_BSD, inside_BS = x_BSD * weight_DW[:, -1], torch.ones_like(positions_BS, dtype=torch.bool)
-    for back in range(1, width):
-        inside_BS = inside_BS & _later(positions_BS != 0, back - 1)
-        earlier_BSD = torch.where(inside_BS[..., None], _later(x_BSD, back), 0)
-        y_BSD = y_BSD + earlier_BSD * weight_DW[:, -1 - back]
-    return y_BSD
-
-
-def _later(x_BS: Tensor, by: int) -> Tensor:
-    return F.pad(x_BS, (0, 0) * (x_BS.ndim - 2) + (by, 0))[:, : x_BS.shape[1]]
 
 
 def gated_delta(

@@ -15,7 +15,8 @@ from fn_parallel.models.layers.leaves import Weights, matrix, ones
 from fn_parallel.models.layers.norms import wide_norm
 from fn_parallel.ops.attention.cache import Kept
 from fn_parallel.ops.attention.sequence import from_whole_rows, to_whole_rows
-from fn_parallel.ops.delta import convolve, gated_delta
+from fn_parallel.ops.convolution import convolve
+from fn_parallel.ops.delta import gated_delta
 from fn_parallel.ops.weights import linears
 
 LENGTH_EPS = 1e-6  # in scaling queries and keys to length 1

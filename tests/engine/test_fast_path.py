@@ -83,7 +83,7 @@ CONFIGS = {
     "qwen2": ALIGNED | {"sliding_window": LENGTH // 3},
     "deepseek_v3": ALIGNED | EVERY_EXPERT | LATENT | {"moe_intermediate_size": 32},
     "gpt_oss": ALIGNED | {"num_local_experts": 3, "num_experts_per_tok": 3, "num_hidden_layers": 2},
-    "qwen3_next": MOE | {"num_hidden_layers": 2},
+    "qwen3_next": MOE | {"num_hidden_layers": 2, "rms_norm_eps": 0.1},
     "gemma4_text": MOE
     | {"num_hidden_layers": 2, "enable_moe_block": True, "top_k_experts": 3, "global_head_dim": 32},
 }

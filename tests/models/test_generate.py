@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import fn_parallel as fp
+from fn_parallel import models
 from fn_parallel.models import outputs
 from tests import jobs, oracle, replays
 from tests.draws import EIGHT, FOUR
+from tests.engine.test_fast_path import CONFIGS, HALF, fast_path
 from tests.engine.test_gradients import TENSOR
 
 PROMPTS = [[3, 1, 4, 1, 5, 9, 2], [6], [5, 35, 8]]
@@ -126,6 +128,26 @@ def test_a_bad_request_is_refused(reference, prompts, options, cause):
 def sampled(spec, mesh, folder, options):
     model, params, _ = jobs.prepare(spec, mesh, folder, oracle.rows(1))
     return model.sample(params, PROMPTS, spec, **options)
+
+
+def sampled_and_scored(spec, mesh, folder):
+    """Of the same tokens: as they were drawn, by `log_probs`, and by that in float64."""
+    model, prompts = models.from_pretrained(folder), [[3, 1, 4], [5, 9, 2]]
+    half, exact = (model.load(spec, mesh, precision) for precision in (HALF, "fp64"))
+    with fast_path(), torch.compiler.set_stance("force_eager"), torch.no_grad():
+        found = model.sample(half, prompts, spec, max_new_tokens=11)
+        rows = torch.tensor([x + new.tokens for x, new in zip(prompts, found, strict=True)])
+        scored = model.log_probs(half, batch := fp.data.batch(rows, spec, mesh))
+    drawn = torch.tensor([new.log_probs for new in found])
+    return drawn, scored[:, 2:-1], model.log_probs(exact, batch)[:, 2:-1]
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_the_kernels_draw_with_the_log_probabilities_of_training(ranks, reference):
+    folder = reference("qwen2", **CONFIGS["qwen2"] | {"sliding_window": 5}).folder
+    ((drawn, scored, exact),) = ranks(ONE, sampled_and_scored, folder)
+    assert (drawn - exact).norm() < 2 * (scored - exact).norm() < 0.05 * exact.norm()
 
 
 def test_samples_have_the_models_log_probabilities_and_keep_to_top_p(ranks, reference):

@@ -11,7 +11,7 @@ from tests.commands import ROOT
 
 # The most that one block may ask for, by compute capability, from CUDA's programming guide.
 LIMITS = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 100: 227 * 1024, 120: 99 * 1024}
-ALL = {"rotary", "attention", "top_k", "loss", "norm", "delta", "decode"}
+ALL = {"rotary", "attention", "top_k", "loss", "norm", "delta", "decode", "convolution"}
 
 
 @pytest.mark.slow
@@ -24,5 +24,6 @@ def test_every_kernel_fits_each_card():
     for card, limit in LIMITS.items():
         needs = json.loads(done.stdout)[str(card)]
         experts = {"ragged"} if card < 90 else {"ragged", "rows", "grouped", "swiglu"}
-        assert {name.partition(".")[0] for name in needs} == ALL | experts
+        casts = {"casts"} if card >= 89 else set()
+        assert {name.partition(".")[0] for name in needs} == ALL | experts | casts
         assert max(needs.values()) <= limit, (card, needs)

@@ -12,8 +12,8 @@ import fn_parallel as fp
 from fn_parallel import ops
 from fn_parallel.core import fast, reverse
 from fn_parallel.core.sums import GradientSum, WithSink
+from fn_parallel.ops import convolution, mlp, norm, rotary
 from fn_parallel.ops import head as head_op
-from fn_parallel.ops import mlp, norm, rotary
 from fn_parallel.ops.attention import causal, masked
 from fn_parallel.ops.attention.cache import Cache
 from fn_parallel.ops.attention.causal import Mask
@@ -83,6 +83,17 @@ def test_the_kernel_for_new_tokens(heads, groups, key, value, window, sinks):
         for dtype in (HALF, torch.float64)
     )
     assert (torch.cat(ours, 1) - exact).norm() <= 2 * (twin - exact).norm()
+
+
+@pytest.mark.parametrize(("shape", "width"), [((1, 1, 3), 4), ((2, 270, 136), 4), ((3, 9, 8), 1)])
+def test_convolution_kernel(shape, width):
+    positions = torch.randint(5, shape[:2], device=DEVICE)  # a 0 starts a document
+
+    def through(fn):
+        return lambda x, weight: fn(x, weight, positions).to(x.dtype)
+
+    inputs = [draw(*shape), draw(shape[2], width)]
+    assert_as_accurate(through(convolution.convolve), through(convolution.plain), inputs)
 
 
 @pytest.mark.parametrize("shape", [(1, 6), (29, 200), *[(1031, 2048), (700, 7168)] * GPU])
@@ -267,6 +278,7 @@ def masks(length, heads):
 
 SHAPES = [(9, 2, 2, 10, 7), (101, 2, 1, 24, 16)]  # positions, both kinds of head, both sizes
 SHAPES += [(531, 6, 2, 64, 64), (512, 6, 2, 128, 128), (300, 2, 2, 192, 128)] * GPU
+SHAPES += [(200, 4, 1, 256, 256)] * GPU
 
 
 @pytest.mark.parametrize("kind", masks(9, 1))

@@ -25,7 +25,8 @@ class Documents(NamedTuple):
 def serves(q_BSHK: Tensor, v_BSGK: Tensor) -> bool:
     """It is the faster from Hopper on. Its backward pass has atomics."""
     size, values = q_BSHK.shape[3], v_BSGK.shape[3]
-    suits = (size == values and size % 8 == 0 and size <= 128) or (size, values) == (192, 128)
+    widest = 256 if fast.hopper(q_BSHK.device) else 128
+    suits = (size == values and size % 8 == 0 and size <= widest) or (size, values) == (192, 128)
     suits = suits and q_BSHK.shape[1] >= 128 and q_BSHK.numel() < 2**31
     wanted = torch.backends.cuda.cudnn_sdp_enabled() and torch.backends.cudnn.enabled
     card = not (q_BSHK.is_cpu or fast.before_hopper(q_BSHK.device))

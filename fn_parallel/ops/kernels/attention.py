@@ -35,6 +35,7 @@ HOPPER = {
     128: (Tiling(128, 128, 3, 8), Tiling(128, 64, 3, 8), Tiling(64, 32, 3, 4)),
     256: (Tiling(128, 64, 2, 8), Tiling(128, 32, 2, 8), Tiling(128, 32, 2, 8)),
 }
+WIDE_VALUES = Tiling(64, 64, 2, 8)  # for the keys' gradient, whose sums would else leave registers
 PORTABLE = (Tiling(32, 32, 2, 4),) * 3  # under 99 KiB of shared memory
 
 
@@ -290,7 +291,8 @@ def _seen(sight: Sight) -> Tensor:
 def _launch(which: int, q: Tensor, k: Tensor, v: Tensor, sight: Sight, *tensors: Tensor) -> None:
     (B, queries, H, K), (_, length, G, V) = q.shape, v.shape
     widest = max(64, triton.next_power_of_2(max(K, V)))
-    rows, step, stages, warps = (HOPPER[widest] if fast.hopper(q.device) else PORTABLE)[which]
+    hopper = WIDE_VALUES if which == 2 and V > 128 else HOPPER[widest][which]
+    rows, step, stages, warps = hopper if fast.hopper(q.device) else PORTABLE[which]
     grid = (triton.cdiv(length, rows), G, B) if which == 2 else (triton.cdiv(queries, rows), H, B)
     rate, seeds = sight.dropout or (0.0, None)
     dropout = None if seeds is None else (seeds.contiguous(), sight.queries_BS[0], sight.keys_S)

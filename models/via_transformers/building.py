@@ -134,17 +134,22 @@ def _whole(leaf: _Own, seed: int) -> Tensor:
                 models[-1]._init_weights(around[i])
     finally:
         setattr(around[-1], name, empty)
-    if (found := _as_built(leaf.module)[leaf.name] if x.isnan().any() else x.detach()).is_meta:
+    if not x.isnan().any():
+        return x.detach()
+    kind: Any = (type(around[-1]), name) if x.ndim > 1 else None
+    if (found := _as_built(leaf.module, kind)[leaf.name]).is_meta:
         raise InputError(f"transformers has no initialiser for {leaf.name}. Give it weights.")
     return found
 
 
-@lru_cache(maxsize=1)
-def _as_built(module: Any) -> dict[str, Tensor]:
-    """For vectors that only a constructor sets. Each matrix is dropped as soon as it is made."""
+@lru_cache(maxsize=2)
+def _as_built(module: Any, kind: tuple[type, str] | None = None) -> dict[str, Tensor]:
+    """For what only a constructor sets. Each matrix not of that `kind` is dropped when made."""
 
-    def dropped(_: nn.Module, __: str, x: Tensor | None) -> Any:
-        return nn.Parameter(x.to("meta")) if x is not None and x.ndim > 1 and not x.is_meta else x
+    def dropped(owner: nn.Module, name: str, x: Tensor | None) -> Any:
+        if x is None or x.ndim < 2 or x.is_meta or (type(owner), name) == kind:
+            return x
+        return nn.Parameter(x.to("meta"))
 
     with (
         nn.modules.module.register_module_parameter_registration_hook(dropped),

@@ -179,7 +179,7 @@ def test_a_module_that_peft_has_wrapped_exports_what_it_computes(saved, tmp_path
     assert families._names(tmp_path / "merged") == families._names(source)
 
 
-@pytest.mark.parametrize("kind", ["nemotron_h", "apertus"])
+@pytest.mark.parametrize("kind", ["nemotron_h", "apertus", "ernie4_5_moe"])
 def test_fresh_weights_are_drawn_as_transformers_draws_them(kind):
     config = tiny_configs.tiny(kind)
     theirs = transformers.AutoModelForCausalLM.from_config(config).state_dict()

@@ -176,6 +176,8 @@ def to_device(x: Tensor, device: torch.device) -> Tensor:
             return x.pin_memory().to(device, non_blocking=True)
         key = x.shape, x.dtype, x.view(-1).view(torch.uint8).numpy().tobytes()
     note("a constant", x.shape, hash(key))
+    if run.capturing and run.watch and run.watch.fault:  # a copy would fail, and hide the cause
+        return torch.empty_like(x, device=device)
     with unwatched(), _torch.without_transforms():
         if key not in run.constants:
             run.constants[key] = x.to(device)

@@ -127,4 +127,5 @@ CUT_ERNIE: dict[str, Any] = {  # ERNIE-4.5-21B-A3B, with 3 layers and that vocab
     "model_type": "ernie4_5_moe",
     "vocab_size": 32_768,
     "num_hidden_layers": 3,
+    "tie_word_embeddings": False,  # the benchmark's large embeddings would make absurd logits
 }

@@ -69,7 +69,7 @@ def ours(folder: Path, args: argparse.Namespace) -> Steps:
     return [(line["seconds"], line["loss"]) for line in lines]
 
 
-def theirs(folder: Path, args: argparse.Namespace, options: dict[str, Any]) -> Steps:
+def theirs(folder: Path, args: argparse.Namespace, compiled: bool, liger: bool) -> Steps:
     """With float32 weights under autocast, a bf16 reference and no recomputation."""
     import datasets
     import trl
@@ -98,12 +98,17 @@ def theirs(folder: Path, args: argparse.Namespace, options: dict[str, Any]) -> S
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **options,
+        pad_to_multiple_of=args.length if compiled else None,
+        use_liger_kernel=liger,
     )
     load: Any = transformers.AutoModelForCausalLM.from_pretrained
+    policy = load(folder / "model")
+    reference = load(folder / "model", dtype=torch.bfloat16 if on_gpu else torch.float32)
+    for layer in [*policy.model.layers, *reference.model.layers] * compiled:
+        layer.compile()  # TRL's own loss is fused already
     trainer = trl.DPOTrainer(
-        load(folder / "model"),
-        load(folder / "model", dtype=torch.bfloat16 if on_gpu else torch.float32),
+        policy,
+        reference,
         args=settings,
         train_dataset=datasets.Dataset.from_json(str(folder / "pairs.jsonl"), cache_dir=folder),
         processing_class=transformers.PreTrainedTokenizerFast.from_pretrained(folder / "model"),
@@ -121,11 +126,9 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=1024, help="of the longest row")
     parser.add_argument("--plain-peer", action="store_true", help="neither compiled nor with Liger")
     args = parser.parse_args()
-    cases: dict[str, Any] = {"fn-parallel": [ours], "TRL": [theirs, {}]}
+    cases: dict[str, Any] = {"fn-parallel": [ours], "TRL": [theirs, False, False]}
     if not args.plain_peer:
-        compiled = {"torch_compile": True, "pad_to_multiple_of": args.length}
-        cases["TRL, compiled"] = [theirs, compiled]
-        cases["TRL with Liger"] = [theirs, {"use_liger_kernel": True}]
+        cases |= {"TRL, compiled": [theirs, True, False], "TRL with Liger": [theirs, False, True]}
     spawn, found = multiprocessing.get_context("spawn"), {}
     with tempfile.TemporaryDirectory() as scratch:
         write_inputs(Path(scratch), args)

@@ -89,10 +89,11 @@ def measure(trainer: ModuleType, case: Case, profile: bool) -> Timing:
 
 
 def _tflop(workload: Workload, rows: int) -> float:
-    """Of a rank's step, as `fn-parallel train` counts them."""
+    """Of a rank's step, as `fn-parallel train` counts them: only in a built-in family."""
     model, mesh = ours.job_of(workload, rows).model, fp.Mesh({"dp": 1}, 0, torch.device("meta"))
     flops = model._flops(model._blank(ours.ALONE, mesh, "bf16"))
-    assert flops is not None
+    if flops is None:
+        return 0.0
     return flops(torch.tensor(workload.positions(rows))) * (workload.batch // rows) / 1e12
 
 

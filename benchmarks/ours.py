@@ -52,6 +52,9 @@ def build(workload: Workload, rows: int) -> Step:
     state = job.start(spec, mesh)
     embed = next(x for path, x in fp.leaves(state.params).items() if "embed" in path)
     embed.local.mul_(workload.embedding_std / INIT_STD)
+    for path, leaf in fp.leaves(state.params).items():
+        if path.endswith("mlp.gate.weight"):  # ERNIE's router, whose zeros would tie all experts
+            leaf.local.normal_(std=INIT_STD)
 
     @fp.jit
     def train_step(state: fp.State, batch: fp.Batch) -> tuple[fp.State, Tensor, Tensor]:

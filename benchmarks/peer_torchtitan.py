@@ -25,6 +25,8 @@ def build(workload: Workload, rows: int) -> Step:
     config = _model_config(workload)
     with torch.device(workload.device):
         model = config.build()
+    for norm in (p for p in model.parameters() if p.ndim == 1):
+        nn.init.ones_(norm)
     peer_training.set_weights(model, model.tok_embeddings.weight, workload)
 
     apply_local_compile(config.local_compile_regions)

@@ -33,16 +33,14 @@ Update = Callable[[], Tensor]
 
 @torch.no_grad()
 def set_weights(model: nn.Module, embedding: Tensor, workload: Workload) -> None:
-    """Draw the workload's weights in its precision, and refuse a model of another size."""
+    """Draw the workload's matrices in its precision, and refuse a model of another size."""
     count = sum(p.numel() for p in model.parameters() if p.ndim > 1)
     described = fp.leaves(models.from_config(workload.config).params).values()
     ours = [[dim.size * dim.unit for dim in param.dims] for param in described]
     if count != (expected := sum(math.prod(shape) for shape in ours if len(shape) > 1)):
         raise ValueError(f"the peer built {count:,} weights, not {expected:,}")
-    for p in model.parameters():
-        if p.ndim == 1:
-            p.fill_(1)
-        else:
+    for name, p in model.named_parameters():
+        if p.ndim > 1 and "bias" not in name:  # the others have their family's usual start
             p.normal_(std=workload.embedding_std if p is embedding else INIT_STD)
         if workload.precision != "fp32":
             p.data = p.data.bfloat16()  # parameters alone: RoPE's buffers must stay wide

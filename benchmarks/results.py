@@ -123,7 +123,7 @@ def _cells(case: Case, result: Timing | str) -> list[str]:
         f"{result.ms:.1f}",
         _kernel_ms(result),
         f"{rate:,.0f}",
-        f"{tflops:.3g}",
+        f"{tflops:.3g}" if tflops else "",
         "" if result.peak_gib is None else f"{result.peak_gib:.1f}",
         f"{result.first_step_s:.1f}",
         f"{result.loss:.3f}",

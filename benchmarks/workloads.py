@@ -74,7 +74,8 @@ class Workload:
     @property
     def embedding_std(self) -> float:
         # Beside small embeddings attention's output makes all tokens alike to the router.
-        return 1.0 if self.is_moe else INIT_STD
+        # The published rates have an even routing, which in 48 layers takes larger ones still.
+        return 100.0 if self.links else 1.0 if self.is_moe else INIT_STD
 
     def with_layers(self, layers: int) -> Self:
         return replace(self, config=self.config | {"num_hidden_layers": layers})
@@ -101,9 +102,9 @@ _BF16 = {"dtype": "bfloat16"}  # as the models' files have it, and so as LoRA ho
 
 WORKLOADS = {
     "moe": Workload(configs.CUT_MOE, 4096, 16, 4, (8, 16), trainers=tuple(TRAINERS)),
-    "dense": Workload(configs.LLAMA_1B, 4096, 16, 2, (4, 8), trainers=tuple(TRAINERS)),
+    "dense": Workload(configs.LLAMA_1B, 4096, 16, 2, (4, 8), trainers=tuple(TRAINERS), steps=3),
     "small-sft": Workload(configs.QWEN3_SMALL, 2048, 8, 2, packed=True),
-    "packed-dense": Workload(configs.LLAMA_1B, 4096, 16, 8, packed=True),
+    "packed-dense": Workload(configs.LLAMA_1B, 4096, 16, 8, packed=True, steps=3),
     "wide": Workload(configs.LLAMA_8B | {"num_hidden_layers": 8}, 8192, 8, 1, steps=3),
     "latent": Workload(configs.CUT_LATENT, 4096, 16, 8),
     "gpt-oss": Workload(configs.CUT_GPT_OSS, 4096, 16, 4),
@@ -114,7 +115,7 @@ WORKLOADS = {
     "lora-30b": _alone(configs.QWEN3_MOE | _BF16, 4096, 4, 1, packed=True, lora=True, spec=_FULL),
     "remat-dense": Workload(configs.LLAMA_1B, 4096, 16, 8, spec=_FULL, steps=3),
     "selective-dense": _alone(configs.LLAMA_1B, 4096, 16, 8, spec={"remat": "selective"}, steps=3),
-    "objective-dense": _alone(configs.LLAMA_1B, 4096, 16, 2, objective=True),
+    "objective-dense": _alone(configs.LLAMA_1B, 4096, 16, 2, objective=True, steps=3),
     "muon-moe": _alone(configs.CUT_MOE, 4096, 16, 16, optimizer="muon"),
     "lion-moe": _alone(configs.CUT_MOE, 4096, 16, 16, optimizer="lion"),
     "rank-moe": _alone(configs.QWEN3_MOE | _TWELVE, 4096, 8, 4, spec=_EIGHT | _FULL),

@@ -112,7 +112,9 @@ WORKLOADS = {
     "via-transformers": Workload(configs.CUT_ERNIE, 4096, 16, 4),
     "lora-8b": Workload(configs.LLAMA_8B | _BF16, 4096, 4, 1, packed=True, lora=True, steps=3),
     "lora-moe": Workload(configs.CUT_MOE | _TWELVE | _BF16, 4096, 4, 2, packed=True, lora=True),
-    "lora-30b": _alone(configs.QWEN3_MOE | _BF16, 4096, 4, 1, packed=True, lora=True, spec=_FULL),
+    "lora-30b": _alone(
+        configs.QWEN3_MOE | _BF16, 4096, 4, 1, packed=True, lora=True, spec=_FULL, steps=3
+    ),
     "remat-dense": Workload(configs.LLAMA_1B, 4096, 16, 8, spec=_FULL, steps=3),
     "selective-dense": _alone(configs.LLAMA_1B, 4096, 16, 8, spec={"remat": "selective"}, steps=3),
     "objective-dense": _alone(configs.LLAMA_1B, 4096, 16, 2, objective=True, steps=3),

@@ -10,7 +10,7 @@ from fn_parallel.core import fast
 
 
 def convolve(x_BSD: Tensor, weight_DW: Tensor, positions_BS: Tensor) -> Tensor:
-    """Each feature's own filter, which reads nothing from before a document. Float32 or wider."""
+    """Each feature's own filter, which reads nothing from before a document."""
     if fast.applies(x_BSD):
         return _Fused.apply(x_BSD, weight_DW, positions_BS).float()
     return plain(x_BSD, weight_DW, positions_BS)

@@ -7,7 +7,7 @@ does, short of underflow. That needs no state and no collective.
 
 The casts along rows are plain operations, which a compiled block fuses with those that make their
 inputs. A weight's gradient sums over tokens, so its factors are cast again, along columns and from
-their fp8 values. That too changes no mantissa, and it reads a byte for each value.
+their fp8 values. That reads a byte for each value, and loses only what underflowed in its row.
 """
 
 from collections.abc import Callable

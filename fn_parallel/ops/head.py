@@ -7,6 +7,7 @@ chunk that the forward pass ended with, and makes the others again.
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from fn_parallel.core import fast
 from fn_parallel.core.batch import IGNORE
 from fn_parallel.core.collectives import all_gather, psum
 from fn_parallel.core.layout import Sharded
-from fn_parallel.core.mesh import Axes
+from fn_parallel.core.mesh import Axes, Mesh
 from fn_parallel.core.sums import GradientSum, sink_of, token
 from fn_parallel.ops.weights import Dense, Weight, linear, weight_of
 
@@ -205,6 +206,13 @@ class _Chunk(NamedTuple):
     factor: Tensor | None = None
 
 
+class _Kept(list[_Chunk]):
+    """A call's last chunk, until its backward pass or the next call, whichever comes first."""
+
+
+_LATEST: WeakValueDictionary[Mesh, _Kept] = WeakValueDictionary()
+
+
 def _chunk_rows(x_TD: Tensor, head: Sharded) -> list[slice]:
     # From the widest slice, so that all ranks take as many chunks.
     widest = -(-head.layout.shape[0] // head.axes("vocab").size)
@@ -255,13 +263,14 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor, sink: Tensor | None, job: _Job) -> Tensor:
         ctx.job, ctx.sink, ctx.shape = job, sink, x.shape
+        _LATEST.pop(mesh := job.head.layout.mesh, _Kept()).clear()
         wants = [job.differentiated and wanted for wanted in ctx.needs_input_grad[:2]]
         if job.summed:
             losses, ctx.gradients = _sweep(x, job, wants, [])
             return -losses.sum()
         *earlier, last = _chunk_rows(x, job.head)
         found = [_chunk_at(rows, x, job, False).loss for rows in earlier]
-        ctx.kept = [_chunk_at(last, x, job, any(wants))]
+        ctx.kept = _LATEST[mesh] = _Kept([_chunk_at(last, x, job, any(wants))])
         ctx.save_for_backward(x, w)
         return 0 - torch.cat([*found, ctx.kept[0].loss])  # which leaves no -0.0
 

@@ -166,13 +166,15 @@ def linear(
 
 def linears(x_TI: Tensor, *weights_OI: Sharded) -> tuple[Tensor, ...]:
     """Several `linear`s of one input, whose gradient the matmuls themselves add up."""
+    if x_TI.ndim != 2:
+        return tuple(linear(x_TI, w) for w in weights_OI)
     if fast.applies(x_TI) and (found := dense_with_sinks(*weights_OI)):
         return _Linears.apply(x_TI, *[tensor for weight in found for tensor in weight])
     return _adapted_linears(x_TI, *weights_OI) or tuple(linear(x_TI, w) for w in weights_OI)
 
 
 def _adapted_linears(x_TI: Tensor, *weights: Any) -> tuple[Tensor, ...]:
-    """Or none, unless each weight is a frozen dense matrix with adapters in training."""
+    """Their products, if each is a frozen dense matrix with adapters in training; or else ()."""
     tensors: list[Tensor] = []
     for w in weights:
         if not (isinstance(w, Adapted) and fast.applies(x_TI) and x_TI.dtype == w.layout.dtype):

@@ -108,6 +108,36 @@ def test_more_room_for_experts_costs_memory_and_bytes(tmp_path, capsys):
     assert in_process(*words[:-1]) == 0 and "room" not in capsys.readouterr().out.split()
 
 
+@pytest.mark.parametrize(("remat", "products"), [("none", 9), ("full", 11)])
+def test_a_plan_counts_the_experts_matmuls(remat, products):
+    """A recomputation leaves out the last of the forward pass's three."""
+
+    def flops(inner):
+        sizes = {"model_type": "qwen3_moe", "moe_intermediate_size": inner, "num_hidden_layers": 1}
+        model = models.from_config(LLAMA | sizes | {"num_experts": 4, "num_experts_per_tok": 2})
+        spec = fp.Spec(mesh={"a": 1}, remat=remat)
+        return tools.plan(tools.Job(model, TX, "bf16"), spec, (4, 4096)).ranks[0].flops
+
+    assert flops(64) - flops(32) == pytest.approx(products * 2 * 4 * 4096 * 2 * 256 * 32, rel=0.02)
+
+
+def test_a_loss_holds_one_chunk_of_logits_however_often_it_asks_for_log_probs():
+    def peak(calls):
+        def loss(params, batch, key=None):
+            x, head = fp.gather(params["x"]).local, fp.gather(params["head"])
+            targets = x.new_zeros(len(x), dtype=torch.int64)
+            return sum(fp.ops.log_probs(x, head, targets).sum() for _ in range(calls)), 1, None
+
+        described = {
+            "x": fp.Param((8192, 64), 0.0),
+            "head": fp.Param((fp.Dim("vocab", 2**17), 64), 0.0),
+        }
+        job = tools.Job(models.from_function(described, loss), TX, "bf16")
+        return tools.plan(job, fp.Spec(mesh={"a": 1}), (1, 8)).ranks[0].peak
+
+    assert 2**30 < peak(1) <= peak(4) < 1.2 * 2**30
+
+
 def test_the_first_stage_holds_a_micro_batch_for_each_stage():
     first, *others = planned(16, pipeline={"axis": "a"}).ranks
     (last,) = [cost for cost in others if cost.stage == 3]

@@ -96,7 +96,8 @@ def before_capturing(device: torch.device) -> None:
     """Nothing can be freed during a capture, so hand back what a run in Python left cached."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-        if torch.is_grad_enabled():  # autograd's cycles. This takes longer than a small capture.
+        # Only a backward pass leaves much in cycles, and collecting would slow each generation.
+        if torch.is_grad_enabled():
             gc.collect()
         torch.cuda.empty_cache()
 

@@ -35,7 +35,7 @@ HOPPER = {
     128: (Tiling(128, 128, 3, 8), Tiling(128, 64, 3, 8), Tiling(64, 32, 3, 4)),
     256: (Tiling(128, 64, 2, 8), Tiling(128, 32, 2, 8), Tiling(128, 32, 2, 8)),
 }
-WIDE_VALUES = Tiling(64, 64, 2, 8)  # for the keys' gradient, whose sums would else leave registers
+WIDE_VALUES = Tiling(64, 64, 2, 8)  # for the keys' gradient, which would otherwise spill
 PORTABLE = (Tiling(32, 32, 2, 4),) * 3  # under 99 KiB of shared memory
 
 

@@ -121,7 +121,8 @@ def _transposed(
     N: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    length, n = sixteens * 16, tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    length = sixteens * 16  # which shows Triton that the rows of `out` are aligned
+    n = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     end, column = count if used is None else tl.load(used), tl.program_id(2).to(tl.int64) * N + n
     scale = _scale(tl.load(largest + column, n < N, 0))
     if tl.program_id(1) == 0:

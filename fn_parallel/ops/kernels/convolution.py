@@ -22,10 +22,12 @@ def _filter(
     D: tl.constexpr,
     W: tl.constexpr,
 ) -> None:
-    """Given `x`, the source is a cotangent, and is read ahead where an input is read back."""
-    d = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    row, first = tl.program_id(2).to(tl.int64) * length, tl.program_id(1) * TILES * ROWS
-    sums = (tl.zeros([ROWS, COLUMNS], tl.float32),) * W  # for each tap, in rotation
+    """With `x` it is the backward pass: the source is the cotangent, and the filter is mirrored."""
+    d = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    row, first = tl.program_id(0).to(tl.int64) * length, tl.program_id(1) * TILES * ROWS
+    sums = (
+        tl.zeros([ROWS, COLUMNS], tl.float32),
+    ) * W  # each tap takes the first, and puts it last
     for top in range(first, tl.minimum(first + TILES * ROWS, length), ROWS):
         s = top + tl.arange(0, ROWS)[:, None]
         here, inside = (row + s) * D + d, s < length
@@ -44,7 +46,7 @@ def _filter(
                 sums = sums[1:] + (sums[0] + term * own,)  # noqa: RUF005  (no unpacking in Triton)
         tl.store(out + here, total, (s < length) & (d < D))
     if x is not None:
-        part = tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+        part = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
         for apart in tl.static_range(W):
             found = tl.sum(sums[apart], 0, keep_dims=True)
             tl.store(dweights + (part * D + d) * W + (W - 1 - apart), found, d < D)
@@ -57,7 +59,7 @@ def apply(
     (B, S, D), W = source_BSD.shape, weight_DW.shape[1]
     out_BSD, parts = source_BSD.new_empty(B, S, D), triton.cdiv(S, TILES.value * ROWS.value)
     dweights = None if x_BSD is None else x_BSD.new_empty(B * parts, D, W, dtype=torch.float32)
-    launch(_filter, triton.cdiv(D, COLUMNS.value), parts, B)(
+    launch(_filter, B, parts, triton.cdiv(D, COLUMNS.value))(
         source_BSD, weight_DW, positions_BS, out_BSD, x_BSD, dweights, S, D, W
     )
     return [out_BSD] if dweights is None else [out_BSD, dweights.sum(0).to(weight_DW.dtype)]

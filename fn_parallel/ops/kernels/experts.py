@@ -57,19 +57,27 @@ def forward(
     saved = saved_like(x_TD, experts_TK, gate_EFD, pairs)
     gate_up_2RF, layout = saved[0], rows.Layout(*saved[1:])
     rows.lay_out(experts_TK, layout)
-    matmul, thin = partial(grouped.matmul, layout=layout, transpose=True), grouped.NEITHER
+    matmul, adapter = partial(grouped.matmul, layout=layout, transpose=True), grouped.NEITHER
     if adapters:
         saved.append(matmul(x_TD, (adapters[0],), gather=True))
-        thin = saved[-1], adapters[1]
+        adapter = saved[-1], adapters[1]
     hidden_RF = grouped.gate_and_up(
-        x_TD, weights_TK.contiguous(), gate_EFD, up_EFD, layout, gate_up_2RF, bias_2EF, kind, thin
+        x_TD,
+        weights_TK.contiguous(),
+        gate_EFD,
+        up_EFD,
+        layout,
+        gate_up_2RF,
+        bias_2EF,
+        kind,
+        adapter,
     )
     if adapters:
         saved.append(matmul(hidden_RF[None], (adapters[2],)))
-        thin = saved[-1], adapters[3]
+        adapter = saved[-1], adapters[3]
     if not wanted:
         return torch.empty_like(x_TD), saved
-    y_RD = matmul(hidden_RF[None], (down_EDF,), thin=thin)
+    y_RD = matmul(hidden_RF[None], (down_EDF,), adapter=adapter)
     del hidden_RF
     return sum_rows(y_RD, layout.slots_TK), saved
 
@@ -94,14 +102,18 @@ def backward(
     """
     gate_up_2RF, layout, firsts = saved[0], rows.Layout(*saved[1:6]), saved[6:]
     dy_TD, weights_TK = dy_TD.contiguous(), weights_TK.contiguous()
-    matmul, thin = partial(grouped.matmul, layout=layout), grouped.NEITHER
+    matmul, adapter = partial(grouped.matmul, layout=layout), grouped.NEITHER
     by_token, dadapters = (layout.starts, layout.tokens_R), [x.new_empty(x.shape) for x in adapters]
     if adapters:
         by_row = layout.starts, torch.arange(len(firsts[0]), dtype=torch.int32, device=x_TD.device)
         dfirst_RA = matmul(dy_TD, (adapters[3],), gather=True)
-        thin = dfirst_RA, adapters[2].mT
+        adapter = dfirst_RA, adapters[2].mT
     hidden_RF, dgate_up_2RF, dweights_TK = swiglu.backward(
-        matmul(dy_TD, (down_EDF,), gather=True, thin=thin), gate_up_2RF, weights_TK, layout, kind
+        matmul(dy_TD, (down_EDF,), gather=True, adapter=adapter),
+        gate_up_2RF,
+        weights_TK,
+        layout,
+        kind,
     )
     if into[2] is not None:
         into[2](partial(grouped.weight_gradient, hidden_RF, False), dy_TD, *by_token)
@@ -114,12 +126,12 @@ def backward(
             )
         dfirst_RA = matmul(dgate_up_2RF, (adapters[1][0], adapters[1][1]))
         grouped.weight_gradient(dfirst_RA, True, dadapters[0], x_TD, *by_token, False)
-        thin = dfirst_RA, adapters[0].mT
+        adapter = dfirst_RA, adapters[0].mT
     del hidden_RF
     for i, write in enumerate(into[:2]):
         if write is not None:
             write(partial(grouped.weight_gradient, dgate_up_2RF[i], True), x_TD, *by_token)
-    dx_RD = matmul(dgate_up_2RF, (gate_EFD, up_EFD), thin=thin)
+    dx_RD = matmul(dgate_up_2RF, (gate_EFD, up_EFD), adapter=adapter)
     dbias = [by_expert(dgate_up_2RF, layout)] if biased else []
     del dgate_up_2RF
     return [sum_rows(dx_RD, layout.slots_TK), dweights_TK, *dbias, *dadapters]

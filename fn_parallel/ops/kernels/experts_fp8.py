@@ -1,7 +1,6 @@
 """`experts`, with the factors of each matmul rounded to fp8. D and F are multiples of 16."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 import triton
@@ -72,19 +71,21 @@ def backward(
         found, scales = casts.by_column([x[None]], scales, used, tokens_R)
         return [found[0, 0], scales[0]]
 
-    dy, product = _by_row(dy_TD), partial(weight_gradient, layout.starts)
+    dy = _by_row(dy_TD)
     hidden_RF, dgate_up_2RF, dweights_TK = swiglu.backward(
         times(*dy, down_EDF), gate_up_2RF, weights_TK, layout, kind
     )
     dbias = [by_expert(dgate_up_2RF, layout)] if biased else []
     dgate_up_2RF, scales_R = casts.by_row(dgate_up_2RF)
     if into[2] is not None:
-        into[2](product, *by_column(*dy, layout.tokens_R), *by_column(*_by_row(hidden_RF)))
+        factors = *by_column(*dy, layout.tokens_R), *by_column(*_by_row(hidden_RF))
+        into[2](weight_gradient, *factors, layout.starts)
+        del factors
     del hidden_RF
     x = by_column(*_by_row(x_TD), layout.tokens_R) if any(into[:2]) else []
     for i, write in enumerate(into[:2]):
         if write is not None:
-            write(product, *by_column(dgate_up_2RF[i], scales_R), *x)
+            write(weight_gradient, *by_column(dgate_up_2RF[i], scales_R), *x, layout.starts)
     del x
     dx_RD = times(dgate_up_2RF, scales_R, gate_EFD, up_EFD)
     return [rows.sum_rows(dx_RD, layout.slots_TK), dweights_TK, *dbias]
@@ -127,12 +128,12 @@ def _weight_gradient(
 
 
 def weight_gradient(
-    starts: Tensor,
     out_EMN: Tensor,
     a_MR: Tensor,
     a_scales_M: Tensor,
     b_NR: Tensor,
     b_scales_N: Tensor,
+    starts: Tensor,
     add: bool,
 ) -> None:
     """Write or add `a @ b.mT` over each expert's rows."""

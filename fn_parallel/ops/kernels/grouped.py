@@ -20,10 +20,10 @@ from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, launch, place,
 TILE, BAND = tl.constexpr(rows.TILE), tl.constexpr(8)
 HOPPER = Tiling(width=256, depth=64, stages=4, warps=8)  # up to 225 KiB of shared memory
 PORTABLE = Tiling(width=128, depth=32, stages=4, warps=8)  # under 99 KiB
-RANK_STEP = tl.constexpr(16)  # the least that a dot product sums over
+RANK_STEP = tl.constexpr(16)  # an adapter's rank is a multiple of this, a dot product's least
 
-# An adapter's last factors, whose product a matmul adds to its own: [R, rank], [..., E, N, rank].
-# Or in fp8, a scale for each row of the first operand, and for each output: [..., E, N].
+# A matmul has two options, each a pair of tensors. `adapter` is [R, rank] and [..., E, N, rank],
+# whose product it adds to its own. `scales` are fp8's: for each row, and as [..., E, N].
 Pair = tuple[Tensor, Tensor] | tuple[None, None]
 NEITHER: Pair = None, None
 
@@ -136,7 +136,7 @@ def gate_and_up(
     gate_up_2RF: Tensor,
     bias_2EF: Tensor | None = None,
     kind: str = "swiglu",
-    thin: Pair = NEITHER,
+    adapter: Pair = NEITHER,
     scales: Pair = NEITHER,
 ) -> Tensor:
     """Fill `gate_up_2RF` with both projections, and return `weight` times their activation."""
@@ -157,7 +157,7 @@ def gate_and_up(
         swapped,
         bias_2EF,
         E,
-        *_with_rank(thin),
+        *_with_rank(adapter),
         *scales,
         D,
         F,
@@ -168,8 +168,10 @@ def gate_and_up(
     return hidden_RF
 
 
-def _with_rank(thin: Pair) -> tuple[Tensor | None, Tensor | None, int]:
-    return (None, None, 0) if thin[0] is None else (thin[0], thin[1].contiguous(), thin[0].shape[1])
+def _with_rank(adapter: Pair) -> tuple[Tensor | None, Tensor | None, int]:
+    if adapter[0] is None:
+        return None, None, 0
+    return adapter[0], adapter[1].contiguous(), adapter[0].shape[1]
 
 
 @triton.jit(do_not_specialize=["experts", "swapped"])
@@ -234,7 +236,7 @@ def matmul(
     *,
     gather: bool = False,
     transpose: bool = False,
-    thin: Pair = NEITHER,
+    adapter: Pair = NEITHER,
     scales: Pair = NEITHER,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -246,7 +248,7 @@ def matmul(
     E, inner, N = (ws[0].mT if transpose else ws[0]).shape
     width, depth, stages, warps = _tiling_for(N, a.device)
     depth = depth * 2 // a.itemsize
-    stages -= thin[0] is not None or scales[0] is not None  # they need shared memory too
+    stages -= adapter[0] is not None or scales[0] is not None  # they need shared memory too
     block = [1, 1, width, depth] if transpose else [1, 1, depth, width]
     w, swapped = stacked(ws[0], ws[1], block) if len(ws) == 2 else (blocks(ws[0][None], *block), 0)
     out_RN = a.new_empty(len(layout.tokens_R), N, dtype=dtype)
@@ -259,7 +261,7 @@ def matmul(
         layout.tokens_R,
         E,
         swapped,
-        *_with_rank(thin),
+        *_with_rank(adapter),
         *scales,
         N,
         inner,

@@ -13,7 +13,7 @@ from fn_parallel.core.sums import Write, overwriting, sink_of, token, writer
 from fn_parallel.ops.weights import Adapted, linear
 
 Activation = Literal["swiglu", "geglu", "clamped"] | Callable[..., Tensor]
-RANK_STEP = 16  # the kernels take adapters whose rank is a multiple of this
+RANK_STEP = 16  # `grouped.RANK_STEP`, which cannot be imported where there is no Triton
 
 
 def _clamped(gate: Tensor, up: Tensor) -> Tensor:
@@ -72,10 +72,10 @@ def _among(chosen: Tensor, count: int) -> Tensor:
 
 def _fuses(x_TD: Tensor, matrices: list[Sharded], adapted: bool) -> bool:
     """The kernels lean on Hopper's copy engine. Without it, the plain twin's are sounder."""
-    fp8 = matrices[0].layout.fp8
-    if fp8 and (adapted or not fast.beats_cublas(x_TD.device)):
+    fp8 = [w.layout.fp8 for w in matrices]
+    if any(fp8) and (adapted or not all(fp8) or not fast.beats_cublas(x_TD.device)):
         return False
-    (experts, width, size), unit = matrices[0].local.shape, 16 if fp8 else 8
+    (experts, width, size), unit = matrices[0].local.shape, 16 if any(fp8) else 8
     aligned = width % unit == 0 and size % unit == 0 and experts * width > 0
     return aligned and fast.applies(x_TD) and not fast.before_hopper(x_TD.device)
 
@@ -156,9 +156,8 @@ def _(
 ) -> Any:
     from fn_parallel.ops.kernels import experts
 
-    if x.is_cuda and not (
-        adapters or fp8
-    ):  # a block is being traced, so its first run is some seconds away
+    # A block is being traced, so its first run is some seconds away. These are its usual kernels.
+    if x.is_cuda and not (adapters or fp8):
         sizes = *matrices[0].shape[1:], chosen.shape[1]
         experts.compile_ahead(*sizes, x.dtype, x.device, bias is not None, kind)
     return [x.new_empty(x.shape), *experts.saved_like(x, chosen, matrices[0], pairs, adapters)]

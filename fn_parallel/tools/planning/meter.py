@@ -243,7 +243,7 @@ def _flops(func: Any, args: Any) -> int:
         case "fn_parallel::ragged_outer_":
             return 2 * args[1].numel() * args[2].shape[1]
         case "fn_parallel::experts":
-            return (4 if args[7] and tape.recomputing() else 6) * args[6] * args[3][0][0].numel()
+            return (4 if args[8] and tape.recomputing() else 6) * args[7] * args[3][0][0].numel()
         case "fn_parallel::experts_backward":
             return (6 + 2 * sum(args[5])) * args[6][0].shape[1] * args[3][0][0].numel()
     return 0

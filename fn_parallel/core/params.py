@@ -11,7 +11,8 @@ from torch import Tensor
 from fn_parallel.core import fast, host, keys
 from fn_parallel.core.layout import Dim, Layout, Sharded
 from fn_parallel.core.mesh import Mesh
-from fn_parallel.core.trees import Tree, leaves, map_leaves, tree_map, with_leaves
+from fn_parallel.core.nodes import map_trees
+from fn_parallel.core.trees import Tree, leaves, map_leaves, with_leaves
 
 DRAW = 2**22  # elements drawn at a time, since a draw takes several int64 temporaries
 
@@ -90,8 +91,8 @@ def zeros_like(tree: Tree) -> Tree:
 
     def zeros(leaf: Sharded | Tensor) -> Tree:
         if isinstance(leaf, Sharded) and leaf.layout.offload != "none" and not fast.transformed():
-            return tree_map(Tensor.zero_, empty(leaf.layout))
-        return tree_map(torch.zeros_like, leaf)
+            return map_trees(Tensor.zero_, empty(leaf.layout))
+        return map_trees(torch.zeros_like, leaf)
 
     return map_leaves(zeros, tree)
 

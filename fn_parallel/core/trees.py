@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar, dataclass_transform
 import optree
 import torch
 
-from fn_parallel.core import host, nodes
+from fn_parallel.core import host, nodes, partwise
 from fn_parallel.core.errors import InputError, suggest
 from fn_parallel.core.layout import Dim, Sharded
 
@@ -55,17 +55,19 @@ def tree_map(fn: Callable[..., Any], tree: Tree, *rest: Tree) -> Tree:
     """Apply `fn` to the tensors of some trees. `Sharded` leaves keep the first tree's layouts.
 
     `fn` takes one tensor from `tree` and one from each of `rest`, which must lie alike. It sees
-    only this rank's part of a leaf.
+    only this rank's part of a leaf, so reducing over a dimension that is split is refused.
 
     >>> zeros = fp.tree_map(torch.sub, params, params)
     >>> zeros["embed"].layout == params["embed"].layout
     True
     """
-    # So that a function which closes over a norm or a loss works on offloaded leaves too.
-    found = [] if torch.compiler.is_compiling() else sharded_leaves(tree)
-    offloaded = any(x.layout.device != x.layout.mesh.device for x in found)
-    with host.WithScalars() if offloaded else nullcontext():
+    if torch.compiler.is_compiling():
         return nodes.map_trees(fn, tree, *rest)
+    found = flatten(tree)[0]
+    # So that a function which closes over a norm or a loss works on offloaded leaves too.
+    offloaded = any(x.layout.device != x.layout.mesh.device for x in filter(_is_sharded, found))
+    with host.WithScalars() if offloaded else nullcontext():
+        return nodes.map_trees(partwise.checked(fn, found), tree, *rest)
 
 
 def leaves(tree: Tree) -> dict[str, Any]:

@@ -15,8 +15,9 @@ from fn_parallel.core.collectives import psum
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Sharded, as_sharded, mesh_of
 from fn_parallel.core.mesh import Mesh
+from fn_parallel.core.nodes import map_trees
 from fn_parallel.core.reverse import following_the_rule, in_order, pulling
-from fn_parallel.core.trees import Tree, leaves, map_leaves, tree_map
+from fn_parallel.core.trees import Tree, leaves, map_leaves
 from fn_parallel.engine.written_out import written_out
 
 NO_PIPELINE = "a pipeline has a first derivative only, from value_and_grad. Use a spec without one."
@@ -52,11 +53,11 @@ def vjp(fn: Callable[..., Any], *primals: Tree, has_aux: bool = False) -> tuple[
     mesh = next(iter(meshes), None) or mesh_of(named)
 
     def share(leaf: Any) -> Any:
-        return tree_map(lambda x: x / as_sharded(leaf, mesh).layout.copies.size, leaf)
+        return map_trees(lambda x: x / as_sharded(leaf, mesh).layout.copies.size, leaf)
 
     def add_up(leaf: Any) -> Any:
         copies = as_sharded(leaf, mesh).layout.copies
-        return tree_map(lambda x: psum(x.to(mesh.device), copies).to(x.device), leaf)
+        return map_trees(lambda x: psum(x.to(mesh.device), copies).to(x.device), leaf)
 
     @torch.compiler.disable
     def transpose(cotangents: Tree) -> tuple[Tree, ...]:

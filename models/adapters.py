@@ -17,8 +17,9 @@ from fn_parallel import InputError, Mesh, Sharded
 from fn_parallel.core.settings import Count, Positive, Text, blame, convert
 from fn_parallel.models import low_rank
 from fn_parallel.models.families.towers import PREFIXES
+from fn_parallel.models.initial import stored_in
 from fn_parallel.models.low_rank import A, B
-from fn_parallel.models.model import Model, stored_in
+from fn_parallel.models.model import Model
 from fn_parallel.models.places import Place
 from fn_parallel.storage import hub
 

@@ -12,9 +12,9 @@ import fn_parallel as fp
 from fn_parallel import InputError
 from fn_parallel.models import probe
 from fn_parallel.models.decoder import Decoder, seeds_of
+from fn_parallel.models.initial import drawn
 from fn_parallel.models.layers import Context, MoE
 from fn_parallel.models.layers.layer import call, identity, parts, walk
-from fn_parallel.models.model import drawn
 from fn_parallel.models.outputs import StatsShapes
 from fn_parallel.ops.attention.cache import Cache, Recurrence
 

@@ -20,9 +20,10 @@ from fn_parallel.models.balancing import Routers, Scope
 from fn_parallel.models.flops import Flops
 from fn_parallel.models.generation import Generator
 from fn_parallel.models.layers import Layer
-from fn_parallel.models.model import Model, Wholes, narrowed
+from fn_parallel.models.model import Model, Wholes
 from fn_parallel.models.objective import Objective
 from fn_parallel.models.places import Place
+from fn_parallel.models.precisions import narrowed
 from fn_parallel.models.probe import Reach
 from fn_parallel.ops.weights import Adapted
 from fn_parallel.storage import hub

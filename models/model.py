@@ -1,10 +1,7 @@
 """A model as users hold it: a description, the functions over its weights, and its files."""
 
 import json
-import math
-import re
 import sys
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,16 +14,24 @@ import torch
 from torch import Tensor
 
 import fn_parallel as fp
-from fn_parallel import Batch, InputError, Layout, Mesh, Sharded, Spec
+from fn_parallel import Batch, InputError, Mesh, Spec
 from fn_parallel.core import fast, recording
 from fn_parallel.core.errors import printable
 from fn_parallel.core.layout import mesh_of
-from fn_parallel.core.params import Dtypes, Reader, Stored, empty
+from fn_parallel.core.params import empty
 from fn_parallel.core.spec_keys import listed
-from fn_parallel.core.trees import Tree, hidden_matrices, select, with_leaves
+from fn_parallel.core.trees import Tree, select, with_leaves
 from fn_parallel.data.rows import check_ids, safe_ids
 from fn_parallel.engine.written_out import written_out
-from fn_parallel.models import companions, derived, generation, hub_names, probe
+from fn_parallel.models import (
+    companions,
+    derived,
+    generation,
+    hub_names,
+    initial,
+    precisions,
+    probe,
+)
 from fn_parallel.models.balancing import Routers, Scope
 from fn_parallel.models.carried import Carried
 from fn_parallel.models.flops import Flops
@@ -34,21 +39,20 @@ from fn_parallel.models.layers import Layer
 from fn_parallel.models.objective import Function, Objective
 from fn_parallel.models.pieces import Naming
 from fn_parallel.models.places import Place
+from fn_parallel.models.precisions import (
+    PRECISIONS,
+    config_dtype,
+    default_precision,
+    narrowed,
+    with_dtype,
+)
 from fn_parallel.models.read_only import read_only
 from fn_parallel.storage import checkpoint
-from fn_parallel.storage.hub import CONSTANTS, fp8_block
+from fn_parallel.storage.hub import CONSTANTS
 
-PRECISIONS = {
-    "fp64": torch.float64,
-    "fp32": torch.float32,
-    "bf16": torch.bfloat16,
-    "fp16": torch.float16,
-    "fp8": torch.bfloat16,  # but for the blocks' matmuls
-}
 ABOUT = "fn_parallel.json"  # among a checkpoint's model files: what config.json does not tell
 # Before the model_type of an export that is not the usual model, so that no engine runs it as that.
 MODIFIED = "modified_"
-DTYPE_KEYS = "torch_dtype", "dtype"
 ONLY_BUILT_IN = "only the built-in families have `{}`; a model of your own has a loss."
 
 Loss = Callable[..., tuple[Tensor, Any, Tree]]
@@ -96,7 +100,9 @@ class Model:
         if mesh.device.type != "meta":
             self._reach()
             self._say([self._route(), self._drawn_note()], mesh)
-        values = self._values(self._kept(layouts, self._stored_dtypes(mesh)), mesh, seed)
+        dtypes = precisions.stored_dtypes(self.params, self._hf_config, mesh)
+        layouts = precisions.with_frozen_dtypes(layouts, dtypes, self._hf_config)
+        values = initial.values(self.params, layouts, mesh, seed)
         if self._carried and mesh.device.type != "meta":
             with mesh.agree():  # now, so that an export needs the source no longer
                 self._carried_tensors(mesh)
@@ -334,20 +340,7 @@ class Model:
                 f"{spec.source}: this model is not written for a pipeline. See docs/own-model.md."
             )
         layouts = spec.resolve(self.params, mesh, PRECISIONS[precision])
-        return self._in_fp8(layouts, mesh) if precision == "fp8" else layouts
-
-    def _in_fp8(self, layouts: Tree, mesh: Mesh) -> Tree:
-        """The blocks' matrices, but routers. Adapters are too thin to gain."""
-        if fast.lacks_fp8(mesh.device):
-            raise InputError("this GPU has no fp8, which came with Ada and Hopper. Use bf16.")
-        named = fp.leaves(layouts)
-        paths = hidden_matrices({path: x.dims for path, x in named.items() if not x.buffer})
-        paths = {path for path in paths if "router" not in path and "lora_" not in path}
-        if not paths:
-            raise InputError(
-                "fp8 is for the matrices of blocks, and this model has none. Use bf16."
-            )
-        return with_leaves(layouts, {path: replace(named[path], fp8=True) for path in paths})
+        return precisions.in_fp8(layouts, mesh) if precision == "fp8" else layouts
 
     def _blank(
         self,
@@ -358,7 +351,9 @@ class Model:
     ) -> Tree:
         """Frozen leaves have these `dtypes`, or else those that `load` would give them."""
         layouts = fp.leaves(self._layouts(spec, mesh, precision))
-        layouts = self._kept(layouts, self._stored_dtypes(mesh) if dtypes is None else dtypes)
+        if dtypes is None:
+            dtypes = precisions.stored_dtypes(self.params, self._hf_config, mesh)
+        layouts = precisions.with_frozen_dtypes(layouts, dtypes, self._hf_config)
         return with_leaves(self.params, {path: empty(x) for path, x in layouts.items()})
 
     def _training_only(self, patterns: str | Sequence[str]) -> "Model":
@@ -367,47 +362,6 @@ class Model:
         others = named.keys() - select(patterns, named, "trainable")
         frozen = {path: replace(named[path], frozen=True) for path in others}
         return replace(self, params=with_leaves(self.params, frozen)) if frozen else self
-
-    def _stored_dtypes(self, mesh: Mesh) -> dict[str, torch.dtype]:
-        """Of the frozen leaves that are read. A plan reads nothing."""
-        named = fp.leaves(self.params).items()
-        stored = {path: x.stored for path, x in named if x.stored and x.frozen and not x.buffer}
-        if mesh.device.type == "meta":  # only float32 holds an fp8 weight times its scale
-            is_fp8 = fp8_block(self._hf_config.get("quantization_config") or {})
-            dims = {path: x.dims for path, x in named if is_fp8 and path in stored}
-            return dict.fromkeys(hidden_matrices(dims), torch.float32)
-        found = {ask: ask(mesh) for ask in dict.fromkeys(x.dtypes for x in stored.values()) if ask}
-        return {
-            path: found[x.dtypes].get(x.path, torch.float32)
-            for path, x in stored.items()
-            if x.dtypes
-        }
-
-    def _kept(
-        self, layouts: dict[str, Layout], dtypes: Mapping[str, torch.dtype]
-    ) -> dict[str, Layout]:
-        """A frozen leaf keeps the type that it is stored in, or else has the config's."""
-        usual = self._config_dtype()
-        frozen = {path: x for path, x in layouts.items() if not (x.trainable or x.buffer)}
-        return layouts | {p: replace(x, kept_as=dtypes.get(p, usual)) for p, x in frozen.items()}
-
-    def _config_dtype(self) -> torch.dtype | None:
-        configs = self._hf_config, self._hf_config.get("text_config") or {}
-        name = next((x[key] for x in configs for key in DTYPE_KEYS if x.get(key)), None)
-        return {str(known): known for known in PRECISIONS.values()}.get(f"torch.{name}")
-
-    def _values(self, layouts: dict[str, Layout], mesh: Mesh, seed: int) -> dict[str, Sharded]:
-        params = {path: x for path, x in fp.leaves(self.params).items() if path in layouts}
-        found = drawn({path: x for path, x in params.items() if not x.stored}, layouts, seed)
-        reads: dict[tuple[Reader, int], dict[str, Sharded]] = {}
-        uses = Counter[Stored]()  # a `Param` that is in the tree twice is read twice
-        for path, stored in ((path, x.stored) for path, x in params.items() if x.stored):
-            uses[stored] += 1
-            found[path] = empty(layouts[path])
-            reads.setdefault((stored.read, uses[stored]), {})[stored.path] = found[path]
-        for (read, _), blanks in reads.items():
-            read(blanks, mesh)
-        return found
 
     def _with(self, objective: Objective | None) -> "Model":
         if objective:
@@ -481,12 +435,7 @@ class Model:
         return replace(self, params=params, _read=True)
 
     def _drawn_note(self) -> str | None:
-        """If only some of its leaves are stored, the others."""
-        named = fp.leaves(self.params)
-        fresh = [re.sub(r"\.\d+\.", ".*.", path) for path, x in named.items() if not x.stored]
-        if not 0 < len(fresh) < len(named):
-            return None
-        return f"leaves that the source lacks are drawn: {', '.join(dict.fromkeys(fresh))}."
+        return initial.drawn_note(self.params)
 
     def _reach(self, length: int = 0) -> probe.Reach:
         """Which tokens a prediction reads. If short rows tell nothing, `length` is tried."""
@@ -498,7 +447,8 @@ class Model:
         return probe.reach(self.loss, self._random_weights, self.vocab, length)
 
     def _random_weights(self) -> Tree:
-        return probe.weights(self.params, partial(self._values, mesh=probe.MESH, seed=0))
+        values = partial(initial.values, self.params, mesh=probe.MESH, seed=0)
+        return probe.weights(self.params, values)
 
     def _checked(self, batch: Batch) -> Batch:
         """Under `jit` a bad id is refused after the step, so no kernel may index with it."""
@@ -556,7 +506,7 @@ class Model:
     def _export_dtype(self, precision: torch.dtype) -> torch.dtype:
         if self._naming and not isinstance(self._naming(), Naming):  # peft will merge adapters in
             precision = fast.accumulation_dtype(precision)
-        return torch.promote_types(self._config_dtype() or torch.float32, precision)
+        return torch.promote_types(config_dtype(self._hf_config) or torch.float32, precision)
 
     def _export(
         self, wholes: Wholes, folder: Path, dtype: torch.dtype, adapter: bool, mesh: Mesh
@@ -582,7 +532,7 @@ class Model:
             if adapter and self._naming:
                 return self._naming().write_adapter(chain(cast, constants.items()), folder)
             if config:
-                files["config.json"] = json.dumps(_in_dtype(config, dtype), indent=2).encode()
+                files["config.json"] = json.dumps(with_dtype(config, dtype), indent=2).encode()
             carried = self._exported_carried(dtype)
             hub_names.write(folder, chain(self._named(chain(cast, constants.items())), carried))
             companions.write(folder, files)
@@ -630,29 +580,3 @@ def from_function(
         raise InputError("a model's params must be a tree with a `Param` at every leaf.")
     read = any(leaf.stored for leaf in fp.leaves(params).values())
     return Model(params=params, vocab=vocab, _loss=loss, _pipelines=pipelines, _read=read)
-
-
-def stored_in(params: Tree, read: Reader, dtypes: Dtypes) -> Tree:
-    """The tree, with each leaf to be read from its own path."""
-    named = fp.leaves(params).items()
-    return with_leaves(params, {p: replace(x, stored=Stored(read, p, dtypes)) for p, x in named})
-
-
-def drawn(params: dict[str, fp.Param], layouts: dict[str, Layout], seed: int) -> dict[str, Sharded]:
-    return fp.initialize(params, layouts, fp.fold_in(fp.key(seed), "weights"))
-
-
-def narrowed(path: str, x: Tensor, dtype: torch.dtype) -> Tensor:
-    if x.numel() and math.inf > max(-x.min(), x.max()) > torch.finfo(dtype).max:
-        raise InputError(f"{path} has a value that {dtype} cannot hold. Export in a wider type.")
-    return x.to(dtype)
-
-
-def _in_dtype(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    config = config | dict.fromkeys(DTYPE_KEYS, str(dtype).removeprefix("torch."))
-    text = config.get("text_config")
-    return config | {"text_config": _in_dtype(text, dtype)} if isinstance(text, dict) else config
-
-
-def default_precision(mesh: Mesh) -> Any:
-    return "bf16" if mesh.device.type == "cuda" else "fp32"

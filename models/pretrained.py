@@ -17,8 +17,9 @@ from fn_parallel.core.errors import suggest
 from fn_parallel.core.settings import UPGRADE, blame
 from fn_parallel.models import adapters, derived, families, hub_names, low_rank, via_transformers
 from fn_parallel.models.carried import Carried, in_checkpoint
+from fn_parallel.models.initial import stored_in
 from fn_parallel.models.low_rank import ENDS
-from fn_parallel.models.model import ABOUT, MODIFIED, Model, stored_in
+from fn_parallel.models.model import ABOUT, MODIFIED, Model
 from fn_parallel.models.pieces import Naming
 from fn_parallel.models.transformer import ABOUT_FORMAT, Transformer, from_config
 from fn_parallel.storage import checkpoint, copies, hub

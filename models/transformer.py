@@ -35,9 +35,10 @@ from fn_parallel.models.decoder import Decoder, Params
 from fn_parallel.models.families import towers
 from fn_parallel.models.families.family import Family
 from fn_parallel.models.generation import Generator
+from fn_parallel.models.initial import stored_in
 from fn_parallel.models.layers import Layer
 from fn_parallel.models.layers.layer import identity, is_built_in, walk
-from fn_parallel.models.model import ABOUT, MODIFIED, Model, Wholes, stored_in
+from fn_parallel.models.model import ABOUT, MODIFIED, Model, Wholes
 from fn_parallel.models.objective import Objective
 from fn_parallel.models.places import Place
 from fn_parallel.models.probe import Reach

@@ -11,7 +11,7 @@ import fn_parallel as fp
 from fn_parallel import InputError, models
 from fn_parallel.core.errors import printable
 from fn_parallel.core.params import empty
-from fn_parallel.models.model import PRECISIONS
+from fn_parallel.models.precisions import PRECISIONS
 from fn_parallel.storage import checkpoint
 from fn_parallel.train import own_model, run_file
 from fn_parallel.train.out import best

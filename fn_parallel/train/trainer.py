@@ -15,7 +15,7 @@ import fn_parallel as fp
 from fn_parallel import models
 from fn_parallel.core.numbers import where
 from fn_parallel.core.settings import blame
-from fn_parallel.models.model import default_precision
+from fn_parallel.models.precisions import default_precision
 from fn_parallel.optim.schedules import Schedule
 from fn_parallel.storage import checkpoint
 from fn_parallel.train import defaults, new_tokens, optimizers, own_model, resume, run_file

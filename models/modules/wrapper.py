@@ -19,7 +19,8 @@ from fn_parallel.core.trees import Tree
 from fn_parallel.engine.blocks import without_backward
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.models import probe
-from fn_parallel.models.model import Model, stored_in
+from fn_parallel.models.initial import stored_in
+from fn_parallel.models.model import Model
 from fn_parallel.models.modules import calling, random_draws
 from fn_parallel.models.modules.checks import Hooks, check_module
 from fn_parallel.models.modules.copies import Copies

@@ -15,7 +15,7 @@ from fn_parallel import Mesh, Sharded
 from fn_parallel.core.settings import blame, convert
 from fn_parallel.models.carried import TOWER, Carried
 from fn_parallel.models.families.family import Fp8
-from fn_parallel.models.model import stored_in
+from fn_parallel.models.initial import stored_in
 from fn_parallel.models.pieces import Naming
 from fn_parallel.models.via_transformers import building, names
 from fn_parallel.models.via_transformers.model import CausalLM, adopted

@@ -25,7 +25,8 @@ from fn_parallel.core.errors import Failure
 from fn_parallel.core.mesh import fit
 from fn_parallel.core.trees import select
 from fn_parallel.launch.ranks import available, launch
-from fn_parallel.models.model import PRECISIONS, Model, default_precision
+from fn_parallel.models.model import Model
+from fn_parallel.models.precisions import PRECISIONS, default_precision
 from fn_parallel.tools.verifying import against as library
 from fn_parallel.tools.verifying import trial, verdict
 from fn_parallel.tools.verifying.baseline import baseline

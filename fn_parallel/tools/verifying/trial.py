@@ -16,7 +16,7 @@ import fn_parallel as fp
 from fn_parallel.core import fast
 from fn_parallel.core.errors import Failure
 from fn_parallel.core.trees import Tree, with_leaves
-from fn_parallel.models.model import PRECISIONS
+from fn_parallel.models.precisions import PRECISIONS
 from fn_parallel.tools.verifying import checks
 from fn_parallel.tools.verifying.hard_batches import Arrays, batch_of
 from fn_parallel.tools.verifying.near_ties import Following

@@ -14,7 +14,7 @@ from torch import Tensor
 import fn_parallel as fp
 from fn_parallel import _torch, optim
 from fn_parallel.core import fast, nodes, transfers
-from fn_parallel.models.model import PRECISIONS
+from fn_parallel.models.precisions import PRECISIONS
 from fn_parallel.tools.verifying.hard_batches import Arrays, batch_of
 from fn_parallel.tools.verifying.near_ties import Recording
 from fn_parallel.train.job import Job, Outcome

@@ -32,7 +32,7 @@ FUNCTIONS = {
     "a clip that does not act": lambda x: x * (100 / x.square().sum().sqrt()).clamp(max=1),
     "a maximum as a number": lambda x: x / x.abs().max().item(),
     "after a cast": lambda x: x - x.to(torch.float64).flatten().mean().float(),
-    "after a tensor of its own": lambda x: x / (x + torch.ones(x.shape)).std(),
+    "after a tensor of its own": lambda x: x / (x + torch.ones(x.shape, device=x.device)).std(),
     "mean of each row": lambda x: x - x.mean(1, keepdim=True),
     "maximum of each column": lambda x: x - x.max(0).values,
     "transposed": lambda x: x - x.T.sum(1),
@@ -81,3 +81,23 @@ def over_examples(spec, mesh):
 def test_the_examples_of_vmap_may_be_summed_and_a_leafs_own_dimensions_may_not(ranks):
     for mean, weighted in ranks(SPECS["both"], over_examples):
         torch.testing.assert_close((mean, weighted), (3 * WHOLE, 41 * WHOLE))
+
+
+def recorded(spec, mesh):
+    layout = spec.resolve(PARAMS, mesh, torch.float32)["w"]
+    leaf = fp.Sharded(WHOLE[layout.box].to(mesh.device, copy=True), layout)
+    with pytest.raises(fp.InputError, match="norm"):
+        fp.jit(lambda w: fp.tree_map(lambda x: x / x.norm(), w), donate=None)(leaf)
+    step = fp.jit(lambda w, rate: fp.tree_map(lambda x: x - rate * x.sin(), w))
+    for rate in 0.1, 0.2, 0.3:
+        leaf = step(leaf, rate)
+    return leaf.whole(), step.recordings
+
+
+def test_the_check_refuses_under_jit_and_adds_nothing_to_a_recording(ranks):
+    expected = WHOLE
+    for rate in 0.1, 0.2, 0.3:
+        expected = expected - rate * expected.sin()
+    for found, recordings in ranks(SPECS["zero"], recorded):
+        torch.testing.assert_close(found, expected)
+        assert recordings == 1

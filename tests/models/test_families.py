@@ -207,6 +207,7 @@ def test_transformers_opens_an_export_and_gives_our_logits(reference, tmp_path, 
     oracle.assert_same({"logits": model.logits(params, batch)}, {"logits": theirs.logits})
 
 
+@pytest.mark.slow
 def test_kimi_k2_is_deepseek_v3_and_exports_as_that(ranks, reference, tmp_path):
     source = reference("deepseek_v3")
     kimi = changed(source.folder, tmp_path / "kimi", {"model_type": "kimi_k2"}, dict)

@@ -38,6 +38,7 @@ def in_bf16(source, folder):
 
 
 @pytest.mark.parametrize("keys", [["lora.rank=2"], ["trainable=[layers.1.attn.*]"]])
+@pytest.mark.slow
 def test_a_run_keeps_frozen_weights_as_read_and_writes_them_once(ranks, reference, tmp_path, keys):
     source = in_bf16(reference("mixtral").folder, tmp_path / "source")
     file, out = runs.write(tmp_path, source), tmp_path / "out"
@@ -69,6 +70,7 @@ def test_a_frozen_shard_that_was_lost_or_changed_is_written_again(reference, tmp
 
 
 @pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 2), ("float32", 4)])
+@pytest.mark.slow
 def test_a_plan_holds_a_frozen_weight_once(dtype, size):
     config = {"model_type": "llama", "vocab_size": 8, "hidden_size": 1024, "dtype": dtype}
     model = models.from_config(config | {"num_hidden_layers": 16, "num_attention_heads": 8})

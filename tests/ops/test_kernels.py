@@ -70,6 +70,7 @@ def test_rotary_kernel(shape, normed):
     ("heads", "groups", "key", "value", "window", "sinks"),
     [(3, 3, 20, 12, None, False), (6, 2, 64, 64, 70, True), (72, 1, 192, 128, 1, False)],
 )
+@pytest.mark.slow
 def test_the_kernel_for_new_tokens(heads, groups, key, value, window, sinks):
     """Rows of other lengths, so that it must overwrite padding and read none."""
     qkv = draw(3, 150, heads, key), draw(3, 150, groups, key), draw(3, 150, groups, value)

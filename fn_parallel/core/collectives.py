@@ -6,7 +6,7 @@ drop a collective whose result is empty on one rank, and the other ranks would h
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,16 @@ from fn_parallel.core import fast, transfers
 from fn_parallel.core.mesh import Axes
 
 Map = Callable[[Tensor], Tensor]
+
+
+class Encoding(NamedTuple):
+    """The form in which rows travel. `decode(*encode(x), x.dtype)` must serve as `x` does."""
+
+    encode: Callable[[Tensor], Sequence[Tensor]]
+    decode: Callable[..., Tensor]
+
+
+AS_IT_IS = Encoding(lambda x: [x], lambda x, dtype: x)
 
 
 def psum(x: Tensor, axes: Axes) -> Tensor:
@@ -87,7 +97,12 @@ def scatter_tokens(y_TD: Tensor, axes: Axes, token_axes: Axes) -> Tensor:
 
 
 def start_all_to_all(
-    x: Tensor, axes: Axes, send: Sequence[int], receive: Sequence[int]
+    x: Tensor,
+    axes: Axes,
+    send: Sequence[int],
+    receive: Sequence[int],
+    values: Encoding = AS_IT_IS,
+    cotangents: Encoding = AS_IT_IS,
 ) -> Callable[[], Tensor]:
     """Start `all_to_all`, and return the function that waits for it.
 
@@ -97,7 +112,7 @@ def start_all_to_all(
     if fast.transformed():
         result = all_to_all(x, axes, send, receive)
         return lambda: result
-    exchange = _Exchange(axes, send, receive)
+    exchange = _Exchange(axes, send, receive, values, cotangents)
     placeholder = _Start.apply(x, exchange)
     return lambda: _Wait.apply(placeholder, exchange)
 
@@ -186,21 +201,27 @@ class _Exchange:
     axes: Axes
     send: Sequence[int]
     receive: Sequence[int]
-    in_flight: list[transfers.Transfer] = field(default_factory=list)
+    values: Encoding
+    cotangents: Encoding
+    in_flight: list[Callable[[], Tensor]] = field(default_factory=list)
 
-    def start(self, x: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
-        self.in_flight.append(transfers.all_to_all(x.detach(), self.axes, send, receive))
+    def start(
+        self, x: Tensor, send: Sequence[int], receive: Sequence[int], form: Encoding
+    ) -> Tensor:
+        parts = [transfers.all_to_all(y, self.axes, send, receive) for y in form.encode(x.detach())]
+        dtype = x.dtype
+        self.in_flight.append(lambda: form.decode(*[part.wait() for part in parts], dtype))
         return x.new_empty(()).expand(sum(self.send), *x.shape[1:])
 
     def wait(self) -> Tensor:
-        return self.in_flight.pop().wait()
+        return self.in_flight.pop()()
 
 
 class _Start(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, exchange: _Exchange) -> Tensor:
         ctx.exchange = exchange
-        return exchange.start(x, exchange.send, exchange.receive)
+        return exchange.start(x, exchange.send, exchange.receive, exchange.values)
 
     @staticmethod
     def backward(ctx: Any, placeholder: Tensor) -> Any:
@@ -216,4 +237,5 @@ class _Wait(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
         fast.refuse_second_order()
-        return ctx.exchange.start(cotangent, ctx.exchange.receive, ctx.exchange.send), None
+        exchange = ctx.exchange
+        return exchange.start(cotangent, exchange.receive, exchange.send, exchange.cotangents), None

@@ -11,6 +11,7 @@ their fp8 values. That reads a byte for each value, and loses only what underflo
 """
 
 from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -18,9 +19,12 @@ from torch import Tensor
 
 from fn_parallel import _torch
 from fn_parallel.core import fast
+from fn_parallel.core.collectives import Encoding
 from fn_parallel.core.sums import Write, token, writer
 from fn_parallel.ops import ragged
 from fn_parallel.ops.products import write_product
+
+T = TypeVar("T")
 
 E4M3 = torch.float8_e4m3fn
 LEAST_SCALE = 2.0**-60  # so that the product of two is still a normal float32
@@ -41,10 +45,23 @@ def _cast_twice(x_TN: Tensor) -> tuple[Tensor, Tensor]:
     return cast(_widened(*cast(x_TN)), 0)
 
 
-def _alone(casting: Callable[[Tensor], tuple[Tensor, Tensor]], x: Tensor) -> tuple[Tensor, Tensor]:
-    """For the experts that are not fused, which run outside a block's compiled graph."""
+def _alone(fn: Callable[..., T], x: Tensor, *more: Any) -> T:
+    """For work around the experts that is in no block's compiled graph."""
     compiles = fast.has_kernels(x) and not (x.is_meta or torch.compiler.is_compiling())
-    return fast.compiled(casting, None)(x.detach()) if compiles else casting(x)
+    return fast.compiled(fn, None)(x.detach(), *more) if compiles else fn(x, *more)
+
+
+def _encode(x_TD: Tensor) -> tuple[Tensor, Tensor]:
+    values, scales = _alone(cast, x_TD)
+    return values.view(torch.uint8), scales  # Gloo knows no fp8
+
+
+def _decode(x_TD: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    return _alone(_narrowed, x_TD.view(E4M3), scales, dtype)
+
+
+# For rows that only these products read: to round them a second time changes nothing.
+ROWS = Encoding(_encode, _decode)
 
 
 def products(x_TI: Tensor, w_OI: Tensor, bounds: Tensor | None) -> Tensor:
@@ -99,6 +116,10 @@ def _widened(x: Tensor, scale: Tensor) -> Tensor:
     return x.float() * scale
 
 
+def _narrowed(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype) * scale.to(dtype)  # exact in bfloat16, which has float32's exponents
+
+
 @torch.library.custom_op("fn_parallel::fp8_by_column", mutates_args=())
 def _by_column(x_TN: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
     """The padded `cast` of `x.mT`, where `x` may be in fp8 and have a scale for each row."""
@@ -112,8 +133,9 @@ def _by_column(x_TN: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
 
 @_by_column.register_fake
 def _(x_TN: Tensor, _: Tensor | None) -> tuple[Tensor, Tensor]:
-    (T, N), scale_N1 = x_TN.shape, x_TN.new_empty(x_TN.shape[1], 1, dtype=torch.float32)
-    return x_TN.new_empty(N, T + -T % ALIGN, dtype=E4M3), scale_N1
+    rows, columns = x_TN.shape
+    scale_N1 = x_TN.new_empty(columns, 1, dtype=torch.float32)
+    return x_TN.new_empty(columns, rows + -rows % ALIGN, dtype=E4M3), scale_N1
 
 
 @torch.library.custom_op("fn_parallel::fp8_product", mutates_args=())

@@ -11,10 +11,11 @@ import fn_parallel as fp
 from benchmarks import families
 from fn_parallel import models, optim, tools
 from fn_parallel.core import fast
+from fn_parallel.core.collectives import AS_IT_IS
 from fn_parallel.core.trees import map_leaves
 from fn_parallel.ops import fp8
 from fn_parallel.ops.kernels import casts
-from tests import draws, jobs, runs
+from tests import draws, jobs, oracle, runs
 from tests.commands import in_process, metrics
 from tests.engine.test_fast_path import GPU, fast_path
 from tests.pool import wholes
@@ -170,6 +171,58 @@ def test_the_fused_experts_round_as_the_plain_ones_do(activation, D):
     for name, x in exact.items():
         assert error(found[name], x) < 1.1 * error(twin[name], x), name
     assert error(found["y"], twin["y"]) < error(twin["y"], exact["y"]) / 2
+
+
+EP = {"mesh": {"a": 2}, "batch": "a", "split": {"experts": "a"}}
+
+
+def with_and_without_fp8_on_the_links(spec, mesh, biased):
+    torch.manual_seed(0)
+    x, dy = (torch.randn(140, 48) * torch.randn(140, 1).mul(3).exp() for _ in "xy")
+    rows = {"x": x, "dy": dy, "chosen": torch.rand(140, 4).topk(2)[1], "w": torch.rand(140, 2)}
+    E = fp.Dim("experts", 4)
+    shapes = {"gate": (E, 32, 48), "up": (E, 32, 48), "down": (E, 48, 32)}
+    shapes |= {f"{name}_bias": x[:2] for name, x in shapes.items() if biased}
+    experts = {name: fp.Param(x, fp.normal) for name, x in shapes.items()}
+
+    def loss(p, batch, key=None):
+        own = [fp.gather(p["layers"][0]["experts"][name]) for name in shapes]
+        x = batch["x"].bfloat16() * fp.gather(p["gain"]).local
+        y = fp.ops.routed_experts(
+            x, batch["chosen"], batch["w"], *own[:3], batch.axes, biases=own[3:]
+        )
+        return (y * batch["dy"]).sum(), 1, None
+
+    described = {"gain": fp.Param((48,), 1.0), "layers": [{"experts": experts}]}
+    params = models.from_function(described, loss).load(spec, mesh, "fp8")
+
+    def gradients():
+        (mean, _), grads = fp.value_and_grad(loss)(params, fp.Batch(rows, spec.row_axes(mesh)))
+        return wholes(grads) | {"loss": mean}
+
+    with mock.patch.object(fp8, "ROWS", AS_IT_IS):
+        expected = gradients()
+    return gradients(), expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("biased", [False, True])
+def test_tokens_that_travel_in_fp8_change_no_bit(ranks, biased):
+    for got, expected in ranks(EP, with_and_without_fp8_on_the_links, biased):
+        torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("rank", "share"), [(0, 0.75), (2, 1)])
+def test_fp8_saves_a_quarter_of_the_tokens_traffic_unless_adapters_read_them(rank, share):
+    model = models.from_config(oracle.TINY | {"model_type": "mixtral", "hidden_size": 2048})
+    model = models.lora(model, rank, targets="*experts*") if rank else model
+
+    def sent(precision):
+        job = tools.Job(model, optim.sgd(0.1), precision)
+        flows = tools.plan(job, fp.Spec.from_dict(EP), (2, 64)).ranks[0].traffic
+        return sum(x.bytes for x in flows if x.collective == "all_to_all")
+
+    assert sent("fp8") / sent("bf16") == pytest.approx(share, abs=0.01)
 
 
 def flat(grads):

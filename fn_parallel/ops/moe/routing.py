@@ -7,6 +7,8 @@ from torch import Tensor
 
 from fn_parallel.core import fast, recording, sums, tape
 from fn_parallel.core.collectives import (
+    AS_IT_IS,
+    Encoding,
     all_gather,
     gather_tokens,
     pad,
@@ -16,8 +18,10 @@ from fn_parallel.core.collectives import (
 )
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.mesh import Axes
+from fn_parallel.ops import fp8
 from fn_parallel.ops.moe import dispatch
 from fn_parallel.ops.moe.experts import Activation, Experts, local_experts
+from fn_parallel.ops.weights import Adapted
 
 
 def routed_experts(
@@ -101,13 +105,15 @@ def _round_trip(
     plans = dispatch.plans(chosen_TK, _owners(count, down.axes("experts"), axes), axes, x_TD)
     counts = [len(plan.rows_TM) for plan in plans]
     chunks = [x.split(counts) for x in (x_TD, chosen_TK, weights_TK)]
+    tokens, cotangents = _encodings(experts)
     sent: list[list[Callable[[], Tensor]]] = []
     for plan, x, chosen, weights in zip(plans, *chunks, strict=True):
         choices = dispatch.fused(dispatch.choices, x_TD, axes)(
             chosen, weights, plan.tokens_P, plan.used_P
         )
-        payload = choices, dispatch.dispatch(x, plan)
-        sent.append([start_all_to_all(y, axes, *plan.sizes[:2]) for y in payload])
+        payload = (choices, AS_IT_IS), (dispatch.dispatch(x, plan), tokens)
+        way = axes, plan.sizes.send, plan.sizes.receive
+        sent.append([start_all_to_all(y, *way, values=form) for y, form in payload])
     returning: list[Callable[[], Tensor]] = []
     for plan in plans:
         # A backward pass ends with the first chunk, whose way back its weights' gradients hide.
@@ -117,11 +123,21 @@ def _round_trip(
         here, weights, pairs = dispatch.fused(_arrived, x_TD, axes)(choices, mine)
         dispatch.report_arrivals(pairs, plan)
         y = local_experts(x, here, weights, own, plan.sizes.pairs, ends_block)
+        way = axes, plan.sizes.receive, plan.sizes.send
         with tape.only_for_the_output(ends_block):
-            returning.append(start_all_to_all(y, axes, plan.sizes.receive, plan.sizes.send))
+            returning.append(start_all_to_all(y, *way, cotangents=cotangents))
     with tape.only_for_the_output(ends_block):
         both = zip(returning, plans, strict=True)
         return torch.cat([dispatch.combine(arrive(), plan) for arrive, plan in both])
+
+
+def _encodings(experts: Experts) -> tuple[Encoding, Encoding]:
+    """For the experts' inputs, and their outputs' gradients: fp8, if they read them only so."""
+    *firsts, last = (w.layout.fp8 and not isinstance(w, Adapted) for w in experts.matrices)
+    return (
+        fp8.ROWS if all(firsts) else AS_IT_IS,
+        fp8.ROWS if last and not experts.biases else AS_IT_IS,
+    )
 
 
 def _arrived(choices_P2K: Tensor, mine: range) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fn_parallel.storage import hub
 
-# The modules that text never reaches. Weight decay would wear them down.
+# The modules that text never reaches.
 TOWER = re.compile(r"(^|[._])(vision|visual|audio|image|multi_modal_projector)[._]")
 
 

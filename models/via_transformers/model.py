@@ -19,6 +19,7 @@ from fn_parallel.data.rows import check_positions
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.models import probe
 from fn_parallel.models.balancing import Balancing, Routers, Scope, moved_biases
+from fn_parallel.models.carried import TOWER
 from fn_parallel.models.generation import Generator
 from fn_parallel.models.model import MODIFIED, Model
 from fn_parallel.models.modules.copies import Copies
@@ -51,6 +52,9 @@ def adopted(
         params[path] = replace(params[path], shape=(fp.Dim("experts", count), *rest))
     for path in (x.selection_bias for x in stacks if x.selection_bias):
         params[path] = replace(params[path], buffer=params[path].frozen)
+    # Without a loss of the user's no gradient reaches a tower, so decay would only wear it down.
+    for path in filter(TOWER.search, params if loss is None and inner is not None else ()):
+        params[path] = replace(params[path], decay=False)
     fields["_most_positions"] = rope.hold_still(fields["_copies"].pattern)
     experts.install(fields["_copies"].pattern, stacks)
     fields |= {"params": params, "_hf_config": config, "_stacks": stacks, "_inner": inner}

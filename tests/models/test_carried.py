@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from transformers.modeling_layers import MtpLayer
 
 import fn_parallel as fp
-from fn_parallel import models
+from fn_parallel import models, optim
 from fn_parallel.train.export import export
-from tests import oracle, runs
-from tests.commands import in_process, metrics
+from tests import jobs, oracle, runs
+from tests.commands import metrics
 from tests.engine.test_composition import CASES
 from tests.engine.test_gradients import SPECS
 from tests.pool import wholes
@@ -69,16 +69,16 @@ def test_a_run_trains_the_text_and_exports_the_rest_with_no_source(tmp_path, kin
     oracle.assert_same({"logits": ours}, {"logits": theirs.logits})
 
 
-def test_a_tower_in_a_users_module_is_refused_until_it_is_frozen(tmp_path, capsys):
-    source, mine = with_a_tower("mistral3", tmp_path / "source"), tmp_path / "mine.py"
-    mine.write_text(
-        "from transformers import AutoModelForImageTextToText as Auto\n"
-        f"model = Auto.from_pretrained({str(source)!r})"
+def test_a_users_own_step_leaves_the_tower_of_a_module_as_it_is(tmp_path):
+    module = transformers.AutoModelForImageTextToText.from_pretrained(
+        with_a_tower("mistral3", tmp_path)
     )
-    keys = runs.write(tmp_path, source), f"model={mine}", "steps=1", "moe={}"
-    assert in_process("train", *keys) == 2
-    assert "text never reaches model.multi_modal_projector." in capsys.readouterr().err
-    assert in_process("train", *keys, "trainable=*language_model*") == 0
+    model, tx = models.from_module(module), optim.adamw(0.1, weight_decay=0.5)
+    state = jobs.start(model.load(*ONE, "fp64"), tx)
+    after, _ = jobs.make_step(model, tx)(state, fp.data.batch(oracle.rows(2)[0], *ONE))
+    assert any(map(is_seeing, state.params))
+    for path, leaf in state.params.items():
+        assert after.params[path].local.equal(leaf.local) == is_seeing(path), path
 
 
 def test_fresh_weights_have_no_tower_and_export_as_the_text_model(tmp_path):

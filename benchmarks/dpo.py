@@ -1,6 +1,7 @@
 """DPO by `train` beside TRL's trainer, on the same weights and the same file of pairs.
 
 python -m benchmarks.dpo
+python -m benchmarks.dpo --length 4096 --median 400    # lengths that vary as real records' do
 python -m benchmarks.dpo --layers 1 --pairs 2 --length 32 --plain-peer    # a trial on a CPU
 
 Each trainer has a process of its own. A time is the median of the steps after the first three.
@@ -30,7 +31,7 @@ Steps = list[tuple[float, float]]  # each one's seconds and loss
 
 
 def write_inputs(folder: Path, args: argparse.Namespace) -> None:
-    """A model whose tokens are words. A prompt and an answer fill from half to all of a row."""
+    """A model whose tokens are words. By default, a record fills from half to all of a row."""
     words = {"<end>": 0} | {f"w{i}": i for i in range(1, WORDS)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<end>"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -45,10 +46,17 @@ def write_inputs(folder: Path, args: argparse.Namespace) -> None:
     def text(count: int) -> str:
         return "".join(f" w{draw.randrange(1, WORDS)}" for _ in range(count))
 
+    def lengths() -> list[int]:
+        """Of a prompt and its two answers."""
+        if not args.median:
+            return [quarter, *(draw.randrange(quarter, 3 * quarter) for _ in range(2))]
+        size = args.median * draw.lognormvariate(0, 0.7)
+        drawn = (size * share * draw.lognormvariate(0, 0.4) for share in (0.25, 0.75, 0.75))
+        return [min(1 + int(x), n * quarter - 1) for x, n in zip(drawn, (1, 3, 3), strict=True)]
+
     with (folder / "pairs.jsonl").open("w") as file:
         for _ in range(STEPS * args.pairs):
-            chosen, rejected = (text(draw.randrange(quarter, 3 * quarter)) for _ in range(2))
-            record = {"prompt": text(quarter), "chosen": chosen, "rejected": rejected}
+            record = dict(zip(("prompt", "chosen", "rejected"), map(text, lengths()), strict=True))
             print(json.dumps(record), file=file)
 
 
@@ -124,6 +132,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=configs.QWEN3_SMALL["num_hidden_layers"])
     parser.add_argument("--pairs", type=int, default=8, help="in a step")
     parser.add_argument("--length", type=int, default=1024, help="of the longest row")
+    parser.add_argument("--median", type=int, help="of log-normal lengths, in place of even ones")
     parser.add_argument("--plain-peer", action="store_true", help="neither compiled nor with Liger")
     args = parser.parse_args()
     cases: dict[str, Any] = {"fn-parallel": [ours], "TRL": [theirs, False, False]}

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -17,6 +18,7 @@ from fn_parallel.cli.tables import table
 from fn_parallel.core import settings
 from fn_parallel.core.errors import Failure
 from fn_parallel.data.loading import schedule
+from fn_parallel.data.pairs import Pairs
 from fn_parallel.train import inputs, peers
 from fn_parallel.train.run_file import Run
 from fn_parallel.train.trainer import job_of, resolved
@@ -75,7 +77,10 @@ def _batches(run: Run, job: tools.Job, length: int, world: fp.Mesh) -> list[dict
     if not (steps := [rows for rows in early if not idle.issuperset(rows)][:STEPS]):
         raise InputError(f"rows of {length} tokens have no targets. Raise --max-seq-len.")
     names = "input_ids", "labels", "positions", "real"
-    return [dict(zip(names, dataset.take(rows), strict=True)) for rows in steps]
+    take: Any = dataset.take
+    if isinstance(dataset, Pairs) and keys.pack:
+        take = partial(dataset.packed, groups=dataset.groups_for(steps, run.batch))
+    return [dict(zip(names, take(rows), strict=True)) for rows in steps]
 
 
 def _json(reports: list[tools.Report]) -> str:

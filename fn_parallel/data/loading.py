@@ -18,7 +18,8 @@ from fn_parallel.core.mesh import Mesh
 from fn_parallel.core.settings import convert
 from fn_parallel.core.spec import Spec
 from fn_parallel.data.corpus import Progress, tokenise
-from fn_parallel.data.packing import Dataset, Pack, Pairs, TooLong
+from fn_parallel.data.packing import Dataset, Pack, TooLong
+from fn_parallel.data.pairs import Pairs
 from fn_parallel.data.records import Reader
 from fn_parallel.data.rows import batch
 from fn_parallel.data.sources import Source, files
@@ -50,7 +51,7 @@ def read(
     unless `too_long` is "cut" or "skip".
 
     With `pairs`, records have a prompt, a chosen and a rejected answer. The dataset then counts
-    those, and each gives a group of two rows, which are never packed.
+    those, and each gives a group of two rows, whatever `pack` is.
 
     What the cache lacks is tokenised, in up to `workers` processes. More than one needs the
     script's `if __name__ == "__main__":`. `progress` is told the stage and the fraction done.

@@ -154,12 +154,15 @@ class Dataset:
 
     def take(self, rows: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The ids, labels and positions of some rows, and which of their tokens are real."""
+        return self._laid_out([self._pieces(row) for row in rows])
+
+    def _laid_out(self, rows: Sequence[Pieces]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         shape, count = (len(rows), self.seq_len), np.arange(self.seq_len)
         ids, labels = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
         positions, real = np.zeros(shape, np.int64), np.zeros(shape, bool)
-        for i, row in enumerate(rows):
+        for i, pieces in enumerate(rows):
             at = end = 0
-            for piece in self._pieces(row):
+            for piece in pieces:
                 at, end = end, end + len(piece[0])
                 ids[i, at:end], labels[i, at:end] = piece
                 positions[i, at:end] = count[: end - at]
@@ -167,50 +170,6 @@ class Dataset:
             positions[i, at:], real[i, :end] = count[: self.seq_len - at], True
         tensor = torch.from_numpy
         return tensor(ids), tensor(labels), tensor(positions), tensor(real)
-
-
-class Pairs(Dataset):
-    """It counts pairs, and takes two rows for each, the chosen answer's first."""
-
-    def __init__(
-        self,
-        mix: Sequence[tuple[Corpus, float]],
-        seq_len: int,
-        too_long: TooLong,
-        progress: Progress,
-    ) -> None:
-        super().__init__(mix, seq_len, False, "cut" if too_long == "skip" else too_long, progress)
-        fit = [_documents(corpus)[:, 2].reshape(-1, 2).max(1) <= seq_len for corpus, _ in mix]
-        kept = [np.flatnonzero(x | (too_long != "skip")) for x in fit]
-        if not all(map(len, kept)):
-            raise InputError(f"every pair is longer than data.seq_len ({seq_len}). Raise it.")
-        self._chosen = np.concatenate(
-            [first + 2 * x for first, x in zip(self._firsts, kept, strict=False)]
-        )
-        self._mix = list(map(len, kept)), self._mix[1]
-        self._over = sum(int((~x).sum()) for x in fit)
-        self.cut, self.skipped = (0, self._over) if too_long == "skip" else (self._over, 0)
-        self.targets, self.tokens = self._counts(range(len(self)))
-        self.fingerprint = cache.digest([self.fingerprint, "pairs", self._mix[0]])
-
-    def __len__(self) -> int:
-        return len(self._chosen)
-
-    def without_targets(self) -> set[int]:
-        idle = np.isin(self._rows_of(range(len(self))), list(super().without_targets()))
-        return set(np.flatnonzero(idle.reshape(-1, 2).all(1)).tolist())
-
-    def take(self, rows: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        return super().take(self._rows_of(rows).tolist())
-
-    def _counts(self, rows: Sequence[int]) -> list[int]:
-        return super()._counts(self._rows_of(rows).tolist())
-
-    def _shares_rows(self) -> bool:
-        return False
-
-    def _rows_of(self, pairs: Sequence[int]) -> np.ndarray:
-        return (self._chosen[np.asarray(pairs, np.int64), None] + np.arange(2)).flatten()
 
 
 def _documents(corpus: Corpus) -> np.ndarray:

@@ -9,7 +9,8 @@ from tokenizers.decoders import DecodeStream
 from fn_parallel.core.batch import IGNORE
 from fn_parallel.core.errors import InputError
 from fn_parallel.data.corpus import RUNS_ON
-from fn_parallel.data.packing import Dataset, Pairs
+from fn_parallel.data.packing import Dataset
+from fn_parallel.data.pairs import Pairs
 from fn_parallel.data.tokenizer import Tokenizer
 
 OPEN, CLOSE = "\u27e6", "\u27e7"

@@ -14,7 +14,6 @@ from fn_parallel.data.arrays import record_length
 from fn_parallel.data.loading import listed
 from fn_parallel.data.sources import PACKINGS, TABLES, TEXTS, files
 from fn_parallel.models import probe
-from fn_parallel.models.carried import TOWER
 from fn_parallel.train.run_file import Moe, Optimizer, Run, by_key
 
 FINE_TUNING_RATE = 2e-5  # a higher one makes a trained model forget
@@ -38,26 +37,22 @@ def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
     trained = [path for path, x in fp.leaves(model.params).items() if not (x.frozen or x.buffer)]
     tuned = model._read and not any("lora_" in path for path in trained)  # ours, or peft's
     lr = _given(run.optimizer.lr, FINE_TUNING_RATE if tuned else FRESH_RATE)
-    by_rows = run.has_pairs or isinstance(run.objective, str)  # as a user's objective may go
-    packing: Any = False if by_rows else "tight" if run.data.shuffle else True
-    if run.has_pairs and run.data.pack:
-        raise InputError("data.pack is on, but each answer of a pair needs a row. Remove it.")
+    moe = _balancing(run.moe, model)
+    packing: Any = "tight" if run.data.shuffle else True
+    if run.has_pairs:  # a balance loss depends on which tokens share a row or a micro-batch
+        packing = not moe.balance
+    elif isinstance(run.objective, str):  # a user's objective may take a row as one example
+        packing = False
     embeddings = {"embed", "head"} & set(fp.leaves(model.params))
     if run.new_tokens and embeddings - set(select(run.trainable, trained, "trainable")):
         key = "lora.also_train=[embed,head]" if run.lora else "trainable"
         raise InputError(f"new_tokens get rows that are frozen, so cannot be learnt. Set {key}.")
-    if run.optimizer.weight_decay and not first and model._route():
-        for path in filter(TOWER.search, sorted(select(run.trainable, trained, "trainable"))):
-            raise InputError(
-                f"{run.model}: text never reaches {path}, so weight decay would wear it down. "
-                "Freeze its tower with requires_grad_(False), or leave that out of trainable."
-            )
     pack = _given(run.data.pack, reach.other_documents is False and packing)
     run = replace(
         run,
         data=replace(run.data, pack=pack, too_long=run.data.too_long or "refuse"),
         optimizer=replace(run.optimizer, lr=lr),
-        moe=_balancing(run.moe, model),
+        moe=moe,
         checkpoint=replace(run.checkpoint, keep=run.checkpoint.keep or KEEP),
     )
     now, was = by_key(run), by_key(first) if first else {}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import fn_parallel as fp
 from fn_parallel import InputError
 from fn_parallel.core.settings import blame
-from fn_parallel.data.loading import batch_of, listed
+from fn_parallel.data.loading import listed
 from fn_parallel.data.shapes import KEYS
 from fn_parallel.data.sources import File, files
 from fn_parallel.launch import pulse
@@ -60,11 +60,13 @@ def evaluator(trainer: Trainer, spec: fp.Spec, mesh: fp.Mesh) -> Evaluator | Non
         for note in inputs.notes(dataset):
             print(f"Note: in the eval data, {note}", file=sys.stderr)
 
+    steps = [rows[first : first + run.batch] for first in rows[:: run.batch]]
+    batch_of = trainer.batches(dataset, spec, mesh, steps)
+
     def batches() -> Iterator[fp.Batch]:
-        for first in rows[:: run.batch]:
+        for some in steps:
             pulse.moved()
-            some = rows[first : first + run.batch]
-            if (batch := batch_of(dataset, some, spec, mesh, trainer.own_rows)).targets:
+            if (batch := batch_of(some)).targets:
                 yield batch
 
     def evaluate(state: fp.State) -> float:

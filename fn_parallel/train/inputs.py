@@ -64,11 +64,13 @@ def prepare(keys: Data, model: models.Model, tokenizer: str | None, pairs: bool 
     for shown in preview.first_records(dataset, Tokenizer(tokenizer or model._folder)):
         print(printable(shown))
     padding = (positions := (rows := len(dataset) * (1 + pairs)) * keys.seq_len) - dataset.tokens
-    print(
-        f"{dataset.tokens:,} tokens in {rows:,} rows of {keys.seq_len}, with "
-        f"{dataset.targets:,} targets and {padding:,} of padding ({padding / positions:.1%}). "
-        f"Ready in {printable(str(cache.root()))}"
+    found = (
+        f"{len(dataset):,} pairs, with {dataset.targets:,} targets"  # packed a step at a time
+        if pairs and keys.pack
+        else f"{rows:,} rows of {keys.seq_len}, with {dataset.targets:,} targets and "
+        f"{padding:,} of padding ({padding / positions:.1%})"
     )
+    print(f"{dataset.tokens:,} tokens in {found}. Ready in {printable(str(cache.root()))}")
     for note in notes(dataset) + context_notes(keys, model):
         print(f"Note: {note}", file=sys.stderr)
 

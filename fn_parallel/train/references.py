@@ -20,6 +20,7 @@ from fn_parallel.core import numbers, recording
 from fn_parallel.core.batch import IGNORE
 from fn_parallel.core.params import empty
 from fn_parallel.core.trees import Tree, with_leaves
+from fn_parallel.data.pairs import MOST_IN_A_ROW
 from fn_parallel.data.rows import sequence_of
 from fn_parallel.engine.micro_batches import MicroBatches
 from fn_parallel.models.low_rank import ENDS, Lora
@@ -30,7 +31,7 @@ from fn_parallel.ops.distill import Readout, divergence
 
 @dataclass(frozen=True)
 class Dpo:
-    """Rows come in pairs, the chosen answer first."""
+    """Rows come in groups of two. Their n-th documents are a chosen and a rejected answer."""
 
     beta: float = 0.1
     adapters_off: bool = False  # whether that gives the starting model, as when they are new
@@ -49,6 +50,11 @@ class Dpo:
     def blank(self, params: Tree, *_: Any) -> Tree:
         return self.start(params)
 
+    @staticmethod
+    def count(batch: Batch) -> Tensor:
+        """The pairs of a step, on all ranks."""
+        return ((batch.arrays["positions"] == 0) & batch.arrays["real"])[0::2].sum()
+
     def objectives(
         self, model: models.Model, params: Tree, reference: Tree, parts: MicroBatches
     ) -> tuple[Callable[[Batch], Objective], Batch]:
@@ -57,25 +63,34 @@ class Dpo:
         if self.adapters_off and isinstance(model, Lora):
             params = with_leaves(model._base.params, params)
             model = model._base
-        pairs = len(parts.batch) // 2
+        pairs = self.count(parts.batch)
 
         @torch.no_grad()
         def sums(rows: Batch) -> Tensor:
-            own_P2 = model.log_probs(params, rows).sum(1).unflatten(0, (len(rows.own()) // 2, 2))
-            return fp.all_gather(own_P2, rows.axes, size=len(rows) // 2).flatten()
+            own_BA = _by_answer(model.log_probs(params, rows), rows)
+            own_G2A = own_BA.unflatten(0, (len(rows.own()) // 2, 2))
+            return fp.all_gather(own_G2A, rows.axes, size=len(rows) // 2).flatten(0, 1)
 
         def loss(log_probs_BS: Tensor, rows: Batch) -> Any:
-            gain_B = log_probs_BS.sum(1) - rows["at_the_start"]
-            margin_P = gain_B[0::2] - gain_B[1::2]
+            gain_BA = _by_answer(log_probs_BS, rows) - rows["at_the_start"]
+            margin_GA = gain_BA[0::2] - gain_BA[1::2]  # 0 in a slot with no pair
+            filled_GA = _by_answer(rows["real"], rows)[0::2] > 0
             aux = {
-                "accuracy": (margin_P > 0).double().sum() / pairs,
-                "margin": margin_P.sum() / pairs,
+                "accuracy": (margin_GA > 0).double().sum() / pairs,
+                "margin": margin_GA.sum() / pairs,
             }
-            return -F.logsigmoid(self.beta * margin_P).sum(), len(margin_P), aux
+            return -(F.logsigmoid(self.beta * margin_GA) * filled_GA).sum(), filled_GA.sum(), aux
 
         # As an array of the batch, since a module may run other rows than its rank's own.
         arrays = {**parts.batch.arrays, "at_the_start": torch.cat([*map(sums, parts.all())])}
         return lambda _: Objective(loss, count=lambda _: pairs), replace(parts.batch, arrays=arrays)
+
+
+def _by_answer(x_BS: Tensor, rows: Batch) -> Tensor:
+    """[B, A]: the sum over each of a row's documents. A scatter would add in no fixed order."""
+    answer_BS = (rows["positions"] == 0).cumsum(1)
+    slots_A1 = torch.arange(1, MOST_IN_A_ROW + 1, device=x_BS.device)[:, None]
+    return (x_BS[:, None] * (answer_BS[:, None] == slots_A1)).sum(2)
 
 
 @dataclass(frozen=True)

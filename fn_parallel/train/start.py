@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from fn_parallel import InputError, models
 from fn_parallel.core import settings
 from fn_parallel.core.errors import Failure
 from fn_parallel.core.trees import is_table
+from fn_parallel.data.loading import schedule
 from fn_parallel.data.tokenizer import Tokenizer
 from fn_parallel.models import companions
 from fn_parallel.models.model import ABOUT
@@ -116,9 +118,12 @@ def _train(
                 model._say([model._route(), *model._repeats(spec, mesh)], mesh)
         return state
 
-    batches = fp.data.batches(
-        dataset, spec, mesh, run.batch, seed=seed, skip=skip, micro_batches=trainer.own_rows
+    # These follow neither `steps` nor the first step, so a step's shape is the same after a resume.
+    usual = min(max(1000, 3 * len(dataset) // run.batch), 2**20 // run.batch + 1)
+    batch_of = trainer.batches(
+        dataset, spec, mesh, islice(schedule(dataset, run.batch, seed), usual)
     )
+    batches = map(batch_of, schedule(dataset, run.batch, seed, skip))
     saver = Saver(out, run.checkpoint.keep, files, mesh)
     try:
         step, cause = loop(trainer, begin(), batches, evaluate, saver, deadline, on_step)

@@ -1,7 +1,7 @@
 """A run's model and its step, made through the public API as a user would."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,6 +15,8 @@ import fn_parallel as fp
 from fn_parallel import models
 from fn_parallel.core.numbers import where
 from fn_parallel.core.settings import blame
+from fn_parallel.data.loading import batch_of
+from fn_parallel.data.pairs import Pairs
 from fn_parallel.models.precisions import default_precision
 from fn_parallel.optim.schedules import Schedule
 from fn_parallel.storage import checkpoint
@@ -126,19 +128,29 @@ class Trainer:
     def job(self) -> Job:
         return job_of(self.run, self.model)
 
-    @property
-    def own_rows(self) -> int | None:
-        """The `micro_batches` to build a rank's own rows for, if the model reads no others."""
-        return (
-            None if self.model._needs_all_rows() or self.run.objective else self.run.micro_batches
-        )
+    def batches(
+        self, dataset: fp.data.Dataset, spec: fp.Spec, mesh: fp.Mesh, usual: Iterable[Sequence[int]]
+    ) -> Callable[[Sequence[int]], fp.Batch]:
+        """Makes a batch from its rows' numbers. Pairs get rows enough for the `usual` steps."""
+        run = self.run
+        if isinstance(dataset, Pairs) and run.data.pack:
+            groups = dataset.groups_for(usual, run.batch)
+
+            def packed(pairs: Sequence[int]) -> fp.Batch:
+                ids, *rest = dataset.packed(pairs, groups)
+                return fp.data.batch(ids, spec, mesh, *rest, group=2)
+
+            return packed
+        # A rank builds only its own rows, if the model reads no others.
+        parts = None if self.model._needs_all_rows() or run.objective else run.micro_batches
+        return lambda rows: batch_of(dataset, rows, spec, mesh, parts)
 
     @cached_property
     def step(self) -> Any:
         """`step(state, batch)` gives the next state, over the old one's memory, and metrics."""
         o = self.run.optimizer
         own = optimizers.own(o, partial(_rate_of_update, o.rate(), sorted({*self.run.skip_steps})))
-        return fp.jit(partial(_step, self.job, o, own), fallback=True)
+        return fp.jit(partial(_step, self.job, self.run.batch, o, own), fallback=True)
 
     @cached_property
     def evaluate(self) -> Callable[[Any, fp.Batch], tuple[Tensor, Any]]:
@@ -147,7 +159,7 @@ class Trainer:
         It has no dropout, no balancing and no multi-token prediction.
         """
         plain = replace(self.job, model=self.job.model.balanced(0.0).with_mtp(0.0))
-        run = fp.jit(partial(_mean_and_count, plain), donate=None, fallback=True)
+        run = fp.jit(partial(_mean_and_count, plain, self.run.batch), donate=None, fallback=True)
         # The step's number would be one more input, and the optimizer's state many.
         return lambda state, batch: run(state._replace(opt_state=(), step=0), batch)
 
@@ -159,19 +171,29 @@ def _rate_of_update(rate: Schedule, skipped_steps: list[int], update: Any) -> An
     return rate(update)
 
 
-def _mean_and_count(job: Job, state: fp.State, batch: fp.Batch) -> tuple[Tensor, Any]:
+def _for_rows(job: Job, size: int, batch: fp.Batch) -> Job:
+    """A step's `size` pairs take fewer rows when packed, and so fewer micro-batches of as many."""
+    if job._group == 1:
+        return job
+    most = job._group * math.ceil(size / job.micro_batches)
+    return replace(job, micro_batches=math.ceil(len(batch) / most))
+
+
+def _mean_and_count(job: Job, size: int, state: fp.State, batch: fp.Batch) -> tuple[Tensor, Any]:
+    job = _for_rows(job, size, batch)
     if objective := job.model._objective:
         job = replace(job, model=job.model._with(objective.reporting_count()))
     loss, batch = job._loss(state, batch)
     mean, aux = fp.evaluate(loss, job.micro_batches)(state.params, batch)
     if objective:
         return mean, aux["count"]
-    return mean, len(batch) if job._group > 1 else batch.targets
+    return mean, Dpo.count(batch) if job._group > 1 else batch.targets
 
 
 def _step(
-    job: Job, o: Optimizer, own: Any, state: fp.State, batch: fp.Batch
+    job: Job, size: int, o: Optimizer, own: Any, state: fp.State, batch: fp.Batch
 ) -> tuple[fp.State, dict[str, Any]]:
+    job = _for_rows(job, size, batch)
     # The rate follows the run's steps, which count those that were skipped.
     lr = o.rate()(state.step + 1)
     after, outcome = replace(job, optimizer=optimizers.of(o, own, lr)).step(state, batch)

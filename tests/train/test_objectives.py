@@ -183,6 +183,28 @@ def test_a_dpo_run_resumes_and_goes_through_every_command(ranks, reference, tmp_
     assert in_process("export", out, tmp_path / "export") == 0
 
 
+@pytest.mark.parametrize(
+    "spec", [pytest.param(SPLIT, marks=pytest.mark.slow), {"mesh": {"a": 2}, "batch": "a"}]
+)
+def test_packed_pairs_give_the_same_run_in_fewer_rows(ranks, reference, tmp_path, spec):
+    file, held = with_pairs(tmp_path, reference)
+    keys = held, "objective={name: dpo}", "data.seq_len=22", "batch=5", "steps=3", "moe={}"
+    assert in_process("train", file, *keys, "data.pack=false", f"out={tmp_path}/apart") == 0
+    ranks(spec, runs.trained, file, *keys)
+    runs.assert_same(tmp_path / "out", tmp_path / "apart", 1e-10)
+    rows = [
+        {round(x["tokens_per_second"] * x["seconds"] / 22) for x in metrics(tmp_path / name)}
+        for name in ("out", "apart")
+    ]
+    assert rows == [{6}, {10}]
+
+
+def test_pairs_are_not_packed_where_that_would_change_a_balance_loss(reference, tmp_path, capsys):
+    file, _ = with_pairs(tmp_path, reference)
+    assert in_process("train", file, "objective={name: dpo}", "steps=1") == 0
+    assert "data.pack false" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_a_distillation_needs_its_teachers_weights_only_to_begin(ranks, reference, tmp_path):
     import shutil

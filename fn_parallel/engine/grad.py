@@ -238,6 +238,7 @@ def _totals(results: list[Result], apart: Axes) -> tuple[Tensor, Tensor, Tree]:
         )
         return torch.stack(terms).sum(0, dtype=dtype)
 
+    _check_shapes([aux for _, _, aux in results], mesh)
     total, count, aux = tree_map(add, *results)
     check_derivatives(total, mesh)
     if mesh.size == 1:
@@ -250,6 +251,19 @@ def _totals(results: list[Result], apart: Axes) -> tuple[Tensor, Tensor, Tree]:
     pieces = zip(flat.split([x.numel() for x in local]), local, strict=True)
     summed = iter([piece.view(x.shape).to(x.dtype) for piece, x in pieces])
     return next(summed), next(summed), tree_map(lambda _: next(summed), aux)
+
+
+def _check_shapes(all_aux: list[Tree], mesh: Mesh) -> None:
+    """Ranks with buffers of different sizes would crash in the all-reduce."""
+    mine = [(path, str([*x.shape])) for aux in all_aux for path, x in leaves(aux).items() if x.ndim]
+    found = recording.once(lambda: mesh.exchange(sorted({*mine}))) if mine else []
+    first: dict[str, str] = {}
+    for path, shape in (each for theirs in found for each in theirs):
+        if first.setdefault(path, shape) != shape:
+            raise InputError(
+                f'"{path}" in the loss\'s aux has the shapes {first[path]} and {shape} in '
+                "different micro-batches or ranks, which are added up. Sum it over the rows."
+            )
 
 
 def _gradient(total: Tensor, factor: Tensor, master: Sharded) -> Sharded:

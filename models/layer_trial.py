@@ -18,7 +18,8 @@ from fn_parallel.models.layers.layer import call, identity, parts, walk
 from fn_parallel.models.outputs import StatsShapes
 from fn_parallel.ops.attention.cache import Cache, Recurrence
 
-POSITIONS = [0, 1, 2, 3, 0, 1, 2, 3]  # of the row: two documents
+LENGTH = 128  # of the row, and so how far a layer is seen to reach
+POSITIONS = [*range(LENGTH // 2)] * 2  # two documents
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def _trial(decoder: Decoder, name: str) -> tuple[StatsShapes, Limits]:
     described = {"layer": layer.params}
     p = probe.weights(described, partial(_vectors, fp.leaves(described)))["layer"]
     width = decoder.stream if name.startswith("layers.") else decoder.width
-    x_TD, other_TD = torch.randn(2, 8, width, generator=generator, dtype=torch.float32)
+    x_TD, other_TD = torch.randn(2, LENGTH, width, generator=generator, dtype=torch.float32)
 
     def run(x_TD: Tensor, positions: list[int], key: Any = None, cache: Any = None) -> Any:
         positions_BS = torch.tensor([positions])
@@ -113,7 +114,7 @@ def _trial(decoder: Decoder, name: str) -> tuple[StatsShapes, Limits]:
         return call(name, layer, p, x_TD, (_OneTokenRows if cache else Context)(**given))
 
     def differ(a: Tensor, b: Tensor) -> bool:
-        return bool((a - b).norm() > 1e-4 * b.norm())
+        return bool(((a - b).norm(dim=1) > 1e-4 * b.norm(dim=1)).any())
 
     before = torch.get_rng_state()
     (_, training), (y_TD, evaluating) = run(x_TD, POSITIONS, fp.key(0)), run(x_TD, POSITIONS)
@@ -122,12 +123,17 @@ def _trial(decoder: Decoder, name: str) -> tuple[StatsShapes, Limits]:
             f"{name} draws from torch's generator, so its numbers would depend on the spec. Draw "
             "with fp.uniform or fp.normal from `at.key`."
         )
-    later = differ(run(torch.cat([x_TD[:6], other_TD[6:]]), POSITIONS)[0][:6], y_TD[:6])
-    earlier = differ(run(torch.cat([other_TD[:4], x_TD[4:]]), POSITIONS)[0][4:], y_TD[4:])
+    half = LENGTH // 2
+    later = differ(run(torch.cat([x_TD[:-2], other_TD[-2:]]), POSITIONS)[0][:-2], y_TD[:-2])
+    other_start_TD = torch.cat([other_TD[:half], x_TD[half:]])
+    earlier = differ(run(other_start_TD, POSITIONS)[0][half:], y_TD[half:])
     # A layer that mixes positions by itself gives another result for a token that is alone.
-    among_TD, _ = run(x_TD, list(range(8)), cache=(stand_in := _NoMixing(0)))
+    among_TD, _ = run(x_TD, list(range(LENGTH)), cache=(stand_in := _NoMixing(0)))
     _, of_one = run(x_TD[5:6], [5], fp.key(0), _NoMixing(0))
-    mixes = differ(run(x_TD[5:6], [5], cache=_NoMixing(0))[0], among_TD[5:6])
+    mixes = any(
+        differ(run(x_TD[i, None], [i], cache=_NoMixing(0))[0], among_TD[i, None])
+        for i in (5, LENGTH - 2, LENGTH - 1)
+    )
     # Generation keeps one cache for each block, and none for the last norm.
     whole = mixes or stand_in.gave_whole_rows or stand_in.attended > (name != "norm")
     shapes, others = StatsShapes.of(training), StatsShapes.of(evaluating).others

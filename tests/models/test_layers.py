@@ -209,6 +209,10 @@ class NearlyClosed(Wrapper):
         return self.old(p, x, at)[0] + p["gain"].local * x.roll(1, 0), None
 
 
+def far_back(y, at):
+    return y.roll(100, 0) * (at.positions >= 100).view(-1, 1)
+
+
 def on_a_gpu_only(y, at):
     raise RuntimeError("no kernel for the CPU")
 
@@ -241,6 +245,7 @@ SPLIT, STAGED = {"sequence": {"a": "ring"}}, {"pipeline": {"axis": "a"}}
         ("*.attn", wrapper(lambda y, at: y.flip(0)), {}, "reads later tokens"),
         ("norm", wrapper(lambda y, at: y.cumsum(0)), {}, "reads across the documents"),
         ("*.attn", ShiftedByHand, SPLIT, "mixes positions by itself"),
+        ("*.attn", wrapper(lambda y, at: y + far_back(y, at)), SPLIT, "mixes positions by itself"),
         ("*.attn", wrapper(on_a_gpu_only), STAGED, "no kernel for the CPU"),
     ],
 )

@@ -1,6 +1,7 @@
 """Drawing continuations of prompts, a token at a time."""
 
 import math
+import operator
 from collections import abc
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
@@ -88,8 +89,15 @@ class Sampling:
         return scores_BV.argmax(1, keepdim=True)
 
 
+def token_ids(given: Any, name: str) -> list[int]:
+    try:
+        return [operator.index(token) for token in given]
+    except TypeError:
+        raise InputError(f"{name} must be a list of token ids, not {given!r:.60}.") from None
+
+
 def as_ids(prompts: Sequence[Sequence[int]], times: int) -> list[list[int]]:
-    ids = [[int(token) for token in prompt] for prompt in prompts for _ in range(times)]
+    ids = [token_ids(prompt, "each prompt") for prompt in prompts for _ in range(times)]
     if not ids or not all(ids):
         raise InputError(
             "there must be a prompt and a sample, and each prompt needs at least one token."

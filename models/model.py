@@ -227,7 +227,8 @@ class Model:
         >>> [len(x.log_probs) for x in model.sample(params, [[1, 2]], spec, samples=2)]
         [64, 64]
         """
-        how = generation.Sampling(max_new_tokens, temperature, top_p, seed, stop)
+        stops = set(generation.token_ids(stop, "stop"))
+        how = generation.Sampling(max_new_tokens, temperature, top_p, seed, stops)
         ids = generation.as_ids(prompts, samples)
         return generation.sample(self._generator(ids, max_new_tokens), params, ids, spec, how)
 

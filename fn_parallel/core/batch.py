@@ -68,6 +68,8 @@ class Batch:
 
     def host(self, name: str) -> Tensor:
         """This rank's rows, left where they are."""
+        if name not in self.arrays:
+            raise KeyError(f'the batch has no "{name}", only {", ".join(self.arrays)}')
         if self.held:
             self.check_cut(len(self))
             return self.arrays[name]

@@ -101,5 +101,5 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     setattr(Number, f"__{_name}__", _method(getattr(operator, _name)))
     setattr(Number, f"__i{_name}__", _method(getattr(operator, _name)))  # a number never changes
     setattr(Number, f"__r{_name}__", _method(getattr(operator, _name), reflected=True))
-for _name in ("lt", "le", "gt", "ge"):
+for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
     setattr(Number, f"__{_name}__", _method(getattr(operator, _name)))

@@ -79,6 +79,10 @@ def test_numbers_have_pythons_arithmetic(seed):
         assert got == expected
 
 
+def test_numbers_are_equal_only_if_they_are_in_python():
+    assert fp.jit(lambda n: (n == 3.0000001, n != 3.0000001), donate=None)(3) == (False, True)
+
+
 def test_what_the_step_closes_over_is_honoured_when_it_changes(monkeypatch):
     rate, table, settings, array = 1.0, {"gain": [1.0]}, SimpleNamespace(shift=0.0), np.ones(1)
     on_host, on_device = torch.ones((), dtype=torch.float64), vector(1)

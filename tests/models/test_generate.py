@@ -165,3 +165,12 @@ def test_samples_have_the_models_log_probabilities_and_keep_to_top_p(ranks, refe
             assert shares[shares > shares[token]].sum() < 0.4
         drawn.add(tuple(tokens))
     assert len(drawn) > 50
+
+
+@pytest.mark.parametrize(
+    ("prompts", "stop"), [(["34"], ()), ([3, 4], ()), ([[3]], ["</s>"]), ([[3]], [[5]]), ([[3]], 5)]
+)
+def test_what_is_no_list_of_ids_is_refused(reference, prompts, stop):
+    model, spec = models.from_pretrained(reference("llama").folder), fp.Spec(mesh={"a": 1})
+    with pytest.raises(fp.InputError, match="list of token ids"):
+        model.generate(model.load(spec, fp.Mesh({"a": 1})), prompts, spec, stop=stop)

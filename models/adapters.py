@@ -15,6 +15,7 @@ from torch import Tensor
 import fn_parallel as fp
 from fn_parallel import InputError, Mesh, Sharded
 from fn_parallel.core.settings import Count, Positive, Text, blame, convert
+from fn_parallel.core.trees import is_table
 from fn_parallel.models import low_rank
 from fn_parallel.models.families.towers import PREFIXES
 from fn_parallel.models.initial import stored_in
@@ -24,6 +25,7 @@ from fn_parallel.models.places import Place
 from fn_parallel.storage import hub
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MERGE = "Merge it with peft first."
 # These only say which tensors there are, or are idle unless another option is on.
 IDLE = {
     *("auto_mapping", "inference_mode", "peft_version", "task_type", "fan_in_fan_out"),
@@ -50,7 +52,7 @@ class Config(msgspec.Struct, frozen=True, kw_only=True):
         own = (
             x
             for key, x in (self.alpha_pattern or {}).items()
-            if re.fullmatch(rf"(.*\.)?({key})", module)
+            if any(re.fullmatch(rf"(.*\.)?({key})", x) for x in (module, f"{module}.weight"))
         )
         return next(own, self.lora_alpha) * (math.sqrt(rank) if self.use_rslora else 1)
 
@@ -67,18 +69,18 @@ def read(folder: Path, base_of: Callable[[str, str | None], Model]) -> Model:
     if not (folder / WEIGHTS).exists():
         raise InputError(f"{folder} has no {WEIGHTS}, and pickles are never read.")
     files = hub.Tensors(folder, files=[WEIGHTS])
-    tensors = {
-        _plain(name.removeprefix("base_model.model.")): files.raw(name).clone()
-        for name in files.files
-    }
+    # peft may save a module that was trained in full twice, and the base's original beside it.
+    kept = (name for name in files.files if ".original_module." not in name)
+    names = {x: x.removeprefix("base_model.model.").replace(".modules_to_save.", ".") for x in kept}
+    tensors = {_plain(name): files.raw(saved).clone() for saved, name in names.items()}
     with blame(folder / WEIGHTS):
         unused = set(tensors)
         sizes, values = _factors(base, config, tensors, unused)
         full = _whole(base, tensors, unused)
-        for name in sorted(unused) if sizes else ["lora_A"]:
-            raise InputError(
-                f'its base has no place for "{name}".' if unused else "it has no adapter."
-            )
+        for name in sorted(unused):
+            raise InputError(f"{_why_unused(name, tensors[name], base)}. {MERGE}")
+        if not sizes:
+            raise InputError("it has no adapter.")
     values |= full
 
     def fill(leaves: dict[str, Sharded], mesh: Mesh) -> None:
@@ -96,6 +98,15 @@ def read(folder: Path, base_of: Callable[[str, str | None], Model]) -> Model:
     return replace(
         model, params=model.params | stored_in(stored, fill, lambda _: dtypes), _read=True
     )
+
+
+def _why_unused(name: str, x: Tensor, base: Model) -> str:
+    if table := re.search(r"(lm_head|embed\w*|wte)\.(lora_|base_layer)", name):
+        return f"it adapts {table[1]}, and here an embedding or a head cannot be a target"
+    leaf = fp.leaves(base.params).get(base._module_names().get(name, ""))
+    if leaf is not None and is_table(leaf.dims):
+        return f'its "{name}" has {len(x):,} rows of tokens, and its base has {leaf.sizes[0]:,}'
+    return f'its base has no place for "{name}"'
 
 
 def _plain(name: str) -> str:
@@ -161,5 +172,5 @@ def _whole(base: Model, tensors: Mapping[str, Tensor], unused: set[str]) -> dict
         if path in found and not torch.equal(
             tensors.get(_plain(name), torch.empty(0)), found[path]
         ):
-            raise InputError(f"it unties {name}, which its base ties. Merge it with peft first.")
+            raise InputError(f"it unties {name}, which its base ties. {MERGE}")
     return found

@@ -172,7 +172,10 @@ class Lora(Model):
     def with_mtp(self, weight: float) -> Model:
         base = self._base.with_mtp(weight)
         if fp.leaves(base.params).keys() != fp.leaves(self._base.params).keys():
-            raise InputError("this LoRA has no layers of multi-token prediction. Add them first.")
+            raise InputError(
+                "this LoRA was made without the layers of multi-token prediction. Export it "
+                "merged, and adapt that with mtp set."
+            )
         ahead = {p: x for p, x in self.params.items() if p.startswith("mtp.") and p.endswith(ENDS)}
         ahead = {path: replace(x, frozen=not weight) for path, x in ahead.items()}
         return replace(self, params=self.params | ahead, _base=base)

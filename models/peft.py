@@ -19,7 +19,7 @@ def places(family: Family, targets: Sequence[str]) -> dict[str, Place]:
     """Where transformers keeps each target: in a module's weight, or in the experts' tensors."""
     found = {}
     for path in targets:
-        if not path.startswith("layers.") or path.endswith(("router", "_conv", "_bias")):
+        if not path.startswith("layers.") or path.endswith(("_conv", "_bias")):
             raise InputError(f"peft cannot adapt {path} as it was trained. Export it merged.")
         name = _in_module(family, place := family.place(path)).removesuffix(".weight")
         if name.endswith(".experts"):
@@ -96,22 +96,23 @@ def write(
     together = {
         name: [sizes[path] for path in pairs if where[path].name == name] for name in joined
     }
+    # In an MoE, peft before 0.22 takes an MLP's modules for the experts, and skips them. A router
+    # is no linear module. So these are named by their weights.
+    pattern = r"\.((gate|up|down)_proj|gate|router)$"
+    bare = [name for name in joined if sparse and re.search(pattern, name) and name not in experts]
     summed = {
-        re.escape(name): [sum(x) for x in zip(*some, strict=True)]
+        re.escape(name) + r"(\.weight)?" * (name in bare): [sum(x) for x in zip(*some, strict=True)]
         for name, some in together.items()
     }
     others = {name: x for name, x in summed.items() if x != [rank, alpha]}
-    # In an MoE, peft before 0.22 takes any module of these names for the experts, and skips it.
-    mlps = [name for name in joined if sparse and re.search(r"\.(gate|up|down)_proj$", name)]
-    mlps = [name for name in mlps if name not in experts]
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         **origin,
         "r": rank,
         "lora_alpha": alpha,
-        "target_modules": [name for name in joined if name not in experts + mlps],
-        "target_parameters": experts + [f"{name}.weight" for name in mlps] or None,
+        "target_modules": [name for name in joined if name not in experts + bare],
+        "target_parameters": experts + [f"{name}.weight" for name in bare] or None,
         "rank_pattern": {name: x[0] for name, x in others.items()},
         "alpha_pattern": {name: x[1] for name, x in others.items()},
         "modules_to_save": sorted({name.rpartition(".")[0] for name in full}) or None,

@@ -1,6 +1,7 @@
 """The types that a model's leaves are computed in, kept in and exported in."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -34,7 +35,7 @@ def in_fp8(layouts: Tree, mesh: Mesh) -> Tree:
         raise InputError("this GPU has no fp8, which came with Ada and Hopper. Use bf16.")
     named = fp.leaves(layouts)
     paths = hidden_matrices({path: x.dims for path, x in named.items() if not x.buffer})
-    paths = {path for path in paths if "router" not in path and "lora_" not in path}
+    paths = {path for path in paths if not re.search(r"router|\.gate\.|lora_", path)}
     if not paths:
         raise InputError("fp8 is for the matrices of blocks, and this model has none. Use bf16.")
     return with_leaves(layouts, {path: replace(named[path], fp8=True) for path in paths})

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from fn_parallel import Mesh, Sharded
 from fn_parallel.core.settings import blame, convert
-from fn_parallel.models.carried import TOWER, Carried
+from fn_parallel.models.carried import Carried
 from fn_parallel.models.families.family import Fp8
 from fn_parallel.models.initial import stored_in
 from fn_parallel.models.pieces import Naming
-from fn_parallel.models.via_transformers import building, names
+from fn_parallel.models.via_transformers import building, names, roles
 from fn_parallel.models.via_transformers.model import CausalLM, adopted
 from fn_parallel.storage import copies, hub
 
@@ -35,8 +35,8 @@ def from_config(
 ) -> CausalLM:
     """With the `constants` of a checkpoint, or with a function that finds a folder of weights."""
     block, (module, inits) = fp8_block(config), building.skeleton(config)
-    for name, x in module.named_parameters():
-        x.requires_grad_(x.requires_grad and not TOWER.search(name))
+    for name in roles.idle(module):
+        module.get_parameter(name).requires_grad_(False)
 
     def opened() -> hub.Tensors:
         assert weights

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,6 @@ from fn_parallel.data.rows import check_positions
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.models import probe
 from fn_parallel.models.balancing import Balancing, Routers, Scope, moved_biases
-from fn_parallel.models.carried import TOWER
 from fn_parallel.models.generation import Generator
 from fn_parallel.models.model import MODIFIED, Model
 from fn_parallel.models.modules.copies import Copies
@@ -32,6 +32,7 @@ from fn_parallel.models.via_transformers import (
     experts,
     logits,
     names,
+    roles,
     rope,
     trial,
 )
@@ -52,8 +53,7 @@ def adopted(
         params[path] = replace(params[path], shape=(fp.Dim("experts", count), *rest))
     for path in (x.selection_bias for x in stacks if x.selection_bias):
         params[path] = replace(params[path], buffer=params[path].frozen)
-    # Without a loss of the user's no gradient reaches a tower, so decay would only wear it down.
-    for path in filter(TOWER.search, params if loss is None and inner is not None else ()):
+    for path in roles.idle(module) & params.keys() if loss is None and inner is not None else ():
         params[path] = replace(params[path], decay=False)
     fields["_most_positions"] = rope.hold_still(fields["_copies"].pattern)
     experts.install(fields["_copies"].pattern, stacks)
@@ -311,8 +311,9 @@ class CausalLM(Module):
             )
 
     def _not_matrices(self) -> set[str]:
-        parts = self._copies.pattern.named_modules() if self._fresh else ()
-        return {f"{name}.weight" for name, x in parts if isinstance(x, nn.Conv1d)}
+        """A user's module keeps the usual targets, for which its checkpoints have adapters."""
+        kind = self._hf_config.get("model_type")
+        return roles.not_for_lora(self._copies.pattern, kind) if self._fresh else set()
 
     def _adapter_places(self, targets: Sequence[str]) -> dict[str, Place]:
         if not self._naming or self._inner:
@@ -322,14 +323,17 @@ class CausalLM(Module):
             experts.leaves(self._copies.pattern, self._stacks),
             {},
         )
+        uses, kind = Counter(self._paths.values()), self._hf_config.get("model_type")
         for path in targets:
             part = module.get_submodule(name := path.rpartition(".")[0])
-            if path in stacked and self.params[path].dims[2:] and not part.is_transposed:
-                found[path] = Place(path)
-            elif type(part) is nn.Linear:
-                found[path] = Place(name)
-            else:
+            is_stack = path in stacked and self.params[path].dims[2:] and not part.is_transposed
+            is_router = path.endswith(".weight") and name in (x.router for x in self._stacks)
+            is_linear = type(part) is nn.Linear or type(part).__name__ == "FalconLinear"
+            is_linear = is_linear and not roles.lost_in_peft(path, kind)
+            # peft would adapt just one of the modules that share a weight.
+            if uses[path] > 1 or not (is_stack or is_router or is_linear):
                 raise InputError(f"peft cannot adapt {path} as it was trained. Export it merged.")
+            found[path] = Place(path if is_stack else name)
         return found
 
     def _module_names(self) -> dict[str, str]:

@@ -154,6 +154,7 @@ ADAPTERS = {
     },
     "phi3": {"target_modules": ["qkv_proj"], "use_rslora": True, "modules_to_save": ["lm_head"]},
     "gpt2": {"target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True},
+    "qwen3_moe": {"target_modules": "all-linear", "modules_to_save": ["embed_tokens"]},
     "mixtral": {
         "target_modules": [],
         "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
@@ -166,7 +167,7 @@ def adapter(source, folder, **options):
     theirs = peft.get_peft_model(load(source), config)
     for x in (x for x in theirs.parameters() if x.requires_grad):
         x.data += torch.randn_like(x) / 9
-    theirs.save_pretrained(folder)
+    theirs.save_pretrained(folder, save_embedding_layers="embed" in str(options))
     return theirs.eval()
 
 

@@ -44,6 +44,8 @@ def trained(spec, mesh, folder, out=None, targets=None):
         ("gpt2", ["*.attn.[qv]", "*.down"]),
         ("mixtral", None),
         ("qwen3_moe", ["layers.1.moe.experts.up", "*.attn.o"]),
+        ("qwen2_moe", ["*router"]),
+        ("gpt_oss", ["*.router", "*.attn.o"]),
         ("deepseek_v3", None),
         ("phi3", ["*.attn.[kq]", "*.mlp.up"]),
         ("qwen2_moe", None),

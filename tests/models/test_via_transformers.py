@@ -144,19 +144,38 @@ def with_lora(model):
     return params | {path: x for path, x in noise.items() if "lora_b" in path.lower()}
 
 
-def test_lora_exports_merged_and_for_peft(saved, tmp_path):
-    model = models.lora(models.from_pretrained(source := saved("ernie4_5_moe")), 2)
+@pytest.mark.parametrize("kind", ["deepseek_v32", "mllama", "bart"])
+def test_just_the_weights_that_get_no_gradient_are_frozen(saved, kind):
+    theirs = families.their_model(saved(kind))
+    theirs(oracle.rows(2)[0], use_cache=False).logits.sum().backward()
+    idle = {name for name, x in theirs.named_parameters() if x.grad is None}
+    params = models.from_pretrained(saved(kind)).params
+    assert idle and idle == {path for path, x in params.items() if x.frozen and not x.buffer}
+
+
+def test_an_adapter_on_a_shared_block_is_not_offered_to_peft(saved, tmp_path):
+    model = models.lora(models.from_pretrained(saved("zamba2")), 2)
+    with pytest.raises(fp.InputError, match=r"peft cannot adapt .*shared_transformer"):
+        model.export(model.load(*ONE), tmp_path / "adapter", adapter=True)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["ernie4_5_moe", *(pytest.param(x, marks=pytest.mark.slow) for x in ("jamba", "mamba2"))],
+)
+def test_lora_exports_merged_and_for_peft(saved, tmp_path, kind):
+    model = models.lora(models.from_pretrained(source := saved(kind)), 2)
     params, ids = with_lora(model), oracle.rows(2)[0]
     ours = model.logits(params, fp.data.batch(ids, *ONE))
     model.export(params, tmp_path / "merged")
     model.export(params, tmp_path / "adapter", adapter=True)
     load = transformers.AutoModelForCausalLM.from_pretrained
-    assert not load(source)(ids).logits.allclose(ours, atol=1e-2)
+    assert not load(source)(ids, use_cache=False).logits.allclose(ours, atol=1e-2)
     for theirs in (
         load(tmp_path / "merged"),
         peft.PeftModel.from_pretrained(load(source), tmp_path / "adapter"),
     ):
-        torch.testing.assert_close(theirs(ids).logits, ours, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(theirs(ids, use_cache=False).logits, ours, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -170,12 +189,12 @@ def test_a_module_that_peft_has_wrapped_exports_what_it_computes(saved, tmp_path
     ours = model.logits(params, fp.data.batch(ids, *ONE))
     model.export(params, tmp_path / "merged")
     model.export(params, tmp_path / "adapter", adapter=True)
-    assert not load(source)(ids).logits.allclose(ours, atol=1e-2)
+    assert not load(source)(ids, use_cache=False).logits.allclose(ours, atol=1e-2)
     for theirs in (
         load(tmp_path / "merged"),
         peft.PeftModel.from_pretrained(load(source), tmp_path / "adapter"),
     ):
-        torch.testing.assert_close(theirs(ids).logits, ours, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(theirs(ids, use_cache=False).logits, ours, atol=1e-4, rtol=1e-4)
     assert families._names(tmp_path / "merged") == families._names(source)
 
 

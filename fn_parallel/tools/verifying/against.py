@@ -16,6 +16,7 @@ from fn_parallel.core.errors import Failure
 from fn_parallel.core.trees import with_leaves
 from fn_parallel.data import cache
 from fn_parallel.models.layers.layer import parts, with_parts
+from fn_parallel.models.low_rank import Lora
 from fn_parallel.models.transformer import Transformer
 from fn_parallel.tools.verifying.truth import ALONE
 from fn_parallel.train.job import Job, Outcome
@@ -27,6 +28,8 @@ def comparable(model: models.Model) -> models.Model:
     """Without dropout and balancing, which transformers draws and defines in its own way."""
     if model._objective:
         raise InputError("transformers has only the cross-entropy to compare with.")
+    if isinstance(model, Lora):
+        raise InputError("transformers has no LoRA to compare with. Leave out lora, or --against.")
     if not isinstance(model, Transformer) and model._route():
         raise InputError("this model runs transformers' own code already. Leave out --against.")
     is_theirs = model.hf_config.get("model_type") != "deepseek"

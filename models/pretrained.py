@@ -187,6 +187,8 @@ def _from_checkpoint(folder: Path, changes: Changes) -> Model:
     block = hub.fp8_block(model._hf_config.get("quantization_config") or {})
     model = replace(model, _carried=in_checkpoint(files, block), _naming=_naming(about, model))
     model = model._with_stored(stored_in(model.params, read, dtypes))
+    for path in sorted(_saved_shapes(folder, about).keys() - fp.leaves(model.params).keys()):
+        raise InputError(f'{folder} has "{path}", which has no place in a model of this config.')
     if "lora" not in about:
         return model
     model = replace(model, _origin=about.get("origin", _origin_in(folder)))
@@ -212,15 +214,19 @@ def _origin_in(folder: Path) -> dict[str, str | None]:
     return _origin_of(os.path.expanduser(name), None) if name and not name.endswith(".py") else {}
 
 
-def _weights_alone(folder: Path, about: dict[str, Any]) -> Model:
-    """A user's own model has no code in its checkpoint, and can only be loaded and exported."""
-    saved, files = hub.read_json(folder / checkpoint.MANIFEST).get("shapes", {}), folder / "model"
-    shapes = {
+def _saved_shapes(folder: Path, about: dict[str, Any]) -> dict[str, list[int]]:
+    """Of a checkpoint's weights, less any adapters."""
+    return {
         path: shape
-        for name, shape in saved.items()
+        for name, shape in hub.read_json(folder / checkpoint.MANIFEST).get("shapes", {}).items()
         if (path := name.removeprefix("params.")) != name
         and not ("lora" in about and path.endswith(ENDS))
     }
+
+
+def _weights_alone(folder: Path, about: dict[str, Any]) -> Model:
+    """A user's own model has no code in its checkpoint, and can only be loaded and exported."""
+    shapes, files = _saved_shapes(folder, about), folder / "model"
     config = hub.read_json(files / "config.json") if (files / "config.json").exists() else {}
     unmerged = "peft" not in about and any(".base_layer." in path for path in shapes)
     if config and (unmerged or about.get("wraps")):

@@ -101,6 +101,21 @@ class Tokenizer:
             ids += self.backend.get_vocab().values()
         return max([*ids, *self.config("vocab.json").values()], default=-1) + 1
 
+    def first_difference(self, other: "Tokenizer") -> str | None:
+        """An id that is another word in the other, if both have words.
+
+        Added tokens are left out, since the models of one family rename their spare ones.
+        """
+        both = self, other
+        if not all(x.name and (x.folder / "tokenizer.json").is_file() for x in both):
+            return None
+        mine, theirs = ({i: word for word, i in x.backend.get_vocab().items()} for x in both)
+        added = {i for x in both for i in x.backend.get_added_tokens_decoder()}
+        for i in sorted((mine.keys() & theirs.keys()) - added):
+            if mine[i] != theirs[i]:
+                return f'id {i} is "{mine[i]}" in one and "{theirs[i]}" in the other'
+        return None
+
     @cached_property
     def can_cut(self) -> bool:
         """Whether text that is cut after a match of CUT is sure to give the same tokens."""

@@ -9,17 +9,19 @@ from msgspec.structs import replace
 
 import fn_parallel as fp
 from fn_parallel import InputError, models
-from fn_parallel.core.trees import select
+from fn_parallel.core.trees import is_table, select
 from fn_parallel.data.arrays import record_length
 from fn_parallel.data.loading import listed
 from fn_parallel.data.sources import PACKINGS, TABLES, TEXTS, files
 from fn_parallel.models import probe
+from fn_parallel.train import optimizers
 from fn_parallel.train.run_file import Moe, Optimizer, Run, by_key
 
 FINE_TUNING_RATE = 2e-5  # a higher one makes a trained model forget
 FRESH_RATE = 3e-4  # for weights that start from nothing, as adapters do
 BIAS_RATE = 1e-3  # DeepSeek-V3's
 STEPS, KEEP = 1000, 3
+RATE_KEYS = "lr", "schedule", "warmup", "min_lr", "decay_until", "decay_steps"
 
 
 class Fault(NamedTuple):
@@ -36,6 +38,12 @@ def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
         raise InputError(f"{run.model}: {probe.SEES_TARGETS}")
     trained = [path for path, x in fp.leaves(model.params).items() if not (x.frozen or x.buffer)]
     tuned = model._read and not any("lora_" in path for path in trained)  # ours, or peft's
+    if not first and optimizers.ignores_schedule(run.optimizer):
+        for key in (x for x in RATE_KEYS if getattr(run.optimizer, x) != getattr(Optimizer(), x)):
+            raise InputError(
+                f"optimizer.{key} has no effect, since {run.optimizer.name} does not use its "
+                "`schedule`. Use that as the rate, or remove the key."
+            )
     lr = _given(run.optimizer.lr, FINE_TUNING_RATE if tuned else FRESH_RATE)
     moe = _balancing(run.moe, model)
     packing: Any = "tight" if run.data.shuffle else True
@@ -43,9 +51,10 @@ def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
         packing = not moe.balance
     elif isinstance(run.objective, str):  # a user's objective may take a row as one example
         packing = False
-    embeddings = {"embed", "head"} & set(fp.leaves(model.params))
-    if run.new_tokens and embeddings - set(select(run.trainable, trained, "trainable")):
-        key = "lora.also_train=[embed,head]" if run.lora else "trainable"
+    tables = [path for path, x in fp.leaves(model.params).items() if _has_a_row_a_token(x, model)]
+    tables = [path for path in tables if path in ("embed", "head")] or tables
+    if run.new_tokens and set(tables) - select(run.trainable, trained, "trainable"):
+        key = f"lora.also_train=[{','.join(tables)}]" if run.lora else "trainable"
         raise InputError(f"new_tokens get rows that are frozen, so cannot be learnt. Set {key}.")
     pack = _given(run.data.pack, reach.other_documents is False and packing)
     run = replace(
@@ -108,6 +117,10 @@ def refuse_faults(run: Run, model: models.Model) -> None:
 
 def ends_at_zero(o: Optimizer) -> bool:
     return o.schedule != "constant" and not o.min_lr
+
+
+def _has_a_row_a_token(x: fp.Param, model: models.Model) -> bool:
+    return is_table(x.dims) and x.sizes[0] == model.vocab
 
 
 def _given(value: Any, default: Any) -> Any:

@@ -1,6 +1,7 @@
 """The `evaluate` command."""
 
 import os
+import sys
 from dataclasses import replace
 
 import msgspec
@@ -11,7 +12,7 @@ from fn_parallel.core.errors import printable
 from fn_parallel.train import peers, resume
 from fn_parallel.train.held_out import evaluator
 from fn_parallel.train.run_file import Run
-from fn_parallel.train.trainer import Trainer, for_launch, other_model_keys
+from fn_parallel.train.trainer import Trainer, for_launch
 
 STATELESS = optim.Transformation(lambda params: (), lambda grads, state, params: (grads, state))
 
@@ -22,6 +23,8 @@ def evaluate(run: Run, spec: fp.Spec, mesh: fp.Mesh) -> None:
         raise InputError("there is no data to evaluate on. Give eval.path.")
     run = msgspec.structs.replace(run, out=os.path.expanduser(run.out))
     saved = resume.find(run, mesh)
+    if saved and _place(saved.run.model) == _place(run.model):
+        run = msgspec.structs.replace(run, model=saved.run.model)
     saved = saved if saved and (not saved.is_own or saved.run.model == run.model) else None
     with mesh.agree():
         if saved:
@@ -33,6 +36,8 @@ def evaluate(run: Run, spec: fp.Spec, mesh: fp.Mesh) -> None:
         trainer = Trainer(run, model)
         model._layouts(spec, mesh, run.precision)
         job = replace(trainer.job, optimizer=STATELESS)
+        if saved:
+            resume.check_meaning(run, job, saved)
     peers.check_same(run, model, [spec], mesh)
     held_out = evaluator(trainer, spec, mesh)
     assert held_out
@@ -40,11 +45,27 @@ def evaluate(run: Run, spec: fp.Spec, mesh: fp.Mesh) -> None:
     loss = held_out.loss(saved.reader.restore(state._replace(opt_state=())) if saved else state)
     if mesh.rank == 0:
         print(printable(f"{saved.folder if saved else run.model}: eval loss {loss!r}"))
+    if mesh.rank == 0 and run.has_pairs and not saved:
+        print(
+            "Note: under DPO, a model is its own starting model, so its loss is ln 2. To evaluate "
+            "a DPO run, give its run.yaml.",
+            file=sys.stderr,
+        )
+
+
+def _place(model: str) -> str:
+    """The same for each way to write a path."""
+    return os.path.realpath(os.path.expanduser(model))
 
 
 def _check_same_model(run: Run, saved: resume.Saved) -> None:
-    keys = " and ".join(key for key in other_model_keys(run, saved.run) if key != "tokenizer")
+    keys = " and ".join(x for x in resume.other_model_keys(run, saved.run) if x != "tokenizer")
     cause = f"it was trained with another value of {keys}" if keys else None
+    if run.model.endswith(".py") and saved.is_own and (edited := resume.edited(run, saved)):
+        raise InputError(
+            f"{edited} since {saved.folder} was saved. To evaluate those weights with the new "
+            f"code, give resume_from={saved.folder} and another out."
+        )
     if cause := cause or resume.other_reference(run, saved.run):
         raise InputError(
             f"{saved.folder} is not of this run: {cause}. Give its own run.yaml to evaluate it, "

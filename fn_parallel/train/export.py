@@ -1,5 +1,6 @@
 """The `export` command."""
 
+import sys
 from collections.abc import Iterator
 from functools import reduce
 from pathlib import Path
@@ -14,7 +15,7 @@ from fn_parallel.core.params import empty
 from fn_parallel.models.precisions import PRECISIONS
 from fn_parallel.storage import checkpoint
 from fn_parallel.train import own_model, run_file
-from fn_parallel.train.out import best
+from fn_parallel.train.out import best, loss_before
 
 DTYPES = "fp64", "fp32", "bf16", "fp16", "master"
 
@@ -82,7 +83,13 @@ def _find(out: Path, step: int | str | None) -> list[Path]:
             raise InputError(
                 f'{out} has no checkpoint with a held-out loss. Give the run an "eval".'
             )
-        step = found[1]
+        loss, step = found
+        if (before := loss_before(out)) is not None and before < loss:
+            print(
+                f"Note: the best step, {step}, has an eval loss of {loss:.4f}. The weights that "
+                f"the run began with are better, at {before:.4f}.",
+                file=sys.stderr,
+            )
     step = int(step) if isinstance(step, str) and step.isdecimal() else step
     if isinstance(step, str) or (step is not None and step not in saved):
         raise InputError(f"{out} has no step {step}, only {', '.join(map(str, saved))}.")

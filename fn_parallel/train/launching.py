@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 
 from fn_parallel import InputError, Mesh, Spec
@@ -34,7 +35,7 @@ def run(
     each with a copy of `on_step`, and needs the script's `if __name__ == "__main__":`.
     """
     if isinstance(run, Mapping):
-        keys = run_file.read(None, [], msgspec.to_builtins(dict(run), enc_hook=os.fspath))
+        keys = run_file.read(None, [], msgspec.to_builtins(dict(run), enc_hook=_plain))
     else:
         keys = run_file.read(Path(run), [])
     if isinstance(spec, str | Path):
@@ -54,6 +55,15 @@ def run(
         ) from None
     if status:
         raise (InputError if status == 2 else Failure)("the run has ended with the error above.")
+
+
+def _plain(value: Any) -> Any:
+    """What a script may give for a number, a list or a path."""
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor):
+        return value.tolist()
+    if not isinstance(value, range | os.PathLike):
+        raise InputError(f"a run's keys cannot hold a {type(value).__name__}.")
+    return list(value) if isinstance(value, range) else os.fspath(value)
 
 
 def require_for(run: run_file.Run) -> None:

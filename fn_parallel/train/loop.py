@@ -75,6 +75,18 @@ def _so_far(out: Path, evaluate: Evaluator, mesh: fp.Mesh) -> tuple[float, bool]
     return lowest, is_first
 
 
+@pulse.watched(False)
+def _call(on_step: OnStep, state: fp.State, line: dict[str, Any], saver: Saver) -> None:
+    """It may raise in order to stop the run, which must not lose a save that is under way."""
+    failed = True
+    try:
+        on_step(fp.State(*state[:4]), line)
+        failed = False
+    finally:
+        if saver.saving and any(saver.mesh.exchange(failed)):
+            saver.wait()
+
+
 def loop(
     trainer: Trainer,
     state: fp.State,
@@ -162,8 +174,7 @@ def loop(
                         show(line)
                         track(line)
                 if on_step:
-                    with pulse.watched(False):
-                        on_step(state, line)
+                    _call(on_step, state, line, saver)
 
             if saves and not _is_finite(state, mesh):
                 saver.wait()

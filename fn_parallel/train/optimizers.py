@@ -1,6 +1,7 @@
 """A run's `optimizer` keys as a transformation."""
 
 import math
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,19 @@ def own(o: Optimizer, schedule: Schedule) -> optim.Transformation | None:
     ):
         raise InputError(f"{o.name}: optimizer(schedule) must return an optim.Transformation.")
     return found
+
+
+def ignores_schedule(o: Optimizer) -> bool:
+    """Whether a Python file's optimizer neither calls its `schedule` nor keeps it for later."""
+    calls: list[Any] = []
+
+    def schedule(step: Any) -> float:
+        calls.append(step)
+        return o.lr or 1.0
+
+    kept, made = weakref.ref(schedule), own(o, schedule)
+    del schedule
+    return made is not None and not calls and kept() is None
 
 
 def of(o: Optimizer, given: optim.Transformation | None, lr: float) -> optim.Transformation:

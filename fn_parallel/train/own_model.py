@@ -4,10 +4,11 @@ import ast
 import importlib.util
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -16,6 +17,21 @@ from torch import nn
 from fn_parallel import InputError, models
 from fn_parallel.data import cache
 from fn_parallel.models.modules.wrapper import Module
+
+
+class _Helper(NamedTuple):
+    """A module that a user's file imported from its own folder."""
+
+    folder: Path
+    file: Path
+    code: bytes | None
+
+    @classmethod
+    def of(cls, folder: Path, file: Path) -> "_Helper":
+        return cls(folder, file, file.read_bytes() if file.is_file() else None)
+
+
+_HELPERS: dict[str, _Helper] = {}  # of the process, as `sys.modules` is
 
 
 def named(name: str, seed: int, revision: str | None = None, config: Any = None) -> models.Model:
@@ -53,13 +69,32 @@ def _set_by(file: Path, name: str) -> Any:
     found = importlib.util.spec_from_file_location(f"fn_parallel_{name}", file)
     if not (file.is_file() and found and found.loader):
         raise InputError(f"{file}: no such file.")
-    sys.path.insert(0, str(file.resolve().parent))
     sys.modules[found.name] = module = importlib.util.module_from_spec(found)
     try:
-        found.loader.exec_module(module)
+        with _helpers_from(file.resolve().parent):
+            found.loader.exec_module(module)
     except SyntaxError as error:
         raise InputError(f"{error.filename}: line {error.lineno}: {error.msg}.") from None
     return getattr(module, name, None)
+
+
+@contextmanager
+def _helpers_from(folder: Path) -> Iterator[None]:
+    """Imports find this folder's modules as they are now, and not those of an earlier run."""
+    if any(x != _Helper.of(folder, x.file) for x in _HELPERS.values()):
+        while _HELPERS:
+            sys.modules.pop(_HELPERS.popitem()[0], None)
+    sys.path[:] = [str(folder), *(x for x in sys.path if x != str(folder))]
+    importlib.invalidate_caches()
+    before = set(sys.modules)
+    try:
+        yield
+    finally:
+        for name in sys.modules.keys() - before:
+            top = name.partition(".")[0]
+            own = top not in before and any((folder / x).exists() for x in (top, f"{top}.py"))
+            if own and (file := getattr(sys.modules[name], "__file__", None)):
+                _HELPERS[name] = _Helper.of(folder, Path(file))
 
 
 def digest(*files: Path) -> str:

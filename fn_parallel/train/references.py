@@ -22,6 +22,7 @@ from fn_parallel.core.params import empty
 from fn_parallel.core.trees import Tree, with_leaves
 from fn_parallel.data.pairs import MOST_IN_A_ROW
 from fn_parallel.data.rows import sequence_of
+from fn_parallel.data.tokenizer import Tokenizer
 from fn_parallel.engine.micro_batches import MicroBatches
 from fn_parallel.models.low_rank import ENDS, Lora
 from fn_parallel.models.objective import Objective
@@ -100,18 +101,27 @@ class Distill:
     weight: float = 1.0
     group: ClassVar[int] = 1
 
-    def check(self, student: models.Model) -> None:
+    def check(self, student: models.Model, tokenizer: Tokenizer, new_tokens: list[str]) -> None:
         if not (student._is_built_in() and self.teacher._is_built_in()):
             raise InputError("distillation needs a student and a teacher of built-in families.")
-        if not self.teacher._read:
-            raise InputError("the teacher has no weights.")
         if self.teacher.vocab != student.vocab:
             raise InputError(
                 f"the teacher has {self.teacher.vocab:,} rows of tokens, and the student "
                 f"{student.vocab:,}. They need the same vocabulary."
             )
+        theirs = Tokenizer(self.teacher._folder)
+        if difference := tokenizer.first_difference(theirs):
+            raise InputError(f"the teacher has another tokenizer than the student: {difference}.")
+        for token in new_tokens if "tokenizer.json" in self.teacher._files else ():
+            if theirs.backend.token_to_id(token) != tokenizer.backend.token_to_id(token):
+                raise InputError(
+                    f'the teacher has not learnt "{token}" of new_tokens, and would teach the '
+                    "student never to give it. Fine-tune the teacher with the same new_tokens."
+                )
 
     def start(self, params: Tree, spec: fp.Spec, precision: str | None) -> Tree:
+        if not self.teacher._read:  # only now, since a resume needs none
+            raise InputError("objective: the teacher has no weights.")
         return self._frozen().load(*self._place(params, spec), precision)
 
     def blank(self, params: Tree, spec: fp.Spec, precision: str | None, dtypes: Any) -> Tree:

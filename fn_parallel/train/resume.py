@@ -13,14 +13,17 @@ from msgspec.structs import replace
 import fn_parallel as fp
 from fn_parallel import InputError, Mesh, models
 from fn_parallel.core import settings
+from fn_parallel.data.tokenizer import Tokenizer
 from fn_parallel.storage import checkpoint, hub
-from fn_parallel.train import own_model
+from fn_parallel.train import own_model, references
 from fn_parallel.train.command import Command, unused
 from fn_parallel.train.defaults import Fault, ends_at_zero
+from fn_parallel.train.job import Job
 from fn_parallel.train.run_file import Distill, Dpo, Run, by_key, read
 
-# In a checkpoint: the fingerprints of its training data and of a .py model, and its `Origin`.
-DATA, CODE, ORIGIN = "data.sha256", "code.sha256", "origin.json"
+# In a checkpoint: the fingerprints of its training data and of its Python files, its `Origin`, and
+# the config of its teacher.
+DATA, CODE, ORIGIN, TEACHER = "data.sha256", "code.sha256", "origin.json", "teacher.json"
 # The keys that leave the numbers of the steps so far alone. The data is judged by its rows.
 FREE = (
     "steps",
@@ -58,6 +61,11 @@ class Saved:
     @property
     def folder(self) -> Path:
         return self.reader.folder
+
+    @property
+    def files(self) -> Path:
+        """Its model's config and tokenizer."""
+        return self.folder / "model"
 
     @property
     def step(self) -> int:
@@ -155,12 +163,8 @@ def changes(run: Run, model: models.Model, fingerprint: str, saved: Saved) -> It
         )
     for step in sorted(x for x in {*run.skip_steps} ^ {*saved.run.skip_steps} if x <= saved.step):
         yield Fault(f"skip_steps has changed for step {step}, which is past", {})
-    if (
-        run.code
-        and run.code == saved.run.code
-        and saved.text(CODE) not in (None, own_model.digest(*run.code))
-    ):
-        yield Fault(f"the code of {' or '.join(map(str, run.code))} has been edited", {})
+    if edit := edited(run, saved):
+        yield Fault(edit, {})
     if not run.model.endswith(".py"):
         return
     before = hub.parse_json(saved.text("model/config.json") or "{}")
@@ -169,6 +173,43 @@ def changes(run: Run, model: models.Model, fingerprint: str, saved: Saved) -> It
             yield Fault(f"the model's {key} is {value} but was {before[key]}", {})
     if is_old and run.steps != saved.step and model._draws():
         yield Fault("the module's random draws, such as dropout, depended on the spec", {})
+
+
+def edited(run: Run, saved: Saved) -> str | None:
+    same_files = run.code and run.code == saved.run.code
+    if same_files and saved.text(CODE) not in (None, own_model.digest(*run.code)):
+        return f"the code of {' or '.join(map(str, run.code))} has been edited"
+    return None
+
+
+def check_meaning(run: Run, job: Job, saved: Saved) -> None:
+    """Refuse to give the checkpoint's weights another meaning, which their shapes would allow."""
+    was = saved.run.new_tokens
+    if run.model == saved.run.model and run.new_tokens[: len(was)] != was:
+        raise InputError(
+            f"new_tokens must begin with {json.dumps(was, ensure_ascii=False)}, whose rows "
+            f"{saved.folder} has learnt. Put any others after them."
+        )
+    own = Tokenizer(run.other_tokenizer or job.model._folder)
+    may_differ = other_model_keys(run, saved.run) and saved.files.is_dir()
+    if may_differ and (difference := own.first_difference(Tokenizer(saved.files))):
+        raise InputError(
+            f"{saved.folder} was trained with another tokenizer: {difference}. Keep that one, or "
+            f"start anew from its weights with model={saved.folder}."
+        )
+    if isinstance(job.reference, references.Distill) and not other_reference(run, saved.run):
+        before = json.loads(saved.text(TEACHER) or "{}")
+        for key, value in described(job.reference.teacher).items():
+            if before and before.get(key) != value:
+                raise InputError(
+                    f"the teacher's {key} is {value} but was {before.get(key)} in {saved.folder}, "
+                    "which holds its weights. Change its config.json back."
+                )
+
+
+def other_model_keys(run: Run, first: Run) -> list[str]:
+    keys = "model", "revision", "config", "tokenizer", "new_tokens", "lora"
+    return [key for key in keys if getattr(run, key) != getattr(first, key)]
 
 
 def described(model: models.Model) -> dict[str, object]:
@@ -260,10 +301,19 @@ def after_divergence(run: Run, command: Command) -> str:
 
 def notes(run: Run, saved: Saved) -> list[str]:
     """What an allowed change does to the numbers from here on."""
-    was = saved.run.micro_batches
-    if was == run.micro_batches or not run.moe.balance or run.moe.balance_over != "micro_batch":
-        return []
-    return [f"micro_batches was {was}. The balance loss is over each, so its numbers will differ."]
+    was, found = saved.run, []
+    scoped = run.moe.balance and run.moe.balance_over == "micro_batch"
+    if scoped and was.micro_batches != run.micro_batches:
+        found.append(
+            f"micro_batches was {was.micro_batches}. The balance loss is over each, so its numbers "
+            "will differ."
+        )
+    if (run.model, run.revision) != (was.model, was.revision):
+        found.append(f"the weights are those of {saved.folder}, and not those of {run.model}.")
+    until, before = run.optimizer.decay_until, was.optimizer.decay_until
+    if until and before and until != before:
+        found.append(f"the rate now falls until step {until}, and not until step {before}.")
+    return found
 
 
 def _newest_first(out: Path, mesh: Mesh) -> list[Path]:

@@ -78,6 +78,10 @@ class Distill(Settings, frozen=True, tag_field="name", tag="distill"):
     temperature: Positive = 1.0
     weight: Annotated[float, Meta(ge=0, le=1)] = 1.0
 
+    def __post_init__(self) -> None:
+        if not self.weight and self.temperature != 1:
+            raise InputError("temperature has no effect with a weight of 0. Remove it")
+
 
 class Eval(Settings, frozen=True):
     path: Paths

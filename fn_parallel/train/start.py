@@ -29,6 +29,7 @@ from fn_parallel.train.command import Command
 from fn_parallel.train.held_out import check_apart, evaluator
 from fn_parallel.train.loop import Diverged, OnStep, loop
 from fn_parallel.train.out import Saver, claim, describe, prune, rewind
+from fn_parallel.train.references import Distill
 from fn_parallel.train.run_file import Run, read
 from fn_parallel.train.trainer import Trainer, for_launch
 
@@ -103,6 +104,8 @@ def _train(
     evaluate = evaluator(trainer, spec, mesh)
     files[resume.DATA] = dataset.fingerprint.encode()
     files[resume.ORIGIN] = json.dumps(origin._asdict()).encode()
+    if isinstance(reference := trainer.job.reference, Distill):
+        files[resume.TEACHER] = json.dumps(resume.described(reference.teacher)).encode()
 
     def begin() -> fp.State:
         """Called in place, so that the loop holds the only reference and a step can free it."""
@@ -172,6 +175,7 @@ def _check(
                 f"steps is {run.steps}, but {saved.folder} is at step {saved.step}. Raise it."
             )
         resume.check(run, faults, trainer.job._blank(spec, mesh, {}), saved, command)
+        resume.check_meaning(run, trainer.job, saved)
 
 
 @contextmanager
@@ -179,11 +183,12 @@ def _deterministic() -> Iterator[None]:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read at the first matmul
     # NCCL reads these at a group's first collective. NVLS adds in the switch, in no fixed order.
     os.environ.update(NCCL_ALGO="Ring", NCCL_NVLS_ENABLE="0")
+    before = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)
     try:
         yield
     finally:
-        torch.use_deterministic_algorithms(False)
+        torch.use_deterministic_algorithms(before)
 
 
 def _model_files(run: Run, model: models.Model, is_new: bool) -> dict[str, bytes]:

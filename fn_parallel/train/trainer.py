@@ -17,6 +17,8 @@ from fn_parallel.core.numbers import where
 from fn_parallel.core.settings import blame
 from fn_parallel.data.loading import batch_of
 from fn_parallel.data.pairs import Pairs
+from fn_parallel.data.tokenizer import Tokenizer
+from fn_parallel.models.low_rank import Lora
 from fn_parallel.models.precisions import default_precision
 from fn_parallel.optim.schedules import Schedule
 from fn_parallel.storage import checkpoint
@@ -32,21 +34,27 @@ TAKEN |= {"tokens_per_second", "real_tokens_per_second"}
 MOST_LOGGED = 1024  # numbers in one tensor of a loss's aux
 
 
-def other_model_keys(run: Run, first: Run) -> list[str]:
-    keys = "model", "revision", "config", "tokenizer", "new_tokens", "lora"
-    return [key for key in keys if getattr(run, key) != getattr(first, key)]
-
-
 def model_of(run: Run, saved: Path | None = None, first: Run | None = None) -> models.Model:
     """The run's model: from a checkpoint of the `first` run if that had the same, but for code."""
-    if saved and first and not other_model_keys(run, first) and not run.model.endswith(".py"):
+    is_same = first and not resume.other_model_keys(run, first)
+    if saved and is_same and not run.model.endswith(".py"):
         return _with_mtp(models.from_pretrained(saved), run)
     model = own_model.named(run.model, run.seed, run.revision, run.config)
     with blame("new_tokens"):
         model = new_tokens.added(model, run.new_tokens, run.tokenizer) if run.new_tokens else model
     model = _with_mtp(model, run)
+    if saved and not run.model.endswith(".py"):
+        model = _with_source_of(model, models.from_pretrained(saved))
     with blame("lora"):
         return models.lora(model, **structs.asdict(run.lora)) if run.lora else model
+
+
+def _with_source_of(model: models.Model, stored: models.Model) -> models.Model:
+    """A checkpoint's weights go with its own towers, and its adapters with its own base."""
+    if isinstance(model, Lora):
+        return replace(model, _base=_with_source_of(model._base, stored), _carried=stored._carried)
+    source = stored._base if isinstance(stored, Lora) else stored
+    return replace(model, _origin=source._origin, _carried=stored._carried)
 
 
 def for_launch(run: Run, saved: resume.Saved | None, mesh: fp.Mesh) -> tuple[Run, models.Model]:
@@ -92,7 +100,7 @@ def job_of(run: Run, model: models.Model) -> Job:
         if isinstance(objective, str):
             model = model.with_objective(own_model.function(objective, "objective"))
         elif objective:
-            reference = _reference(objective, model, bool(run.lora))
+            reference = _reference(run, objective, model)
     lr = run.optimizer.lr or 0.0
     optimizer = optimizers.of(run.optimizer, optimizers.own(run.optimizer, lambda _: lr), lr)
     return Job(
@@ -101,13 +109,13 @@ def job_of(run: Run, model: models.Model) -> Job:
 
 
 def _reference(
-    keys: run_file.Dpo | run_file.Distill, model: models.Model, is_new: bool
+    run: Run, keys: run_file.Dpo | run_file.Distill, model: models.Model
 ) -> Dpo | Distill:
     model.with_objective(lambda *_: (torch.zeros(()), 0, None))  # which some models refuse
     if isinstance(keys, run_file.Dpo):
-        return Dpo(keys.beta, adapters_off=is_new)
+        return Dpo(keys.beta, adapters_off=bool(run.lora))
     found = Distill(models.from_pretrained(keys.teacher), keys.temperature, keys.weight)
-    found.check(model)
+    found.check(model, Tokenizer(run.other_tokenizer or model._folder), run.new_tokens)
     return found
 
 

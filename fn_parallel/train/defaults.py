@@ -39,7 +39,9 @@ def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
     trained = [path for path, x in fp.leaves(model.params).items() if not (x.frozen or x.buffer)]
     tuned = model._read and not any("lora_" in path for path in trained)  # ours, or peft's
     if not first and optimizers.ignores_schedule(run.optimizer):
-        for key in (x for x in RATE_KEYS if getattr(run.optimizer, x) != getattr(Optimizer(), x)):
+        o = run.optimizer  # a run's own run.yaml has the default rate, which nobody asked for
+        o = replace(o, lr=None) if o.lr in (FINE_TUNING_RATE, FRESH_RATE) else o
+        for key in (x for x in RATE_KEYS if getattr(o, x) != getattr(Optimizer(), x)):
             raise InputError(
                 f"optimizer.{key} has no effect, since {run.optimizer.name} does not use its "
                 "`schedule`. Use that as the rate, or remove the key."

@@ -15,7 +15,7 @@ import torch
 from fn_parallel import InputError, Mesh, Spec
 from fn_parallel.core.errors import Failure
 from fn_parallel.launch.ranks import launch
-from fn_parallel.train import run_file, stop
+from fn_parallel.train import own_model, run_file, stop
 from fn_parallel.train.loop import OnStep
 from fn_parallel.train.start import train
 
@@ -42,6 +42,7 @@ def run(
         spec = Spec.load(spec)
     spec = Spec.from_dict(spec) if isinstance(spec, Mapping) else spec or EVERYWHERE
     require_for(keys)
+    own_model.forget_helpers()
     work = partial(train, keys, spec, on_step=on_step)
     if "WORLD_SIZE" in os.environ or spec.ranks_in(torch.cuda.device_count()) == 1:
         with Mesh.open(spec.mesh) as mesh:

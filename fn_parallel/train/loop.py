@@ -77,14 +77,13 @@ def _so_far(out: Path, evaluate: Evaluator, mesh: fp.Mesh) -> tuple[float, bool]
 
 @pulse.watched(False)
 def _call(on_step: OnStep, state: fp.State, line: dict[str, Any], saver: Saver) -> None:
-    """It may raise in order to stop the run, which must not lose a save that is under way."""
-    failed = True
+    """It may raise in order to stop the run. Other ranks may then be in any collective."""
     try:
         on_step(fp.State(*state[:4]), line)
-        failed = False
-    finally:
-        if saver.saving and any(saver.mesh.exchange(failed)):
+    except Exception:
+        if saver.mesh.size == 1:
             saver.wait()
+        raise
 
 
 def loop(

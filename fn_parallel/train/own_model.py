@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
@@ -18,20 +18,16 @@ from fn_parallel import InputError, models
 from fn_parallel.data import cache
 from fn_parallel.models.modules.wrapper import Module
 
-
-class _Helper(NamedTuple):
-    """A module that a user's file imported from its own folder."""
-
-    folder: Path
-    file: Path
-    code: bytes | None
-
-    @classmethod
-    def of(cls, folder: Path, file: Path) -> "_Helper":
-        return cls(folder, file, file.read_bytes() if file.is_file() else None)
+# The modules that users' files have imported from their own folders. As `sys.modules` is, this is
+# of the whole process.
+_HELPERS: set[str] = set()
 
 
-_HELPERS: dict[str, _Helper] = {}  # of the process, as `sys.modules` is
+def forget_helpers() -> None:
+    """Before another run in this process, whose modules of the same names may be others."""
+    while _HELPERS:
+        sys.modules.pop(_HELPERS.pop(), None)
+    importlib.invalidate_caches()
 
 
 def named(name: str, seed: int, revision: str | None = None, config: Any = None) -> models.Model:
@@ -80,21 +76,16 @@ def _set_by(file: Path, name: str) -> Any:
 
 @contextmanager
 def _helpers_from(folder: Path) -> Iterator[None]:
-    """Imports find this folder's modules as they are now, and not those of an earlier run."""
-    if any(x != _Helper.of(folder, x.file) for x in _HELPERS.values()):
-        while _HELPERS:
-            sys.modules.pop(_HELPERS.popitem()[0], None)
     sys.path[:] = [str(folder), *(x for x in sys.path if x != str(folder))]
-    importlib.invalidate_caches()
     before = set(sys.modules)
     try:
         yield
     finally:
         for name in sys.modules.keys() - before:
-            top = name.partition(".")[0]
-            own = top not in before and any((folder / x).exists() for x in (top, f"{top}.py"))
-            if own and (file := getattr(sys.modules[name], "__file__", None)):
-                _HELPERS[name] = _Helper.of(folder, Path(file))
+            top, file = name.partition(".")[0], getattr(sys.modules[name], "__file__", None)
+            places = folder / top, folder / f"{top}.py"
+            if file and top not in before and any(map(Path(file).is_relative_to, places)):
+                _HELPERS.add(name)
 
 
 def digest(*files: Path) -> str:

@@ -116,7 +116,9 @@ def stored(folder: Path, run: Run) -> Run:
 
 def inherit(run: Run, model: models.Model, first: Run, is_own: bool) -> Run:
     """The run with its open choices as they were first made, where the grounds for them hold."""
-    if is_own or (run.objective == first.objective and not model._reach().other_documents):
+    # Pairs are read in the same order, packed or not, so their packing can be chosen again.
+    is_alike = run.objective == first.objective and not run.has_pairs
+    if is_own or (is_alike and not model._reach().other_documents):
         run = _filled(run, first, ["data", "pack"])
     rows = [(x.data.path, x.data.seq_len, x.data.pack) for x in (run, first)]
     kept = ["precision", "optimizer.lr", "moe.balance", "moe.bias_rate", "checkpoint.keep"]

@@ -139,12 +139,28 @@ def test_each_run_in_a_process_imports_its_own_helpers(file):
     assert losses == pytest.approx([losses[0]] * 3)
 
 
+def test_the_files_of_one_run_share_their_helpers(file):
+    (losses := file.parent / "losses").mkdir()
+    (file.parent / "weighting.py").write_text("SCALE = 1")
+    (file.parent / "mine.py").write_text(
+        "import weighting\nfrom fn_parallel import models\nweighting.SCALE = 0\n"
+        f"model = models.from_pretrained('{file.parent}/model')"
+    )
+    (losses / "loss.py").write_text(
+        "from weighting import SCALE\nobjective = lambda x, _: (SCALE * x.sum(), 1, None)"
+    )
+    keys = {"model": file.parent / "mine.py", "objective": losses / "loss.py", "steps": 1}
+    train.run(settings.read(file) | keys)
+    assert metrics(file.parent / "out")[0]["loss"] == 0
+
+
 def test_a_rate_that_an_optimizers_file_ignores_is_refused(file, capsys):
     (tx := file.parent / "tx.py").write_text(
         "from fn_parallel import optim\noptimizer = lambda schedule: optim.sgd(0.1)"
     )
     assert "optimizer.lr has no effect" in refusal(capsys, "train", file, f"optimizer.name={tx}")
     assert in_process("train", file, f"optimizer={{name: {tx}}}", "steps=1") == 0
+    assert in_process("train", file.parent / "out/run.yaml", f"out={file.parent}/again") == 0
 
 
 def test_an_exception_in_on_step_loses_no_save(file):

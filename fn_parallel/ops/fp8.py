@@ -70,7 +70,9 @@ def products(x_TI: Tensor, w_OI: Tensor, bounds: Tensor | None) -> Tensor:
         return _ragged(*_alone(cast, x_TI), *_alone(cast, w_OI), bounds, x_TI.dtype)
     is_transposed = w_OI.stride(1) != 1
     w = _by_column(_padded(w_OI.mT), None) if is_transposed else cast(_padded(w_OI, rows=True))
-    return _dense(*cast(_padded(x_TI)), *w, x_TI.dtype)[:, : len(w_OI)]
+    y_TO = _dense(*cast(_padded(x_TI)), *w, x_TI.dtype)
+    # Never a view, which autograd would not let a module change in place.
+    return y_TO if y_TO.shape[1] == len(w_OI) else y_TO[:, : len(w_OI)].clone()
 
 
 def write_outer_products(write: Write, a_TO: Tensor, b_TI: Tensor, bounds: Tensor | None) -> None:

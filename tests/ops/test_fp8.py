@@ -287,6 +287,20 @@ def test_every_matrix_of_a_block_but_the_router_is_multiplied_in_fp8(tmp_path, f
     assert seen == sum(x.local.numel() for x in marked.values()) > 0
 
 
+@pytest.mark.parametrize("width", [16, 20])
+def test_a_module_may_change_a_products_result_in_place(width):
+    block = torch.nn.Sequential(torch.nn.Linear(8, width, bias=False), torch.nn.ReLU(inplace=True))
+    model = models.from_module(
+        torch.nn.Sequential(block), lambda call, batch: (call(batch["x"]).sum(), 1, None)
+    )
+    batch = fp.Batch({"x": torch.randn(40, 8)}, ONE[1].axes())
+    got, expected = (
+        fp.value_and_grad(model.loss)(model.load(*ONE, x), batch)[1]["0.0.weight"].local
+        for x in ("fp8", "fp32")
+    )
+    assert error(got, expected) < 0.25
+
+
 def test_a_plan_knows_that_frozen_weights_from_fp8_files_are_float32(reference):
     def peak(**changes):
         model = models.from_pretrained(reference("llama").folder, config={"dtype": "bfloat16"})

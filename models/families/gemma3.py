@@ -98,6 +98,10 @@ class Gemma3(Gemma, frozen=True, kw_only=True):
         return replace(plain, score_gain=gain, qkv_bias=bias, o_bias=bias, **norms)
 
     def rope_for(self, slides: bool, given: dict[str, Any]) -> dict[str, Any]:
+        if (self.rope_scaling or {}).keys() & {"type", "rope_type"} == {"type"}:
+            raise InputError(
+                'transformers ignores "type" in Gemma\'s rope_scaling. Use "rope_type".'
+            )
         if slides:
             return {"rope_theta": self.rope_local_base_freq} | given
         return given | (self.rope_scaling or {})

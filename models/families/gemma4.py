@@ -173,7 +173,8 @@ class Gemma4(Gemma, frozen=True, kw_only=True):
         return Routers(0.0)
 
     def rope_for(self, slides: bool, given: dict[str, Any]) -> dict[str, Any]:
-        if given.get("partial_rotary_factor", 1) != 1 and given.get("rope_type") != "proportional":
+        share = given.get("partial_rotary_factor", self.partial_rotary_factor or 1)
+        if share != 1 and given.get("rope_type") != "proportional":
             raise InputError('a partial_rotary_factor needs the rope_type "proportional".')
         return given or ({} if slides else FULL_ROPE)
 

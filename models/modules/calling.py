@@ -152,7 +152,8 @@ def _apply(module: nn.Module, leaves: Tree, others: Tree, args: Any, kwargs: Any
         blind = x.is_meta or x.layout != torch.strided or fast.transformed()
         with recording.unwatched():
             same = blind or recording.capturing() or x.allclose(values, 0, 0, equal_nan=True)
-        if tensors[name] is not x or _torch.version(x) != version or not same:
+        is_cast = getattr(tensors[name], "dtype", x.dtype) != x.dtype  # as to its inputs' type
+        if not (tensors[name] is x or is_cast) or _torch.version(x) != version or not same:
             raise InputError(
                 f"the module changes its buffer {name} as it runs, so its ranks would drift apart. "
                 "Return such statistics in the loss's aux."

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 import fn_parallel as fp
 from fn_parallel import Axes, Batch, InputError
 from fn_parallel.core.trees import Tree
-from fn_parallel.data.rows import check_positions
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.models import probe
 from fn_parallel.models.balancing import Balancing, Routers, Scope, moved_biases
@@ -32,8 +31,8 @@ from fn_parallel.models.via_transformers import (
     experts,
     logits,
     names,
+    positions,
     roles,
-    rope,
     trial,
 )
 from fn_parallel.models.via_transformers.merging import PREFIX, Merging
@@ -55,7 +54,7 @@ def adopted(
         params[path] = replace(params[path], buffer=params[path].frozen)
     for path in roles.idle(module) & params.keys() if loss is None and inner is not None else ():
         params[path] = replace(params[path], decay=False)
-    fields["_most_positions"] = rope.hold_still(fields["_copies"].pattern)
+    fields["_limits"] = positions.limits(fields["_copies"].pattern)
     experts.install(fields["_copies"].pattern, stacks)
     fields |= {"params": params, "_hf_config": config, "_stacks": stacks, "_inner": inner}
     fields["vocab"] = config.get("vocab_size") or config.get("text_config", {}).get("vocab_size")
@@ -89,7 +88,7 @@ def _asks(config: Mapping[str, Any]) -> bool:
 class CausalLM(Module):
     _inner: str | None  # the path of the model of transformers within the module
     _stacks: list[experts.Stack]
-    _most_positions: int | None  # for which its RoPE is right
+    _limits: positions.Limits
     _balancing: Balancing = field(default_factory=Balancing)
     _fresh: Tree = field(default=None, repr=False)  # its `params` unread, if a config made it
     _found: list[trial.Findings] = field(default_factory=list)  # once known; its copies share it
@@ -277,7 +276,7 @@ class CausalLM(Module):
     def _route(self) -> str | None:
         if self._module_loss or self._inner is None:
             return None
-        ours = ["attention"] * self._findings().our_attention + ["experts"] * bool(self._stacks)
+        ours = ["attention"] * self._findings().attends + ["experts"] * bool(self._stacks)
         code = type(self._copies.pattern.get_submodule(self._inner)).__name__
         return (
             f"{code} runs through transformers"
@@ -305,10 +304,8 @@ class CausalLM(Module):
 
     def _check_rows(self, batch: Batch) -> None:
         super()._check_rows(batch)
-        if self._most_positions and isinstance(batch, Batch) and "positions" in batch.arrays:
-            check_positions(
-                batch.arrays["positions"], self._most_positions, "positions of short RoPE"
-            )
+        if isinstance(batch, Batch) and "positions" in batch.arrays:
+            self._limits.check(batch.arrays["positions"])
 
     def _not_matrices(self) -> set[str]:
         """A user's module keeps the usual targets, for which its checkpoints have adapters."""

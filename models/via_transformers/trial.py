@@ -3,11 +3,13 @@
 It runs on this process's CPU with random matrices, as the probe of any model does.
 """
 
+import re
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -17,17 +19,19 @@ from fn_parallel import InputError, _torch
 from fn_parallel.core import recording
 from fn_parallel.models import probe
 from fn_parallel.models.balancing import Routers
-from fn_parallel.models.via_transformers import balancing, experts, logits
+from fn_parallel.models.via_transformers import attention, balancing, experts, logits
 
 # A row, the same with another end, and one whose second document is the first row's start.
 ROWS = [probe.ROW, probe.OTHER_END, probe.OTHER_START[:4] + probe.ROW[:4]]
+POOLED = re.compile("compress|minimax_m3_sparse")  # among a config's `layer_types`
 POSITIONS = [range(8), range(8), [0, 1, 2, 3] * 2]
 
 
 @dataclass(frozen=True)
 class Findings:
     takes_positions: bool = True
-    our_attention: bool = False
+    our_attention: bool = False  # whether it gets our masks, and our attention where that fits
+    attends: bool = False  # whether that does fit anywhere
     reach: probe.Reach = field(default_factory=probe.Reach)
     routers: Routers | None = None
     top_k: int = 0  # if its auxiliary loss is Mixtral's kind, which pools the layers
@@ -74,13 +78,14 @@ class _Trial:
         # Some count their positions from another number, and must be left to.
         told = True in tried and (False not in tried or _same(tried[True][:2], tried[False][:2]))
         found, theirs = Findings(told), tried[told]
-        # Compressed keys would pass our masks, and may begin only after more tokens than these.
+        # Keys that are pooled in blocks would pass our masks, and only in longer rows than these.
         config = self.model._copies.pattern.config.get_text_config()
-        compresses = any("compress" in str(x) for x in getattr(config, "layer_types", None) or ())
-        with suppress(Exception):
+        compresses = bool(POOLED.search(str(getattr(config, "layer_types", None))))
+        counting = mock.patch.object(attention, "attend", wraps=attention.attend)
+        with suppress(Exception), counting as attend:
             ours = logits.whole(self.output(replace(found, our_attention=True)).logits)
             if _same(ours[:2], theirs[:2]) and not compresses:
-                found, theirs = replace(found, our_attention=True), ours
+                found, theirs = replace(found, our_attention=True, attends=attend.called), ours
         if theirs.isfinite().all() and not _same(theirs[1, 6:], theirs[0, 6:]):
             apart = _same(theirs[2, 4:], theirs[0, :4]) and not compresses
             found = replace(

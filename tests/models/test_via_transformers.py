@@ -31,7 +31,8 @@ SAMPLE = {
     "llama4_text": (ATTENTION, "yes"),
     "granitemoe": (BOTH, "yes"),
     "ernie4_5_moe": (BOTH, "yes"),
-    "gemma2": (ATTENTION, "yes"),  # caps on its scores and its logits
+    "minimax_m3_vl_text": (EXPERTS, "no"),  # its blocks of keys cross documents
+    "gemma2": ("", "yes"),  # caps on its scores and its logits
     "phi": (ATTENTION, "yes"),  # a bias on its head
     "hrm_text": (ATTENTION, "yes"),  # its files join what its modules have apart
     "roberta": (ATTENTION, "no"),  # it counts positions from 2
@@ -151,6 +152,23 @@ def test_just_the_weights_that_get_no_gradient_are_frozen(saved, kind):
     idle = {name for name, x in theirs.named_parameters() if x.grad is None}
     params = models.from_pretrained(saved(kind)).params
     assert idle and idle == {path for path, x in params.items() if x.frozen and not x.buffer}
+
+
+@pytest.mark.parametrize("kind", ["opt", "gptj", "gpt_neo", "mpt"])
+def test_more_positions_than_a_model_has_are_refused(saved, kind):
+    model = models.from_pretrained(saved(kind))
+    params, ids = model.load(*ONE), torch.full([1, 65], 5)
+    assert model.logits(params, fp.data.batch(ids[:, :64], *ONE)).isfinite().all()
+    with pytest.raises(fp.InputError, match="Use shorter rows"):
+        model.logits(params, fp.data.batch(ids, *ONE))
+
+
+def test_a_module_may_cast_its_buffer(saved):
+    model, batch = models.from_pretrained(saved("ctrl")), fp.data.batch(oracle.rows(2)[0], *ONE)
+    wide, narrow = (
+        fp.evaluate(model.loss)(model.load(*ONE, x), batch)[0] for x in ("fp32", "bf16")
+    )
+    assert float(narrow) == pytest.approx(float(wide), rel=0.02)
 
 
 def test_an_adapter_on_a_shared_block_is_not_offered_to_peft(saved, tmp_path):

@@ -163,6 +163,11 @@ def test_more_positions_than_a_model_has_are_refused(saved, kind):
         model.logits(params, fp.data.batch(ids, *ONE))
 
 
+def test_a_plan_takes_factors_that_autocast_would_narrow(saved):
+    job = tools.Job(models.from_pretrained(saved("openai-gpt")), optim.sgd(0.1))
+    assert tools.plan(job, ONE[0], (2, 11)).ranks[0].flops > 0
+
+
 def test_a_module_may_cast_its_buffer(saved):
     model, batch = models.from_pretrained(saved("ctrl")), fp.data.batch(oracle.rows(2)[0], *ONE)
     wide, narrow = (

@@ -26,6 +26,7 @@ MATMULS[_torch.scaled_mm] = 0
 FREE = _torch.UNSAFE_VIEW.default, aten.promote_types.default
 FACTORIES = {aten.empty, aten.empty_strided, aten.zeros, aten.ones, aten.full}
 FACTORIES |= {aten.new_empty, aten.new_zeros, aten.new_ones, aten.new_full}
+BY_DATA = "cannot plan {}, whose shape depends on the data."
 MOST_SHAPES = 2**16
 _SHAPES: dict[Any, Any] = {}  # the outline of each operator's result
 
@@ -83,6 +84,8 @@ class Meter(_torch.BareDispatchMode):
 
     def __torch_dispatch__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, kind = kwargs or {}, _kind(func)
+        if func is aten.split_with_sizes.default and not _adds_up(*args, **kwargs):
+            raise InputError(BY_DATA.format(func))
         if kind.is_free:
             return func(*args, **kwargs)
         if kind.is_ours:
@@ -124,10 +127,16 @@ class Meter(_torch.BareDispatchMode):
             if len(_SHAPES) == MOST_SHAPES:
                 _SHAPES.clear()
             on_meta = kwargs | ({"device": "meta"} if "device" in kwargs else {})
+            given = _on_meta(args)
+            if func.overloadpacket in MATMULS and func.overloadpacket is not _torch.scaled_mm:
+                # A module's factors may differ in type, as the meta device has no autocast.
+                types = [x.dtype for x in given if isinstance(x, Tensor)]
+                dtype = min(types, key=lambda x: x.itemsize)
+                given = [x.to(dtype) if isinstance(x, Tensor) else x for x in given]
             try:
-                _SHAPES[key] = _outline(func(*_on_meta(args), **on_meta))
+                _SHAPES[key] = _outline(func(*given, **on_meta))
             except NotImplementedError:
-                raise InputError(f"cannot plan {func}, whose shape depends on the data.") from None
+                raise InputError(BY_DATA.format(func)) from None
         return _made(_SHAPES[key], device)
 
     def _counted(self, out: Any, inputs: list[Tensor], made_of: list[Tensor] | None) -> Any:
@@ -191,6 +200,11 @@ def _signature(x: Any) -> Any:
     if isinstance(x, Tensor):
         return x.shape, x.stride(), x.dtype
     return tuple(map(_signature, x)) if isinstance(x, MANY) else (type(x), x)
+
+
+def _adds_up(x: Tensor, sizes: list[int], dim: int = 0) -> bool:
+    """Sizes that were read from a tensor do not, since each value here reads as 1."""
+    return sum(sizes) == x.shape[dim]
 
 
 def _on_meta(x: Any) -> Any:

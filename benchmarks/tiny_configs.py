@@ -45,6 +45,7 @@ OWN: dict[str, dict[str, Any]] = {
     **{kind: {"head_dim": HEAD} for kind in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
     **dict.fromkeys(["deepseek_v2", "dots1"], SPARSE),
     **dict.fromkeys(["zamba", "zamba2"], SHARED_BLOCKS),
+    "bamba": {"attn_layer_indices": [1]},
     "cohere_compass_text": {
         "rope_parameters": {
             "full_attention": {
@@ -67,6 +68,8 @@ OWN: dict[str, dict[str, Any]] = {
     "gemma3n": {"text_config": GEMMA3N},
     "gemma3n_text": GEMMA3N,
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     **{kind: {"layer_types": ["conv", "full_attention"] * 2} for kind in ("lfm2", "lfm2_moe")},
     "minimax_m3_vl_text": {"layer_types": ["full_attention", "minimax_m3_sparse"] * 2},
     "longcat_flash": LATENT | {"zero_expert_num": 2, "num_layers": 2},

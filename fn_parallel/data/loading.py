@@ -122,10 +122,16 @@ def batches(
 
 
 def batch_of(
-    data: Dataset, rows: Sequence[int], spec: Spec, mesh: Mesh, micro_batches: int | None
+    data: Dataset,
+    rows: Sequence[int],
+    spec: Spec,
+    mesh: Mesh,
+    micro_batches: int | None,
+    groups: int | None = None,
 ) -> Batch:
+    """Pairs are packed into so many `groups` of rows, if given."""
     if isinstance(data, Pairs):
-        ids, *rest = data.take(rows)
+        ids, *rest = data.packed(rows, groups) if groups else data.take(rows)
         return batch(ids, spec, mesh, *rest, group=2)
     held, axes = Held.of(len(rows), micro_batches) if micro_batches else None, spec.row_axes(mesh)
     ids, *rest = data.take([rows[i] for i in held.own(axes)] if held else rows)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import fn_parallel as fp
 from fn_parallel import models
+from fn_parallel.core.batch import Held
 from fn_parallel.core.numbers import where
 from fn_parallel.core.settings import blame
 from fn_parallel.data.loading import batch_of
@@ -140,18 +141,12 @@ class Trainer:
         self, dataset: fp.data.Dataset, spec: fp.Spec, mesh: fp.Mesh, usual: Iterable[Sequence[int]]
     ) -> Callable[[Sequence[int]], fp.Batch]:
         """Makes a batch from its rows' numbers. Pairs get rows enough for the `usual` steps."""
-        run = self.run
+        run, groups = self.run, None
         if isinstance(dataset, Pairs) and run.data.pack:
             groups = dataset.groups_for(usual, run.batch)
-
-            def packed(pairs: Sequence[int]) -> fp.Batch:
-                ids, *rest = dataset.packed(pairs, groups)
-                return fp.data.batch(ids, spec, mesh, *rest, group=2)
-
-            return packed
         # A rank builds only its own rows, if the model reads no others.
         parts = None if self.model._needs_all_rows() or run.objective else run.micro_batches
-        return lambda rows: batch_of(dataset, rows, spec, mesh, parts)
+        return lambda rows: batch_of(dataset, rows, spec, mesh, parts, groups)
 
     @cached_property
     def step(self) -> Any:
@@ -183,7 +178,7 @@ def _for_rows(job: Job, size: int, batch: fp.Batch) -> Job:
     """A step's `size` pairs take fewer rows when packed, and so fewer micro-batches of as many."""
     if job._group == 1:
         return job
-    most = job._group * math.ceil(size / job.micro_batches)
+    most = job._group * Held.of(size, job.micro_batches).size
     return replace(job, micro_batches=math.ceil(len(batch) / most))
 
 

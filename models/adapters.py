@@ -71,8 +71,8 @@ def read(folder: Path, base_of: Callable[[str, str | None], Model]) -> Model:
     files = hub.Tensors(folder, files=[WEIGHTS])
     # peft may save a module that was trained in full twice, and the base's original beside it.
     kept = (name for name in files.files if ".original_module." not in name)
-    names = {x: x.removeprefix("base_model.model.").replace(".modules_to_save.", ".") for x in kept}
-    tensors = {_plain(name): files.raw(saved).clone() for saved, name in names.items()}
+    saved = {x.removeprefix("base_model.model.").replace(".modules_to_save.", "."): x for x in kept}
+    tensors = {_plain(name): files.raw(x).clone() for name, x in saved.items()}
     with blame(folder / WEIGHTS):
         unused = set(tensors)
         sizes, values = _factors(base, config, tensors, unused)

@@ -171,23 +171,26 @@ def _from_checkpoint(folder: Path, changes: Changes) -> Model:
             f"{folder} was saved by `fp.save`, with no model in it. Read it with `fp.load`, or "
             "export it with --model."
         )
-    listed = hub.read_json(folder / checkpoint.MANIFEST).get("sha256", ())
+    manifest = hub.read_json(folder / checkpoint.MANIFEST)
     for name in [
         *hub.read_files(files, (*FILES, ABOUT)),
         *(x.name for x in files.glob(hub.CARRIED)),
     ]:
-        if f"model/{name}" not in listed:
+        if f"model/{name}" not in manifest.get("sha256", ()):
             raise InputError(f"{files / name} was not saved with the checkpoint. Remove it.")
     about = _about(files)
     if about.get("own") and changes:
         raise InputError("config: a model of your own has none to change.")
+    shapes = _saved_shapes(manifest, about)
     model = (
-        _weights_alone(folder, about) if about.get("own") else _from_files(files, about, changes)
+        _weights_alone(files, shapes, about)
+        if about.get("own")
+        else _from_files(files, about, changes)
     )
     block = hub.fp8_block(model._hf_config.get("quantization_config") or {})
     model = replace(model, _carried=in_checkpoint(files, block), _naming=_naming(about, model))
     model = model._with_stored(stored_in(model.params, read, dtypes))
-    for path in sorted(_saved_shapes(folder, about).keys() - fp.leaves(model.params).keys()):
+    for path in sorted(shapes.keys() - fp.leaves(model.params).keys()):
         raise InputError(f'{folder} has "{path}", which has no place in a model of this config.')
     if "lora" not in about:
         return model
@@ -214,19 +217,18 @@ def _origin_in(folder: Path) -> dict[str, str | None]:
     return _origin_of(os.path.expanduser(name), None) if name and not name.endswith(".py") else {}
 
 
-def _saved_shapes(folder: Path, about: dict[str, Any]) -> dict[str, list[int]]:
+def _saved_shapes(manifest: dict[str, Any], about: dict[str, Any]) -> dict[str, list[int]]:
     """Of a checkpoint's weights, less any adapters."""
     return {
         path: shape
-        for name, shape in hub.read_json(folder / checkpoint.MANIFEST).get("shapes", {}).items()
+        for name, shape in manifest.get("shapes", {}).items()
         if (path := name.removeprefix("params.")) != name
         and not ("lora" in about and path.endswith(ENDS))
     }
 
 
-def _weights_alone(folder: Path, about: dict[str, Any]) -> Model:
+def _weights_alone(files: Path, shapes: dict[str, list[int]], about: dict[str, Any]) -> Model:
     """A user's own model has no code in its checkpoint, and can only be loaded and exported."""
-    shapes, files = _saved_shapes(folder, about), folder / "model"
     config = hub.read_json(files / "config.json") if (files / "config.json").exists() else {}
     unmerged = "peft" not in about and any(".base_layer." in path for path in shapes)
     if config and (unmerged or about.get("wraps")):

@@ -98,32 +98,32 @@ def rewind(out: Path, step: int) -> None:
 
 def prune(out: Path, keep: int) -> None:
     """Leave the newest, and the best on each set of held-out rows that the run has had."""
-    bests = [best(out, rows) for rows in {about["rows"] for about in _evaluated(out).values()}]
+    kept = {step for _, step in _bests(out).values()}
     for step, folder in list(checkpoint.of_run(out).items())[:-keep]:
-        if not any(found and found[1] == step for found in bests):
+        if step not in kept:
             checkpoint.remove(folder)
 
 
 def best(out: Path, rows: str | None = None) -> tuple[float, int] | None:
     """The lowest held-out loss of a checkpoint, and its step. By default on the newest's rows."""
-    found = _evaluated(out)
-    rows = rows or (found[max(found)]["rows"] if found else None)
-    return min(((x["loss"], step) for step, x in found.items() if x["rows"] == rows), default=None)
+    found = _bests(out)
+    return found.get(rows) if rows else next(iter(found.values()), None)
 
 
 def loss_before(out: Path) -> float | None:
     """The held-out loss before the run's first step, unless the rows may have changed since."""
-    same_rows = len({about["rows"] for about in _evaluated(out).values()}) == 1
-    lines = metrics.read(out) if same_rows and (out / metrics.FILE).exists() else ()
+    lines = metrics.read(out) if len(_bests(out)) == 1 and (out / metrics.FILE).exists() else ()
     return next((line.get("eval_loss_before") for line, _ in lines), None)
 
 
-def _evaluated(out: Path) -> dict[int, dict[str, Any]]:
-    found = {}
-    for step, folder in checkpoint.of_run(out).items():
+def _bests(out: Path) -> dict[str, tuple[float, int]]:
+    """The lowest loss and its step for each set of held-out rows, the newest checkpoint's first."""
+    found: dict[str, tuple[float, int]] = {}
+    for step, folder in reversed(checkpoint.of_run(out).items()):
         with suppress(InputError):
             if {"loss", "rows"} <= (about := hub.read_json(folder / EVAL)).keys():
-                found[step] = about
+                this = about["loss"], step
+                found[about["rows"]] = min(this, found.get(about["rows"], this))
     return found
 
 

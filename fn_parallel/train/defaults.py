@@ -38,14 +38,8 @@ def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
         raise InputError(f"{run.model}: {probe.SEES_TARGETS}")
     trained = [path for path, x in fp.leaves(model.params).items() if not (x.frozen or x.buffer)]
     tuned = model._read and not any("lora_" in path for path in trained)  # ours, or peft's
-    if not first and optimizers.ignores_schedule(run.optimizer):
-        o = run.optimizer  # a run's own run.yaml has the default rate, which nobody asked for
-        o = replace(o, lr=None) if o.lr in (FINE_TUNING_RATE, FRESH_RATE) else o
-        for key in (x for x in RATE_KEYS if getattr(o, x) != getattr(Optimizer(), x)):
-            raise InputError(
-                f"optimizer.{key} has no effect, since {run.optimizer.name} does not use its "
-                "`schedule`. Use that as the rate, or remove the key."
-            )
+    if not first:
+        _check_rate_is_used(run.optimizer)
     lr = _given(run.optimizer.lr, FINE_TUNING_RATE if tuned else FRESH_RATE)
     moe = _balancing(run.moe, model)
     packing: Any = "tight" if run.data.shuffle else True
@@ -53,11 +47,8 @@ def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
         packing = not moe.balance
     elif isinstance(run.objective, str):  # a user's objective may take a row as one example
         packing = False
-    tables = [path for path, x in fp.leaves(model.params).items() if _has_a_row_a_token(x, model)]
-    tables = [path for path in tables if path in ("embed", "head")] or tables
-    if run.new_tokens and set(tables) - select(run.trainable, trained, "trainable"):
-        key = f"lora.also_train=[{','.join(tables)}]" if run.lora else "trainable"
-        raise InputError(f"new_tokens get rows that are frozen, so cannot be learnt. Set {key}.")
+    if run.new_tokens:
+        _check_rows_are_trained(run, model, trained)
     pack = _given(run.data.pack, reach.other_documents is False and packing)
     run = replace(
         run,
@@ -121,8 +112,24 @@ def ends_at_zero(o: Optimizer) -> bool:
     return o.schedule != "constant" and not o.min_lr
 
 
-def _has_a_row_a_token(x: fp.Param, model: models.Model) -> bool:
-    return is_table(x.dims) and x.sizes[0] == model.vocab
+def _check_rate_is_used(o: Optimizer) -> None:
+    # A run's own run.yaml has the default rate, which nobody asked for.
+    o = replace(o, lr=None) if o.lr in (FINE_TUNING_RATE, FRESH_RATE) else o
+    given = [key for key in RATE_KEYS if getattr(o, key) != getattr(Optimizer(), key)]
+    if given and optimizers.ignores_schedule(o):
+        raise InputError(
+            f"optimizer.{given[0]} has no effect, since {o.name} does not use its `schedule`. "
+            "Use that as the rate, or remove the key."
+        )
+
+
+def _check_rows_are_trained(run: Run, model: models.Model, trained: list[str]) -> None:
+    named = fp.leaves(model.params).items()
+    tables = [path for path, x in named if is_table(x.dims) and x.sizes[0] == model.vocab]
+    tables = [path for path in tables if path in ("embed", "head")] or tables
+    if set(tables) - select(run.trainable, trained, "trainable"):
+        key = f"lora.also_train=[{','.join(tables)}]" if run.lora else "trainable"
+        raise InputError(f"new_tokens get rows that are frozen, so cannot be learnt. Set {key}.")
 
 
 def _given(value: Any, default: Any) -> Any:

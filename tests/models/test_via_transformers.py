@@ -212,12 +212,12 @@ def test_a_module_that_peft_has_wrapped_exports_what_it_computes(saved, tmp_path
     ours = model.logits(params, fp.data.batch(ids, *ONE))
     model.export(params, tmp_path / "merged")
     model.export(params, tmp_path / "adapter", adapter=True)
-    assert not load(source)(ids, use_cache=False).logits.allclose(ours, atol=1e-2)
+    assert not load(source)(ids).logits.allclose(ours, atol=1e-2)
     for theirs in (
         load(tmp_path / "merged"),
         peft.PeftModel.from_pretrained(load(source), tmp_path / "adapter"),
     ):
-        torch.testing.assert_close(theirs(ids, use_cache=False).logits, ours, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(theirs(ids).logits, ours, atol=1e-4, rtol=1e-4)
     assert families._names(tmp_path / "merged") == families._names(source)
 
 

@@ -18,10 +18,13 @@ from fn_parallel.core.collectives import all_gather, psum
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.mesh import Axes, Mesh
 from fn_parallel.core.sums import GradientSum, sink_of, token
-from fn_parallel.ops.weights import Dense, Weight, linear, weight_of
+from fn_parallel.ops import fused_head
+from fn_parallel.ops.fused_head import FusedHead
+from fn_parallel.ops.weights import Weight, linear, weight_of
 
 CHUNK = 2**29  # logits held at a time, 1 GiB in 16 bits; or half of all, up to 4 times this
 CPU_ROWS = 256  # enough for a matmul to run at speed
+Rows = slice | Tensor  # of a chunk
 
 
 def log_probs(
@@ -77,7 +80,8 @@ def _log_probs(
     if fast.transformed():
         found = plain(x_TD, head_VD, targets_T, cap)
         return found.sum() if summed else found
-    job = _Job(head_VD, targets_T, cap, summed, torch.is_grad_enabled())
+    fused = not cap and fused_head.serves(x_TD, weight_of(head_VD))
+    job = _Job(head_VD, targets_T, cap, summed, torch.is_grad_enabled(), fused)
     return _Chunked.apply(x_TD, head_VD.local, sink_of(head_VD), job)
 
 
@@ -142,18 +146,11 @@ def _from_logits(
     return torch.where(counted, lse - picked, 0), logits
 
 
-def _fuses(x_TD: Tensor, weight: Weight) -> bool:
-    """Whether the matmul itself gives the exponentials, which need bf16's range."""
-    suits = isinstance(weight, Dense) and len(weight.matrix) > 0
-    suits = suits and x_TD.dtype != torch.float16 and x_TD.shape[1] % 8 == 0
-    return suits and fast.applies(x_TD) and fast.beats_cublas(x_TD.device)
-
-
-def _fused_chunk(x: Tensor, w: Tensor, targets: Tensor, head: Sharded) -> tuple[Tensor, ...]:
+def _fused_chunk(x: Tensor, w: FusedHead, targets: Tensor, head: Sharded) -> tuple[Tensor, ...]:
     """`_from_logits`, from the hidden states, with a factor for each row of the gradient."""
     columns, counted = targets - head.span("vocab").start, targets != IGNORE
-    inside = columns.clamp(0, len(w) - 1)
-    terms, reference, lse, logit = _exponentials(x, w, inside)
+    inside = columns.clamp(0, len(w.matrix) - 1)
+    terms, reference, lse, logit = w.exponentials(x, inside)
     here = inside == columns
     lse, picked = over_ranks(torch.stack([lse, logit * here], 1), head.axes("vocab"))
     # The cap binds only if another rank has a logit far above all of the row's here.
@@ -162,19 +159,6 @@ def _fused_chunk(x: Tensor, w: Tensor, targets: Tensor, head: Sharded) -> tuple[
         1, inside[:, None], ((logit - reference).exp() - total * here)[:, None].to(x.dtype)
     )
     return torch.where(counted, lse - picked, 0), terms, torch.where(counted, 1 / total, 0)[:, None]
-
-
-@torch.library.custom_op("fn_parallel::head", mutates_args=())
-def _exponentials(x: Tensor, w: Tensor, columns: Tensor) -> list[Tensor]:
-    from fn_parallel.ops.kernels import head
-
-    return head.forward(x.contiguous(), w.contiguous(), columns)
-
-
-@_exponentials.register_fake
-def _(x: Tensor, w: Tensor, columns: Tensor) -> list[Tensor]:
-    terms = x.new_empty(len(x), -(-len(w) // 8) * 8)[:, : len(w)]
-    return [terms, *(x.new_empty(len(x), dtype=torch.float32) for _ in range(3))]
 
 
 def _gpu_rows(tokens: int, width: int) -> int:
@@ -189,74 +173,81 @@ class _Job(NamedTuple):
     cap: float | None
     summed: bool
     differentiated: bool
+    fused: bool
 
 
 class _Gradients(NamedTuple):
     """Of the summed cross-entropy. Either may be unwanted, and so empty or None."""
 
-    dx: list[tuple[Tensor, Any]]  # for each chunk: a matrix, and a factor for each of its rows
+    dx: list[tuple[Rows, Tensor, Any]]  # for each chunk: a matrix, and a factor for each row
     dw: GradientSum | None
 
 
 class _Chunk(NamedTuple):
     """Some rows' cross-entropy. Any gradient is `dlogits`, times the `factor` of each row."""
 
+    weight: Weight | FusedHead
     loss: Tensor
     dlogits: Tensor
     factor: Tensor | None = None
 
 
 class _Kept(list[_Chunk]):
-    """A call's last chunk, until its backward pass or the next call, whichever comes first."""
+    """A call's first chunk, until its backward pass or the next call, whichever comes first."""
 
 
 _LATEST: WeakValueDictionary[Mesh, _Kept] = WeakValueDictionary()
 
 
-def _chunk_rows(x_TD: Tensor, head: Sharded) -> list[slice]:
+def _chunk_rows(x_TD: Tensor, job: _Job) -> Sequence[Rows]:
     # From the widest slice, so that all ranks take as many chunks.
-    widest = -(-head.layout.shape[0] // head.axes("vocab").size)
+    widest = -(-job.head.layout.shape[0] // job.head.axes("vocab").size)
     rows = _gpu_rows(len(x_TD), widest) if fast.on_gpu(x_TD) else CPU_ROWS
+    if job.fused:
+        return (job.targets_T == IGNORE).to(torch.uint8).argsort(stable=True).split(rows)
     return [slice(start, start + rows) for start in range(0, max(1, len(x_TD)), rows)]
 
 
-def _chunk_at(rows: slice, x_TD: Tensor, job: _Job, wanted: bool) -> _Chunk:
+def _chunk_of(x: Tensor, targets: Tensor, job: _Job, wanted: bool) -> _Chunk:
     """Its loss is the same whether or not a gradient is `wanted`: a policy's is its reference's."""
-    x, targets, weight = x_TD[rows], job.targets_T[rows], weight_of(job.head)
-    if not job.cap and _fuses(x_TD, weight):
-        return _Chunk(*_fused_chunk(x, job.head.local, targets, job.head))
+    if job.fused:
+        fused = FusedHead.of(job.head.local, targets)
+        return _Chunk(fused, *_fused_chunk(x, fused, targets, job.head))
+    weight = weight_of(job.head)
     if not job.cap:
-        return _Chunk(*_from_logits(weight.forward(x), targets, job.head, wanted))
+        return _Chunk(weight, *_from_logits(weight.forward(x), targets, job.head, wanted))
     unit = weight.forward(x).div_(job.cap).tanh_()
     loss, dlogits = _from_logits(unit * job.cap, targets, job.head, wanted)
-    return _Chunk(loss, dlogits.addcmul_(dlogits, unit.square_(), value=-1))
+    return _Chunk(weight, loss, dlogits.addcmul_(dlogits, unit.square_(), value=-1))
 
 
 def _sweep(
     x_TD: Tensor, job: _Job, wants: Sequence[bool], kept: list[_Chunk], weights_T: Any = None
 ) -> tuple[Tensor, _Gradients]:
-    """Each row's cross-entropy, and the wanted gradients of their sum, which may have weights.
+    """The summed cross-entropy, and its wanted gradients, in which the rows may have weights.
 
-    It goes from the last chunk to the first, and takes the last from `kept` if it is there.
+    It takes the first chunk from `kept`, if it is there.
     """
-    head, weight, (wants_dx, wants_dw) = job.head, weight_of(job.head), wants
+    head, (wants_dx, wants_dw) = job.head, wants
     # The head's gradient has a sum of its own, until it is known what to multiply it by.
     dtype = fast.accumulation_dtype(x_TD.dtype)
     dw = GradientSum(head.local.shape, dtype, head.layout.mesh) if wants_dw else None
     losses, dx = [], []
-    for rows in reversed(_chunk_rows(x_TD, head)):
-        loss, dlogits, factor = kept.pop() if kept else _chunk_at(rows, x_TD, job, any(wants))
+    for rows in _chunk_rows(x_TD, job):
+        x = x_TD[rows]
+        weight, loss, dlogits, factor = (
+            kept.pop() if kept else _chunk_of(x, job.targets_T[rows], job, any(wants))
+        )
         if weights_T is not None:
             factor = weights_T[rows, None] * (1 if factor is None else factor)
         losses.append(loss)
         if wants_dx:
-            dx.append((weight.input_gradient(dlogits), 1 if factor is None else factor))
+            dx.append((rows, weight.input_gradient(dlogits), 1 if factor is None else factor))
         if dw is not None:
-            x = x_TD[rows]
             x = x if factor is None else torch.mul(x, factor, out=torch.empty_like(x))
             weight._replace(sink=dw.sink).own_gradient(dlogits, x)
         del dlogits
-    return torch.cat(losses[::-1]), _Gradients(dx[::-1], dw)
+    return torch.cat(losses).sum(), _Gradients(dx, dw)
 
 
 class _Chunked(torch.autograd.Function):
@@ -266,13 +257,16 @@ class _Chunked(torch.autograd.Function):
         _LATEST.pop(mesh := job.head.layout.mesh, _Kept()).clear()
         wants = [job.differentiated and wanted for wanted in ctx.needs_input_grad[:2]]
         if job.summed:
-            losses, ctx.gradients = _sweep(x, job, wants, [])
-            return -losses.sum()
-        *earlier, last = _chunk_rows(x, job.head)
-        found = [_chunk_at(rows, x, job, False).loss for rows in earlier]
-        ctx.kept = _LATEST[mesh] = _Kept([_chunk_at(last, x, job, any(wants))])
+            total, ctx.gradients = _sweep(x, job, wants, [])
+            return -total
+        first, *later = _chunk_rows(x, job)
+        losses = x.new_empty(len(x), dtype=fast.accumulation_dtype(x.dtype))
+        for rows in later:
+            losses[rows] = _chunk_of(x[rows], job.targets_T[rows], job, False).loss
+        ctx.kept = _Kept([_chunk_of(x[first], job.targets_T[first], job, any(wants))])
+        _LATEST[mesh], losses[first] = ctx.kept, ctx.kept[0].loss
         ctx.save_for_backward(x, w)
-        return 0 - torch.cat([*found, ctx.kept[0].loss])  # which leaves no -0.0
+        return 0 - losses  # which leaves no -0.0
 
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
@@ -285,10 +279,9 @@ class _Chunked(torch.autograd.Function):
         else:
             found = _sweep(ctx.saved_tensors[0], job, ctx.needs_input_grad[:2], ctx.kept, scale)[1]
             scale = scale.new_ones(())
-        if found.dx:
-            dx = found.dx[0][0].new_empty(ctx.shape)
-            for (part, factor), out in zip(found.dx, dx.split(len(found.dx[0][0])), strict=True):
-                torch.mul(part, scale * factor, out=out)
+        for rows, part, factor in found.dx:
+            dx = part.new_empty(ctx.shape) if dx is None else dx
+            dx[rows] = torch.mul(part, scale * factor, out=torch.empty_like(part))
         if found.dw and ctx.sink is None:
             dw = (found.dw.so_far() * scale).to(job.head.local.dtype)
         elif found.dw:

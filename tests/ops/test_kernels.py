@@ -17,6 +17,7 @@ from fn_parallel.ops import head as head_op
 from fn_parallel.ops.attention import causal, masked
 from fn_parallel.ops.attention.cache import Cache
 from fn_parallel.ops.attention.causal import Mask
+from fn_parallel.ops.fused_head import FusedHead
 
 pytestmark = pytest.mark.gpu
 GPU = torch.cuda.is_available()
@@ -191,6 +192,35 @@ def test_each_token_may_have_a_weight_of_its_own(fused, monkeypatch):
         exact = results(truth, inputs, torch.float64)
         for got, expected in zip(results(ours, inputs, torch.float32), exact, strict=True):
             assert (got - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("count", [0, 1, 128, 129, 300, 600])
+def test_the_heads_matmuls_pass_over_rows_without_targets(count, monkeypatch):
+    """In chunks of 256 rows. Fresh memory holds NaN, which no result may take up."""
+    targets, weights = torch.randint(515, (600,), device=DEVICE), draw(600).float()
+    targets[torch.randperm(600)[count:]], inputs = -100, [draw(600, 24), draw(515, 24) / 2]
+    monkeypatch.setattr(fast, "applies", lambda x: True)
+    monkeypatch.setattr(head_op, "CHUNK", 256 * 515)
+    empty, of, used = torch.Tensor.new_empty, FusedHead.of, []
+
+    def spoilt(*args, **kwargs):
+        x = empty(*args, **kwargs)
+        return x.fill_(torch.nan) if x.is_floating_point() else x
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", spoilt)
+    monkeypatch.setattr(FusedHead, "of", lambda *x: used.append(of(*x).used) or of(*x))
+
+    def truth(x, w):
+        return -F.cross_entropy(x @ w.mT, targets, reduction="none") * weights
+
+    def ours(x, w):
+        return ops.log_probs(x, as_leaf(w), targets) * weights
+
+    exact = results(truth, inputs, torch.float64)
+    found = results(ours, inputs, HALF if GPU else torch.float32)
+    for got, expected in zip(found, exact, strict=True):
+        assert (got - expected).norm() <= (1e-2 if GPU else 1e-5) * expected.norm()
+    assert count <= sum(used[:3]) < count + 128
 
 
 def split_head(spec, mesh, x, w, targets):
@@ -399,10 +429,12 @@ def test_kernels_reach_past_two_to_the_31_elements(half_the_card):
     def dense(rows):
         hidden, both = mlp_kernels.forward(few[rows], w[0], w[1])
         grads, terms = mlp_kernels.backward(few[rows], down, both, True), hidden[-3:].clone()
+        used = targets.new_full((), len(few[rows]), dtype=torch.int32)
+        exponentials = head.forward(few[rows], w[0], targets[rows], used)[0]
         return (
             terms,
             grads[:, -3:].clone(),
-            head.forward(few[rows], w[0], targets[rows])[0][-3:].clone(),
+            exponentials[-3:].clone(),
         )
 
     torch.testing.assert_close(dense(slice(None)), dense(slice(-3, None)))

@@ -132,6 +132,24 @@ def writer(sink: Tensor) -> Write:
     return (lambda *write: total.late_writes.append(write)) if is_late else total.write
 
 
+def by_halves(write: Write) -> list[Write]:
+    """For the two halves of a stack [E, 2F, D], in turn. Its sum takes them in one write."""
+    first: list[Any] = []
+
+    def second(product: Callable[..., None], *factors: Tensor) -> None:
+        (earlier, *its_factors), count = first, len(first) - 1
+
+        def both(out: Tensor, *given: Any) -> None:
+            gate, up = out.chunk(2, 1)
+            earlier(gate, *given[:count], given[-1])
+            product(up, *given[count:])
+
+        write(both, *its_factors, *factors)
+        first.clear()
+
+    return [lambda *given: first.extend(given), second]
+
+
 def overwriting(buffer: Tensor) -> Write:
     """For a weight that has no sum."""
     return lambda product, *factors: product(buffer, *factors, False)

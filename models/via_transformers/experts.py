@@ -16,7 +16,7 @@ from transformers.activations import SiLUActivation
 from transformers.integrations import moe
 
 import fn_parallel as fp
-from fn_parallel import Axes, Sharded
+from fn_parallel import Axes
 from fn_parallel.core import fast
 from fn_parallel.models.layers.moe import Routing, routing_of
 from fn_parallel.models.layers.router import Choices
@@ -150,9 +150,8 @@ def _experts(part: Any) -> Experts:
         first, down = transposed(first), transposed(down)
     is_usual = part.has_gate and type(part)._apply_gate is moe._default_apply_gate
     is_usual = is_usual and isinstance(part.act_fn, SiLUActivation | nn.SiLU) and not biases
-    if is_usual and isinstance(first, Sharded) and fast.applies(first.local):
-        gate, up = (Sharded(x, first.layout) for x in first.local.chunk(2, 1))
-        return Experts((gate, up, down))
+    if is_usual:
+        return Experts((first, down))
     return Experts((first, down), tuple(biases), part._apply_gate if part.has_gate else part.act_fn)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import fn_parallel as fp
 from fn_parallel import Axes, Batch, InputError
+from fn_parallel.core import fast
 from fn_parallel.core.trees import Tree
 from fn_parallel.engine.written_out import written_out
 from fn_parallel.models import probe
@@ -28,6 +29,7 @@ from fn_parallel.models.places import Place
 from fn_parallel.models.via_transformers import (
     attention,
     balancing,
+    compiling,
     experts,
     logits,
     names,
@@ -129,7 +131,11 @@ class CausalLM(Module):
             found = logits.held_back(x)
             return found.whole(found.x_BSD[where]) if found else logits.whole(x)[where]
 
-        return Generator(partial(self._own_rows, key=None, take=last), [])
+        def next_logits(params: Tree, rows: Batch) -> Tensor:
+            with torch.compiler.set_stance("force_eager"):  # each call has longer rows
+                return self._own_rows(params, rows, None, last)
+
+        return Generator(next_logits, [])
 
     def _with(self, objective: Objective | None) -> Model:
         return (
@@ -211,6 +217,8 @@ class CausalLM(Module):
             inner: Any = None if self._inner is None else module.get_submodule(self._inner)
             with ExitStack() as stack:
                 stack.enter_context(experts.routed(self._stacks, axes, *routing, module))
+                if inner and fast.on_gpu(given["input_ids"]) and not copies.stale:
+                    stack.enter_context(compiling.compiled_parts(inner, axes.mesh))
                 if inner and findings.our_attention:
                     stack.enter_context(attention.ours(inner, batch.host("positions")))
                 if inner and type(head := inner.get_output_embeddings()) is nn.Linear:

@@ -15,9 +15,10 @@ import triton.language as tl
 from torch._dynamo.utils import counters
 
 import fn_parallel as fp
+from benchmarks import families, tiny_configs
 from fn_parallel import models, optim
 from fn_parallel.core import fast
-from fn_parallel.ops.kernels import rows, swiglu
+from fn_parallel.ops.kernels import experts, rows, swiglu
 from tests import jobs, oracle
 from tests.pool import wholes
 
@@ -162,6 +163,52 @@ def test_compiled_adapters_have_the_plain_paths_gradients(ranks, reference, spec
     got, (graphs, breaks) = ranks(SPECS[spec], adapters_gradients, folder, targets, "fp16")[0]
     assert max(oracle.relative_error(got[path], x) for path, x in exact.items()) < 1e-2
     assert graphs and not (breaks and spec == "1-single")
+
+
+def gradients_through_transformers(spec, mesh, folder, lora, precision):
+    """The gradients, the graphs and their breaks, and whether the experts' kernels ran."""
+    model = models.from_pretrained(folder)
+    if lora:
+        model = models.lora(model, 5, 7.0)
+        drawn = {
+            path: replace(x, init=lambda key, at: fp.normal(key, at) / 9)
+            for path, x in model.params.items()
+            if path.endswith("_lora_b")
+        }
+        model = replace(model, params=model.params | drawn)
+    params, (ids, *rest) = model.load(spec, mesh, precision), oracle.rows(4, LENGTH, packed=True)
+    batch = fp.data.batch(ids % tiny_configs.VOCAB, spec, mesh, None, *rest[1:])
+    model._route()  # its trial is on the CPU
+    with (
+        fast_path() if precision != "fp64" else nullcontext(lambda: None) as compiled,
+        mock.patch.object(experts, "backward", wraps=experts.backward) as kernels,
+    ):
+        _, grads = fp.value_and_grad(model.loss, 2)(params, batch)
+        found = {path: x for path, x in wholes(grads).items() if not lora or "_lora_" in path}
+        return found, compiled(), kernels.called
+
+
+@pytest.mark.parametrize(
+    ("spec", "lora"),
+    [
+        (SPECS["1-single"], False),
+        (SPECS["1-single"], True),
+        (SPECS["4-experts-zero3"] | {"mesh": {"a": 1, "b": 2}, "remat": "full"}, False),
+    ],
+    ids=["whole", "lora", "split and recomputed"],
+)
+def test_a_model_through_transformers_compiles_its_parts(ranks, tmp_path, monkeypatch, spec, lora):
+    own = {"num_hidden_layers": 2, "moe_num_experts": 4, "moe_k": 4, "moe_layer_end_index": 1}
+    monkeypatch.setitem(tiny_configs.OWN, "ernie4_5_moe", own)
+    families.save_random("ernie4_5_moe", tmp_path)
+    exact, *_ = ranks(SPECS["1-single"], gradients_through_transformers, tmp_path, lora, "fp64")[0]
+    got, (graphs, breaks), fused = ranks(
+        spec, gradients_through_transformers, tmp_path, lora, "fp16"
+    )[0]
+    assert (
+        max(oracle.relative_error(got[p], x) for p, x in exact.items() if x.norm() > 1e-12) < 1e-2
+    )
+    assert fused and graphs >= 2 and not breaks
 
 
 @contextmanager

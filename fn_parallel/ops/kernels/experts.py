@@ -3,9 +3,9 @@
     y[t] = sum over k of weights[t, k] * down[e] @ (silu(gate[e] @ x[t]) * (up[e] @ x[t]))
 
 where `e = experts[t, k]`. An `e` equal to E marks an expert on another rank: that pair adds
-nothing. `x` and the matrices are contiguous, 16-byte aligned, and bfloat16 or float16, with D and
-F multiples of 8. The router's weights are float32. Another `kind` has another activation, and
-the two projections may have a bias.
+nothing. `x` and each expert's matrices are contiguous, 16-byte aligned, and bfloat16 or float16,
+with D and F multiples of 8. The router's weights are float32. Another `kind` has another
+activation, and the two projections may have a bias.
 
 `adapters` are LoRA's factors, or none: `a_EAD` and `b_2EFA`, whose product is added to gate and up,
 and then `a_EAF` and `b_EDA` for down. Each rank A is a multiple of 16. A matmul starts its float32
@@ -98,7 +98,7 @@ def backward(
     """`dx_TD` and `dweights_TK`, if `biased` then `dbias_2EF`, and the adapters' gradients.
 
     `into` takes the gradients of gate, up and down: each is None for a frozen matrix, or is like
-    `GradientSum.write`, with a contiguous buffer of any float type.
+    `GradientSum.write`, with a buffer of any float type.
     """
     gate_up_2RF, layout, firsts = saved[0], rows.Layout(*saved[1:6]), saved[6:]
     dy_TD, weights_TK = dy_TD.contiguous(), weights_TK.contiguous()

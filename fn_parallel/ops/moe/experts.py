@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fn_parallel.core import fast, tape
 from fn_parallel.core.layout import Sharded
-from fn_parallel.core.sums import Write, overwriting, sink_of, token, writer
+from fn_parallel.core.sums import GradientSum, Write, by_halves, overwriting, sink_of, token, writer
 from fn_parallel.ops.weights import Adapted, linear
 
 Activation = Literal["swiglu", "geglu", "clamped"] | Callable[..., Tensor]
@@ -29,7 +29,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 class Experts(NamedTuple):
-    """Stacks of matrices, of which the last takes the `activation` of the others' products."""
+    """Stacks of matrices, of which the last takes the `activation` of the others' products.
+
+    If that is given by name, gate and up may be the two halves of one stack, with no biases.
+    """
 
     matrices: tuple[Sharded, ...]
     biases: tuple[Sharded, ...] = ()  # one for each, or none
@@ -53,6 +56,8 @@ def local_experts(
     adapted = any(isinstance(w, Adapted) for w in matrices)
     if pairs and isinstance(kind, str) and _fuses(x_TD, bases, adapted):
         tensors, sinks = [w.local for w in bases], [sink_of(w) for w in bases]
+        if len(bases) == 2:
+            tensors, sinks = [*tensors[0].chunk(2, 1), tensors[1]], [sinks[0], *sinks]
         bias_2EF = torch.stack([biases[0].local, biases[1].local]) if biases else None
         adapters = _adapters(*matrices) if adapted else []
         options = bias_2EF, kind, bases[0].layout.fp8, ends_block, *adapters
@@ -75,17 +80,22 @@ def _fuses(x_TD: Tensor, matrices: list[Sharded], adapted: bool) -> bool:
     fp8 = [w.layout.fp8 for w in matrices]
     if any(fp8) and (adapted or not all(fp8) or not fast.beats_cublas(x_TD.device)):
         return False
-    (experts, width, size), unit = matrices[0].local.shape, 16 if any(fp8) else 8
+    (experts, size, width), unit = matrices[-1].local.shape, 16 if any(fp8) else 8
     aligned = width % unit == 0 and size % unit == 0 and experts * width > 0
     return aligned and fast.applies(x_TD) and not fast.before_hopper(x_TD.device)
 
 
-def _adapters(gate: Sharded, up: Sharded, down: Sharded) -> list[Tensor]:
+def _adapters(*matrices: Sharded) -> list[Tensor]:
     """LoRA's factors as the kernels take them: gate and up share a pair. Zeros fill the gaps."""
-    (gate_a, gate_b), (up_a, up_b), last = map(_factors, (gate, up, down))
-    b_2EFA = torch.stack([F.pad(gate_b, (0, up_b.shape[2])), F.pad(up_b, (gate_b.shape[2], 0))])
+    *firsts, last = map(_factors, matrices)
+    if len(firsts) == 1:
+        a_EAD, b_2EFA = firsts[0][0], torch.stack(firsts[0][1].chunk(2, 1))
+    else:
+        (gate_a, gate_b), (up_a, up_b) = firsts
+        a_EAD = torch.cat([gate_a, up_a], 1)
+        b_2EFA = torch.stack([F.pad(gate_b, (0, up_b.shape[2])), F.pad(up_b, (gate_b.shape[2], 0))])
     found = []
-    for a, b in (torch.cat([gate_a, up_a], 1), b_2EFA), last:
+    for a, b in (a_EAD, b_2EFA), last:
         more = -a.shape[1] % RANK_STEP if a.shape[1] else RANK_STEP
         found += [F.pad(a, (0, 0, 0, more)), F.pad(b, (0, more))]
     return found
@@ -111,10 +121,19 @@ def plain(
     products = [linear(x_PD, w, bounds=bounds) for w in firsts]
     for i, bias in enumerate(biases[:-1]):  # a matmul, whose gradient is summed in float32
         products[i] = products[i] + _among(picks_P, count).to(x_TD.dtype) @ bias.local
+    if isinstance(kind, str) and len(products) == 1:
+        products = [*products[0].tensor_split(2, 1)]
     hidden_PF = (ACTIVATIONS[kind] if isinstance(kind, str) else kind)(*products)
     y_PD = linear((hidden_PF * weights_P1).to(x_TD.dtype), down, bounds=bounds)
     y_TD = weights_TK.new_zeros(x_TD.shape).index_add(0, tokens_P, y_PD.to(weights_TK.dtype))
     return y_TD.to(x_TD.dtype)
+
+
+def _laid_out(matrices: list[Tensor], fp8: bool) -> list[Tensor]:
+    """In 16 bits, the kernels take the halves of a stack where they lie."""
+    gate, up, down = matrices
+    in_place = not fp8 and gate.stride() == up.stride() and gate[0].is_contiguous()
+    return [*(x if in_place else x.contiguous() for x in (gate, up)), down.contiguous()]
 
 
 @torch.library.custom_op("fn_parallel::experts", mutates_args=())
@@ -132,7 +151,7 @@ def _forward(
 ) -> list[Tensor]:
     from fn_parallel.ops.kernels import experts, experts_fp8
 
-    gate, up, down = [matrix.contiguous() for matrix in matrices]
+    gate, up, down = _laid_out(matrices, fp8)
     x, chosen, weights = x.contiguous(), chosen.contiguous(), weights.contiguous()
     wanted = not (last and tape.recomputing())
     given = x, chosen, weights, gate, up, down, pairs, wanted, bias, kind
@@ -191,7 +210,10 @@ def _backward(
         else:
             results.append(token())
             into.append(writer(sink))
-    x, gate, up, down, *adapters = [t.contiguous() for t in (x, *matrices, *adapters)]
+    if wanted[0] and sinks[0] is not None and GradientSum.of(sinks[0]).shape != matrices[0].shape:
+        into[:2] = by_halves(writer(sinks[0]))
+    gate, up, down = _laid_out(matrices, fp8)
+    x, *adapters = [t.contiguous() for t in (x, *adapters)]
     given = dy, x, weights, gate, up, down, saved, into, kind, biased
     return (experts_fp8.backward(*given) if fp8 else experts.backward(*given, adapters)) + results
 

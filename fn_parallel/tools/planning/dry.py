@@ -42,9 +42,9 @@ class DryMesh(fp.Mesh):
         return [value] * self.size
 
     def _compiled(self, fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
-        def run(*args: Any) -> Any:
+        def run(*args: Any, **kwargs: Any) -> Any:
             with self.meter.within(compiled=True):
-                result = fn(*args)
+                result = fn(*args, **kwargs)
             for x in nodes.tensors(result):
                 self.meter.take(x)
             self.meter.note_peak()

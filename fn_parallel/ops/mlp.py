@@ -8,8 +8,9 @@ from torch import Tensor
 
 from fn_parallel.core import fast, tape
 from fn_parallel.core.layout import Sharded
+from fn_parallel.ops import adapters
 from fn_parallel.ops.products import add_weight_gradient, sum_of_products
-from fn_parallel.ops.weights import Dense, dense_with_sinks, linear, linears
+from fn_parallel.ops.weights import dense_with_sinks, linear, linears, low_rank_with_sinks
 
 # Up to this many tokens, as where memory is short, the backward pass makes the activation again.
 FEW_TOKENS = 8192
@@ -19,19 +20,20 @@ def swiglu(
     x_TD: Tensor, gate_FD: Sharded, up_FD: Sharded, down_DF: Sharded, ends_block: bool = False
 ) -> Tensor:
     """With `ends_block` the result is only added to a block's output: a recomputation skips it."""
-    if found := _fusable(x_TD, gate_FD, up_FD, down_DF):
+    if not (fast.applies(x_TD) and fast.beats_cublas(x_TD.device)):
+        return plain(x_TD, gate_FD, up_FD, down_DF)
+    if (found := dense_with_sinks(gate_FD, up_FD, down_DF)) and _aligned(found[0].matrix):
         (gate, up, down), last = found, ends_block and down_DF.layout.remat != "none"
         sinks = gate.sink, up.sink, down.sink
         return _Fused.apply(x_TD, gate.matrix, up.matrix, down.matrix, *sinks, last)
+    adapted = low_rank_with_sinks(x_TD, gate_FD, up_FD, down_DF)
+    if adapted and _aligned(adapted[0].matrix):
+        return _Adapted.apply(x_TD, *adapters.flattened(adapted))
     return plain(x_TD, gate_FD, up_FD, down_DF)
 
 
-def _fusable(x_TD: Tensor, *leaves: Sharded) -> list[Dense] | None:
-    if not (fast.applies(x_TD) and fast.beats_cublas(x_TD.device)):
-        return None
-    found = dense_with_sinks(*leaves)
-    aligned = found and all(size % 8 == 0 and size > 0 for size in found[0].matrix.shape)
-    return found if aligned else None
+def _aligned(matrix: Tensor) -> bool:
+    return all(size % 8 == 0 and size > 0 for size in matrix.shape)
 
 
 def plain(x_TD: Tensor, gate_FD: Sharded, up_FD: Sharded, down_DF: Sharded) -> Tensor:
@@ -40,17 +42,19 @@ def plain(x_TD: Tensor, gate_FD: Sharded, up_FD: Sharded, down_DF: Sharded) -> T
 
 
 @torch.library.custom_op("fn_parallel::swiglu", mutates_args=())
-def _forward(x: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+def _forward(x: Tensor, gate: Tensor, up: Tensor, adapter: list[Tensor]) -> tuple[Tensor, Tensor]:
     from fn_parallel.ops.kernels import mlp
 
-    return mlp.forward(x.contiguous(), gate.contiguous(), up.contiguous())
+    return mlp.forward(x.contiguous(), gate.contiguous(), up.contiguous(), adapter)
 
 
 @torch.library.custom_op("fn_parallel::swiglu_backward", mutates_args=())
-def _backward(dy: Tensor, down: Tensor, gate_up: Tensor, again: bool) -> Tensor:
+def _backward(
+    dy: Tensor, down: Tensor, gate_up: Tensor, again: bool, adapter: list[Tensor]
+) -> Tensor:
     from fn_parallel.ops.kernels import mlp
 
-    return mlp.backward(dy.contiguous(), down.contiguous(), gate_up, again)
+    return mlp.backward(dy.contiguous(), down.contiguous(), gate_up, again, adapter)
 
 
 @torch.library.custom_op("fn_parallel::last_product", mutates_args=())
@@ -60,9 +64,9 @@ def _last_product(hidden: Tensor, down: Tensor) -> Tensor:
 
 _last_product.register_fake(lambda hidden, down: hidden @ down.mT)
 _forward.register_fake(
-    lambda x, gate, _: (x.new_empty(len(x), len(gate)), x.new_empty(2, len(x), len(gate)))
+    lambda x, gate, *_: (x.new_empty(len(x), len(gate)), x.new_empty(2, len(x), len(gate)))
 )
-_backward.register_fake(lambda _, __, both, again: both.new_empty(2 + again, *both.shape[1:]))
+_backward.register_fake(lambda _, __, both, again, ___: both.new_empty(2 + again, *both.shape[1:]))
 
 
 class _Fused(torch.autograd.Function):
@@ -78,7 +82,7 @@ class _Fused(torch.autograd.Function):
         down_sink: Tensor,
         last: bool,
     ) -> Tensor:
-        hidden, gate_up = _forward(x, gate, up)
+        hidden, gate_up = _forward(x, gate, up, [])
         kept = hidden if len(x) > FEW_TOKENS else None
         ctx.save_for_backward(x, kept, gate_up, gate, up, down, gate_sink, up_sink, down_sink)
         return _last_product(hidden, down) if last else hidden @ down.mT
@@ -87,7 +91,39 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         fast.refuse_second_order()
         x, hidden, gate_up, gate, up, down, gate_sink, up_sink, down_sink = ctx.saved_tensors
-        dgate, dup, *again = _backward(dy, down, gate_up, hidden is None).unbind()
+        dgate, dup, *again = _backward(dy, down, gate_up, hidden is None, []).unbind()
         down_done = add_weight_gradient(down_sink, dy, again[0] if again else hidden)
         done = add_weight_gradient(gate_sink, dgate, x), add_weight_gradient(up_sink, dup, x)
         return sum_of_products([dgate, dup], [gate, up]), None, None, None, *done, down_done, None
+
+
+class _Adapted(torch.autograd.Function):
+    """The kernels start their sums from the adapters' products."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, scales: tuple[float, ...], *tensors: Tensor) -> Tensor:
+        gate, up, down = adapters.grouped(scales, tensors)
+        thins = adapters.thin_products(x, [gate, up])
+        adapter = _padded(torch.cat(thins, 1), adapters.side_by_side(gate.b_OR, up.b_OR))
+        hidden, gate_up = _forward(x, gate.matrix, up.matrix, adapter)
+        (last,) = adapters.thin_products(hidden, [down])
+        ctx.save_for_backward(x, gate_up, *thins, last, *tensors)
+        ctx.scales = scales
+        return down.forward(hidden, last)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        fast.refuse_second_order()
+        x, gate_up, gate_thin, up_thin, last, *tensors = ctx.saved_tensors
+        gate, up, down = adapters.grouped(ctx.scales, tensors)
+        dlast = down.thin_gradient(dy)
+        adapter = _padded(dlast, down.a_RI.mT)
+        dgate, dup, hidden = _backward(dy, down.matrix, gate_up, True, adapter).unbind()
+        down_done = down.own_gradients(dy, dlast, hidden, last)
+        dx, done = adapters.gradients([dgate, dup], x, [gate_thin, up_thin], [gate, up], True)
+        return dx, None, *done, *down_done
+
+
+def _padded(thin_TR: Tensor, factor_FR: Tensor) -> list[Tensor]:
+    more = -thin_TR.shape[1] % adapters.RANK_STEP
+    return [F.pad(x, (0, more)) for x in (thin_TR, factor_FR)]

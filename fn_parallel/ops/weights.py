@@ -13,7 +13,7 @@ from fn_parallel.core.mesh import Axes
 from fn_parallel.core.sums import sink_of, token, writer
 from fn_parallel.core.trees import node
 from fn_parallel.ops import fp8, ragged
-from fn_parallel.ops.adapters import AdaptedLinears
+from fn_parallel.ops.adapters import AdaptedLinears, LowRank, flattened
 from fn_parallel.ops.products import add_weight_gradient, sum_of_products, wide_product
 
 
@@ -173,16 +173,21 @@ def linears(x_TI: Tensor, *weights_OI: Sharded) -> tuple[Tensor, ...]:
     return _adapted_linears(x_TI, *weights_OI) or tuple(linear(x_TI, w) for w in weights_OI)
 
 
-def _adapted_linears(x_TI: Tensor, *weights: Any) -> tuple[Tensor, ...]:
-    """Their products, if each is a frozen dense matrix with adapters in training; or else ()."""
-    tensors: list[Tensor] = []
+def low_rank_with_sinks(x_TI: Tensor, *weights: Any) -> list[LowRank] | None:
+    """The weights, if each is a frozen dense matrix with adapters in training."""
+    found = []
     for w in weights:
         if not (isinstance(w, Adapted) and fast.applies(x_TI) and x_TI.dtype == w.layout.dtype):
-            return ()
+            return None
         if w.layout.fp8 or w.layout.trainable or not (thin := dense_with_sinks(w.a, w.b)):
-            return ()
-        tensors += [w.base.local, *thin[0], *thin[1]]
-    return AdaptedLinears.apply(x_TI, tuple(w.scale for w in weights), *tensors)
+            return None
+        found.append(LowRank(w.scale, w.base.local, *thin[0], *thin[1]))
+    return found
+
+
+def _adapted_linears(x_TI: Tensor, *weights: Any) -> tuple[Tensor, ...]:
+    found = low_rank_with_sinks(x_TI, *weights)
+    return AdaptedLinears.apply(x_TI, *flattened(found)) if found else ()
 
 
 def _plain(x_TI: Tensor, w_OI: Tensor, bounds: Tensor | None, wide: bool) -> Tensor:

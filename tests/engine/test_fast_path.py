@@ -150,15 +150,17 @@ def adapters_gradients(spec, mesh, folder, targets, precision):
 
 
 @pytest.mark.parametrize(
-    ("spec", "targets"),
+    ("spec", "family", "targets"),
     [
-        ("1-single", None),
-        ("4-experts-zero3", "*.experts.up"),
-        pytest.param("4-tensor-zero3", "*.experts.*", marks=needs_gpu),
+        ("1-single", "qwen3_moe", None),
+        ("1-single", "llama", None),
+        ("4-experts-zero3", "qwen3_moe", "*.experts.up"),
+        pytest.param("4-tensor-zero3", "qwen3_moe", "*.experts.*", marks=needs_gpu),
+        pytest.param("4-tensor-zero3", "llama", None, marks=needs_gpu),
     ],
 )
-def test_compiled_adapters_have_the_plain_paths_gradients(ranks, reference, spec, targets):
-    folder = reference("qwen3_moe", **MOE | {"num_hidden_layers": 1}).folder
+def test_compiled_adapters_have_the_plain_paths_gradients(ranks, reference, spec, family, targets):
+    folder = reference(family, **CONFIGS[family] | {"num_hidden_layers": 1}).folder
     exact, _ = ranks(SPECS["1-single"], adapters_gradients, folder, targets, "fp64")[0]
     got, (graphs, breaks) = ranks(SPECS[spec], adapters_gradients, folder, targets, "fp16")[0]
     assert max(oracle.relative_error(got[path], x) for path, x in exact.items()) < 1e-2

@@ -1,6 +1,7 @@
 """Each fast op's error against float64 is at most twice its plain twin's in the same dtype."""
 
 import warnings
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -18,6 +19,7 @@ from fn_parallel.ops.attention import causal, masked
 from fn_parallel.ops.attention.cache import Cache
 from fn_parallel.ops.attention.causal import Mask
 from fn_parallel.ops.fused_head import FusedHead
+from fn_parallel.ops.weights import Adapted
 
 pytestmark = pytest.mark.gpu
 GPU = torch.cuda.is_available()
@@ -266,6 +268,34 @@ def test_swiglu_kernels(tokens, size, width, few, monkeypatch):
 
     shapes = (width, size), (width, size), (size, width)
     assert_as_accurate(fused, plain, [draw(tokens, size), *(draw(*shape) / 4 for shape in shapes)])
+
+
+@pytest.mark.parametrize(("tokens", "size", "width", "rank"), [(9, 16, 24, 3), (131, 72, 264, 20)])
+def test_swiglu_kernels_with_adapters(tokens, size, width, rank):
+    shapes = (width, size), (width, size), (size, width)
+    matrices = [draw(*shape) / 4 for shape in shapes]
+
+    def trained(w):
+        total = GradientSum(w.shape, w.dtype, fp.Mesh(device=w.device))
+        return fp.Sharded(WithSink(w, Drain.apply(w, total)), as_leaf(w).layout)
+
+    def fused(x, *factors):
+        frozen = [fp.Sharded(w, replace(as_leaf(w).layout, trainable=False)) for w in matrices]
+        given = zip(frozen, map(trained, factors[::2]), map(trained, factors[1::2]), strict=True)
+        y = mlp.swiglu(x, *(Adapted(*each, 0.5) for each in given))
+        assert y.grad_fn.name() == "_AdaptedBackward"
+        return y
+
+    def plain(x, *factors):
+        def times(x, i):
+            return (
+                x @ matrices[i].mT.to(x.dtype) + x @ factors[2 * i].mT @ factors[2 * i + 1].mT / 2
+            )
+
+        return times(F.silu(times(x, 0)) * times(x, 1), 2)
+
+    factors = [draw(*x) / 4 for o, i in shapes for x in ((rank, i), (o, rank))]
+    assert_as_accurate(fused, plain, [draw(tokens, size), *factors])
 
 
 @pytest.mark.parametrize(("tokens", "experts", "k"), [(1, 1, 1), (37, 5, 5), (70, 130, 8)])

@@ -15,12 +15,20 @@ from torch import Tensor
 from fn_parallel.core import fast
 from fn_parallel.ops.kernels import rows
 from fn_parallel.ops.kernels.swiglu import activated
-from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, launch, place, processors, stacked
+from fn_parallel.ops.kernels.tiles import (
+    Tiling,
+    blocks,
+    halves,
+    launch,
+    place,
+    processors,
+    stacked,
+    thin_product,
+)
 
 TILE, BAND = tl.constexpr(rows.TILE), tl.constexpr(8)
 HOPPER = Tiling(width=256, depth=64, stages=4, warps=8)  # up to 225 KiB of shared memory
 PORTABLE = Tiling(width=128, depth=32, stages=4, warps=8)  # under 99 KiB
-RANK_STEP = tl.constexpr(16)  # an adapter's rank is a multiple of this, a dot product's least
 
 # A matmul has two options, each a pair of tensors. `adapter` is [R, rank] and [..., E, N, rank],
 # whose product it adds to its own. `scales` are fp8's: for each row, and as [..., E, N].
@@ -45,26 +53,6 @@ def _gather(
     d = left + tl.arange(0, WIDTH)
     inside = (token >= 0)[:, None] & ((d < D) | (D // WIDTH * WIDTH == D))[None, :]
     return tl.load(x + token.to(tl.int64)[:, None] * D + d[None, :], inside, 0.0)
-
-
-@triton.jit
-def _thin_product(
-    thin: tl.tensor,
-    factor: tl.tensor,
-    m: tl.tensor,
-    at: tl.tensor,
-    inside: tl.tensor,
-    RANK: tl.constexpr,
-) -> tl.tensor:
-    """Tile m of `thin` times the rows `at` of `factor`. With no adapter, zeros."""
-    total = tl.zeros([TILE, at.shape[0]], tl.float32)
-    if thin is not None:
-        row = (m * TILE + tl.arange(0, TILE)).to(tl.int64)
-        for start in range(0, RANK, RANK_STEP):
-            r = start + tl.arange(0, RANK_STEP)
-            rhs = tl.load(factor + at.to(tl.int64)[:, None] * RANK + r, inside[:, None], 0.0)
-            total = tl.dot(tl.load(thin + row[:, None] * RANK + r), rhs.T, total)
-    return total
 
 
 @triton.jit(do_not_specialize=["swapped", "experts"])
@@ -102,7 +90,9 @@ def _gate_and_up(
 
     column = tl.arange(0, 2 * HALF)
     matrix, output = (column // HALF ^ swapped) * experts + expert, n * HALF + column % HALF
-    total = _thin_product(thin, factor, m, matrix * F + output, output < F, RANK)
+    total = thin_product(
+        thin, factor, m * TILE + tl.arange(0, TILE), matrix * F + output, output < F, RANK
+    )
     for d in range(0, D, DEPTH):
         both = w.load([0, expert, n * HALF, d]).reshape(2 * HALF, DEPTH)
         total = tl.dot(_gather(x, token, d, D, DEPTH), both.T, total)
@@ -207,7 +197,9 @@ def _matmul(
         if GATHER:
             token = tl.load(tokens + m * TILE + tl.arange(0, TILE))
         output = n * WIDTH + tl.arange(0, WIDTH)
-        total = _thin_product(thin, factor, m, expert * N + output, output < N, RANK)
+        total = thin_product(
+            thin, factor, m * TILE + tl.arange(0, TILE), expert * N + output, output < N, RANK
+        )
         for step in range((INNER + DEPTH - 1) // DEPTH * TERMS):
             term, k = step % TERMS, step // TERMS * DEPTH
             if GATHER:

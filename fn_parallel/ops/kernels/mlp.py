@@ -1,13 +1,26 @@
 """The two matmuls of a dense MLP that have SwiGLU as their last step, for Hopper.
 
-Tensors are contiguous, 16-byte aligned and in 16 bits, with D and F multiples of 8.
+Tensors are contiguous, 16-byte aligned and in 16 bits, with D and F multiples of 8. An
+`adapter` is empty, or is [T, rank] and [..., F, rank], from whose product the matmul's sum starts.
 """
+
+from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, launch, place, processors, stacked
+from fn_parallel.ops.kernels.tiles import (
+    Tiling,
+    blocks,
+    halves,
+    launch,
+    place,
+    processors,
+    stacked,
+    thin_product,
+)
 
 TILE, FORWARD_BAND, BACKWARD_BAND = tl.constexpr(128), 8, 16
 TILING = Tiling(width=256, depth=64, stages=4, warps=8)
@@ -32,6 +45,9 @@ def _hidden(
     hidden: tl.tensor_descriptor,
     tokens: tl.tensor,
     swapped: tl.tensor,
+    thin: tl.tensor,
+    factor: tl.tensor,
+    RANK: tl.constexpr,
     D: tl.constexpr,
     F: tl.constexpr,
     BAND: tl.constexpr,
@@ -40,9 +56,12 @@ def _hidden(
     DEPTH: tl.constexpr = w.block_shape[2]
     across: tl.constexpr = (F + HALF - 1) // HALF
     down = tl.cdiv(tokens, TILE)
-    for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
+    for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=RANK == 0):
         m, n = place(index, down, across, BAND)
-        total = tl.zeros([TILE, 2 * HALF], tl.float32)
+        row, column = tl.minimum(m * TILE + tl.arange(0, TILE), tokens - 1), tl.arange(0, 2 * HALF)
+        output = n * HALF + column % HALF
+        at = (column // HALF ^ swapped) * F + output
+        total = thin_product(thin, factor, row, at, output < F, RANK)
         for d in range(0, D, DEPTH):
             both = w.load([0, n * HALF, d]).reshape(2 * HALF, DEPTH)
             total = tl.dot(x.load([m * TILE, d]), both.T, total)
@@ -53,7 +72,13 @@ def _hidden(
         hidden.store([0, m * TILE, n * HALF], product.to(x.dtype).reshape(1, TILE, HALF))
 
 
-def forward(x_TD: Tensor, gate_FD: Tensor, up_FD: Tensor) -> tuple[Tensor, Tensor]:
+def _with_rank(adapter: Sequence[Tensor]) -> tuple[Any, ...]:
+    return (*(x.contiguous() for x in adapter), adapter[0].shape[1]) if adapter else (None, None, 0)
+
+
+def forward(
+    x_TD: Tensor, gate_FD: Tensor, up_FD: Tensor, adapter: Sequence[Tensor] = ()
+) -> tuple[Tensor, Tensor]:
     """`silu(gate) * up`, and the two projections."""
     (T, D), F, (width, depth, stages, warps) = x_TD.shape, len(gate_FD), TILING
     w, swapped = stacked(gate_FD, up_FD, [2, width // 2, depth])
@@ -61,7 +86,8 @@ def forward(x_TD: Tensor, gate_FD: Tensor, up_FD: Tensor) -> tuple[Tensor, Tenso
     # With blocks of one shape, the three stores share their shared memory.
     outputs = [blocks(y, TILE.value, width // 2) for y in (gate_up_2TF, hidden_TF[None])]
     launch(_hidden, processors(x_TD.device))(
-        *(blocks(x_TD, TILE.value, depth), w, *outputs, T, swapped, D, F, FORWARD_BAND),
+        *(blocks(x_TD, TILE.value, depth), w, *outputs, T, swapped),
+        *(*_with_rank(adapter), D, F, FORWARD_BAND),
         num_stages=stages,
         num_warps=warps,
     )
@@ -89,6 +115,9 @@ def _projection_gradients(
     dups: tl.tensor,
     hidden: tl.tensor,  # or None
     tokens: tl.tensor,
+    thin: tl.tensor,
+    factor: tl.tensor,
+    RANK: tl.constexpr,
     D: tl.constexpr,
     F: tl.constexpr,
     BAND: tl.constexpr,
@@ -105,7 +134,9 @@ def _projection_gradients(
         rows, room = t < tokens - m * TILE, F - n * WIDTH if F % WIDTH else WIDTH
         next_gate = _read(gates + corner + at, rows & (f < room))
         next_up = _read(ups + corner + at, rows & (f < room))
-        total = tl.zeros([TILE, WIDTH], tl.float32)
+        row = tl.minimum(m * TILE + tl.arange(0, TILE), tokens - 1)
+        output = n * WIDTH + tl.arange(0, WIDTH)
+        total = thin_product(thin, factor, row, output, output < F, RANK)
         for d in range(0, D, DEPTH):
             total = tl.dot(dy.load([m * TILE, d]), w.load([d, n * WIDTH]), total)
         # A quarter at a time, to fit in registers, with the next one's loads already under way.
@@ -125,14 +156,16 @@ def _projection_gradients(
                 _write(hidden + corner + i * PART + at, gate * s * up, rows & inside)
 
 
-def backward(dy_TD: Tensor, down_DF: Tensor, gate_up_2TF: Tensor, again: bool) -> Tensor:
+def backward(
+    dy_TD: Tensor, down_DF: Tensor, gate_up_2TF: Tensor, again: bool, adapter: Sequence[Tensor] = ()
+) -> Tensor:
     """The gradients of the two projections; and after them, with `again`, `silu(gate) * up`."""
     (D, F), (width, depth, stages, warps) = down_DF.shape, TILING
     out = gate_up_2TF.new_empty(2 + again, len(dy_TD), F)
     launch(_projection_gradients, processors(dy_TD.device))(
         *(blocks(dy_TD, TILE.value, depth), blocks(down_DF, depth, width)),
-        *(*gate_up_2TF, out[0], out[1], out[2] if again else None, len(dy_TD), D, F),
-        BACKWARD_BAND,
+        *(*gate_up_2TF, out[0], out[1], out[2] if again else None, len(dy_TD)),
+        *(*_with_rank(adapter), D, F, BACKWARD_BAND),
         num_stages=stages,
         num_warps=warps,
     )

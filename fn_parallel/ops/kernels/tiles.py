@@ -9,6 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+RANK_STEP = tl.constexpr(16)  # an adapter's rank is a multiple of this, a dot product's least
+
 
 class Tiling(NamedTuple):
     """A program's share of a matmul: 128 x width outputs, `depth` terms of each sum at a time."""
@@ -68,3 +70,22 @@ def place(
 def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The left and right half of an accumulator. No value leaves its register."""
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def thin_product(
+    thin: tl.tensor,
+    factor: tl.tensor,
+    row: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    RANK: tl.constexpr,
+) -> tl.tensor:
+    """Some rows of `thin` times the rows `at` of `factor`. With no adapter, zeros."""
+    total = tl.zeros([row.shape[0], at.shape[0]], tl.float32)
+    if thin is not None:
+        for start in range(0, RANK, RANK_STEP):
+            r = start + tl.arange(0, RANK_STEP)
+            rhs = tl.load(factor + at.to(tl.int64)[:, None] * RANK + r, inside[:, None], 0.0)
+            total = tl.dot(tl.load(thin + row.to(tl.int64)[:, None] * RANK + r), rhs.T, total)
+    return total

@@ -10,10 +10,10 @@ from torch import Tensor
 from fn_parallel.core import fast, tape
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.sums import GradientSum, Write, by_halves, overwriting, sink_of, token, writer
+from fn_parallel.ops.adapters import RANK_STEP, side_by_side
 from fn_parallel.ops.weights import Adapted, linear
 
 Activation = Literal["swiglu", "geglu", "clamped"] | Callable[..., Tensor]
-RANK_STEP = 16  # `grouped.RANK_STEP`, which cannot be imported where there is no Triton
 
 
 def _clamped(gate: Tensor, up: Tensor) -> Tensor:
@@ -92,8 +92,7 @@ def _adapters(*matrices: Sharded) -> list[Tensor]:
         a_EAD, b_2EFA = firsts[0][0], torch.stack(firsts[0][1].chunk(2, 1))
     else:
         (gate_a, gate_b), (up_a, up_b) = firsts
-        a_EAD = torch.cat([gate_a, up_a], 1)
-        b_2EFA = torch.stack([F.pad(gate_b, (0, up_b.shape[2])), F.pad(up_b, (gate_b.shape[2], 0))])
+        a_EAD, b_2EFA = torch.cat([gate_a, up_a], 1), side_by_side(gate_b, up_b)
     found = []
     for a, b in (a_EAD, b_2EFA), last:
         more = -a.shape[1] % RANK_STEP if a.shape[1] else RANK_STEP

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
+from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe
 
 from benchmarks import peer_training
 from benchmarks.workloads import LORA_RANK, Step, Workload
@@ -49,6 +50,9 @@ def build(workload: Workload, rows: int) -> Step:
     if workload.device == "cuda":
         summed_loss = torch.compile(_summed_loss)
         decoder.norm.compile()
+        # Without flash-linear-attention this loops over a row's chunks, and compiles for minutes.
+        hybrid, rule = vars(modeling_qwen3_5_moe), "torch_chunk_gated_delta_rule"
+        hybrid[rule] = torch.compiler.disable(hybrid[rule])
         # For experts, peft changes each layer's class at every call, which would compile it again.
         for layer in () if workload.lora and workload.is_moe else decoder.layers:
             layer.compile()

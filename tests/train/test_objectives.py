@@ -134,9 +134,9 @@ def test_distillation_holds_neither_models_logits(reference):
     assert tools.plan(job, ONE[0], (8, 2**13)).ranks[0].peak < 2**16 * 2**17 / 2
 
 
-def with_pairs(tmp_path, reference):
+def with_pairs(tmp_path, reference, folder=None):
     file, generator = (
-        runs.write(tmp_path, reference("mixtral").folder),
+        runs.write(tmp_path, folder or reference("mixtral").folder),
         torch.Generator().manual_seed(0),
     )
 
@@ -197,6 +197,27 @@ def test_packed_pairs_give_the_same_run_in_fewer_rows(ranks, reference, tmp_path
         for name in ("out", "apart")
     ]
     assert rows == [{6}, {10}]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["dpo", "distill"])
+def test_in_bf16_an_objective_follows_its_run_in_float64(ranks, reference, tmp_path, name):
+    """On a GPU that is the recorded step, with the fused head."""
+    folder = reference("llama", hidden_size=48, head_dim=16, intermediate_size=32).folder
+    file = (
+        with_pairs(tmp_path, reference, folder)[0]
+        if name == "dpo"
+        else runs.write(tmp_path, folder)
+    )
+    keys = [f"objective.name={name}", "data.seq_len=22", "steps=4", "moe={}", "optimizer.lr=1e-3"]
+    keys += [f"objective.teacher={reference('llama').folder}"] * (name == "distill")
+    losses = []
+    for precision in "bf16", "fp64":
+        out = tmp_path / precision
+        ranks({"mesh": {"a": 1}}, runs.trained, file, *keys, f"precision={precision}", f"out={out}")
+        losses.append([line["loss"] for line in metrics(out)])
+    assert losses[0] == pytest.approx(losses[1], rel=0.02)
+    assert losses[1][-1] < 0.9 * losses[1][0]
 
 
 def test_pairs_are_not_packed_where_that_would_change_a_balance_loss(reference, tmp_path, capsys):

@@ -48,6 +48,9 @@ def storage_id(x: Tensor) -> int:
     return x.untyped_storage()._cdata
 
 
+norm_of_each = torch._foreach_norm
+
+
 def storage_without_memory(size: int) -> Any:
     """A host's storage of so many bytes, at address 0."""
     return torch._C._construct_storage_from_data_pointer(0, torch.device("cpu"), size)

@@ -148,6 +148,11 @@ def test_a_bare_group_gathers_and_scatters_into_tensors():
         _torch.default_store()
 
 
+def test_the_norm_of_each_tensor_may_be_in_a_wider_type():
+    found = _torch.norm_of_each([torch.ones(257).bfloat16(), X.bfloat16()], 1, dtype=torch.float32)
+    assert [(x.item(), x.dtype) for x in found] == [(257, torch.float32), (2, torch.float32)]
+
+
 def test_a_storage_may_have_a_size_and_no_memory():
     x = torch.empty(0).set_(_torch.storage_without_memory(2**50), 0, (2**48,), (1,))
     assert x.is_cpu and x[3:].nbytes == 2**50 - 12

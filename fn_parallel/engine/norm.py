@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fn_parallel import _torch
 from fn_parallel.core import fast, transfers
 from fn_parallel.core.collectives import psum
 from fn_parallel.core.errors import InputError
@@ -13,6 +14,8 @@ from fn_parallel.core.layout import as_sharded, mesh_of
 from fn_parallel.core.reverse import check_derivatives
 from fn_parallel.core.trees import Tree, leaves
 from fn_parallel.engine.fusion import factored
+
+ALONE = 2**24  # elements from which a leaf fills a GPU by itself
 
 
 @torch.compiler.disable
@@ -36,12 +39,12 @@ def global_norm(tree: Tree, order: float = 2.0) -> Tensor:
         dtype = torch.promote_types(dtype, x.dtype)
         copies = leaf.layout.copies.size * len(leaf.layout.holders)
         if leaf.layout.trainable and leaf.layout.held:
-            x = x if leaf.layout.offload == "none" else x.to(mesh.device)
-            group = groups.setdefault((copies, x.device, *map(id, factors)), (copies, factors, []))
-            group[2].append(_norm(x, order))
+            x = x if leaf.layout.offload == "none" else _norm(x.to(mesh.device), order)
+            key = copies, x.device, x.dtype, *map(id, factors)
+            groups.setdefault(key, (copies, factors, []))[2].append(x)
     total = torch.zeros((), dtype=torch.float64, device=mesh.device)
-    for copies, factors, norms in groups.values():
-        norm = torch.linalg.vector_norm(torch.stack(norms).double(), order)
+    for copies, factors, parts in groups.values():
+        norm = torch.linalg.vector_norm(torch.stack(_norms(parts, order)).double(), order)
         for factor in factors:
             norm = (norm * factor).abs()
         total = total.maximum(norm) if order == math.inf else total + norm**order / copies
@@ -54,6 +57,18 @@ def global_norm(tree: Tree, order: float = 2.0) -> Tensor:
         total = total.nan_to_num(math.inf, math.inf)  # a maximum over ranks may drop a NaN
         total = transfers.all_reduce(total, mesh.all, "model", dist.ReduceOp.MAX).wait()
     return total.to(dtype)
+
+
+def _norms(parts: list[Tensor], order: float) -> list[Tensor]:
+    """In any order. On a GPU the small ones share a kernel, as each alone would leave it idle."""
+
+    def shares(x: Tensor) -> bool:
+        is_derived = x.requires_grad or _torch.in_dual_level()
+        return fast.has_kernels(x) and x.numel() < ALONE and not is_derived
+
+    alone, small = [_norm(x, order) for x in parts if not shares(x)], [*filter(shares, parts)]
+    dtype = fast.accumulation_dtype(parts[0].dtype)
+    return [*alone, *(_torch.norm_of_each(small, order, dtype=dtype) if small else ())]
 
 
 def _norm(x: Tensor, order: float) -> Tensor:

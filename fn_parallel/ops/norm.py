@@ -30,7 +30,11 @@ def _backward(dskip: Tensor, dy: Tensor, x: Tensor, weight: Tensor, eps: float) 
     return norm.backward(dskip, dy, x, weight, eps)
 
 
-_backward.register_fake(lambda _, __, x, w, eps: [x.new_empty(x.shape), w.new_empty(w.shape)])
+@_backward.register_fake
+def _(dskip: Tensor, dy: Tensor, x: Tensor, *_: Any) -> list[Tensor]:
+    from fn_parallel.ops.kernels.norm import programs
+
+    return [x.new_empty(x.shape), x.new_empty(programs(x), x.shape[1], dtype=torch.float32)]
 
 
 class _Fused(torch.autograd.Function):
@@ -44,5 +48,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dskip: Tensor, dy: Tensor) -> Any:
         fast.refuse_second_order()
-        dx, dweight = _backward(dskip, dy, *ctx.saved_tensors, ctx.eps)
-        return dx, dweight, None
+        x, weight = ctx.saved_tensors
+        dx, shares = _backward(dskip, dy, x, weight, ctx.eps)
+        # Summed here, where the compiler fuses the cast, or drops both for a frozen weight.
+        return dx, shares.sum(0).to(weight.dtype), None

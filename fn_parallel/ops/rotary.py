@@ -58,9 +58,14 @@ def _backward(
 
 
 _forward.register_fake(lambda x, *_: x.new_empty(x.shape))
-_backward.register_fake(
-    lambda dy, x, cos, sin, norm, eps: [t.new_empty(t.shape) for t in (dy, norm) if t is not None]
-)
+
+
+@_backward.register_fake
+def _(dy: Tensor, x: Tensor | None, *_: Any) -> list[Tensor]:
+    from fn_parallel.ops.kernels.rotary import tiling
+
+    shares = dy.new_empty(tiling(dy, True)[0], dy.shape[-1], dtype=torch.float32)
+    return [dy.new_empty(dy.shape), *([] if x is None else [shares])]
 
 
 class _Fused(torch.autograd.Function):
@@ -75,5 +80,6 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         fast.refuse_second_order()
-        dx, *dnorm = _backward(dy, *ctx.saved_tensors, ctx.eps)
-        return dx, None, None, dnorm[0] if dnorm else None, None
+        *given, norm = ctx.saved_tensors
+        dx, *shares = _backward(dy, *given, norm, ctx.eps)
+        return dx, None, None, shares[0].sum(0).to(norm.dtype) if shares else None, None

@@ -37,15 +37,19 @@ def _norm_gradients(
     tl.store(dweights + tl.program_id(0) * D + d, total, d < D)
 
 
+def programs(x_TD: Tensor) -> int:
+    return min(len(x_TD), PROGRAMS * processors(x_TD.device))
+
+
 def backward(
     dskip_TD: Tensor, dy_TD: Tensor, x_TD: Tensor, w_D: Tensor, eps: float
 ) -> list[Tensor]:
-    """The gradients of `x` and of the weight."""
+    """The gradient of `x`, and each program's share of the weight's."""
     (T, D), dx_TD = x_TD.shape, torch.empty_like(x_TD)
-    dweights = x_TD.new_empty(min(T, PROGRAMS * processors(x_TD.device)), D, dtype=torch.float32)
+    dweights = x_TD.new_empty(programs(x_TD), D, dtype=torch.float32)
     warps = min(16, max(1, triton.next_power_of_2(D) // PER_WARP))
     # A row that waits takes 6 bytes of shared memory an element, and some cards have 99 KiB.
     stages = STAGES if D <= 4096 or fast.hopper(x_TD.device) else STAGES - 1
     tensors = dskip_TD, dy_TD, x_TD, w_D, dx_TD, dweights
     launch(_norm_gradients, len(dweights))(*tensors, T, eps, D, stages, num_warps=warps)
-    return [dx_TD, dweights.sum(0).to(w_D.dtype)]
+    return [dx_TD, dweights]

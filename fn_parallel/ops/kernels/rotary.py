@@ -75,8 +75,15 @@ def forward(x_BSHK: Tensor, cos: Tensor, sin: Tensor, norm_K: Tensor | None, eps
 def backward(
     dy_BSHK: Tensor, x: Tensor | None, cos: Tensor, sin: Tensor, norm_K: Tensor | None, eps: float
 ) -> list[Tensor]:
-    """The gradient of `x`, then that of the norm's weight if there is one."""
+    """The gradient of `x`, then if there is a norm each program's share of its weight's."""
     return _launch(dy_BSHK, x, cos, sin, norm_K, eps, backward=True)
+
+
+def tiling(x_BSHK: Tensor, summing: bool) -> tuple[int, int, int, int]:
+    """The programs; and for each, a tile's width and rows, and the number of tiles."""
+    width, rounds = triton.next_power_of_2(x_BSHK.shape[-1] // 2), ROUNDS if summing else 1
+    rows = max(1, TILE // width)
+    return triton.cdiv(x_BSHK.numel() // x_BSHK.shape[-1], rows * rounds), width, rows, rounds
 
 
 def _launch(
@@ -88,15 +95,10 @@ def _launch(
     eps: float,
     backward: bool,
 ) -> list[Tensor]:
-    heads, size = source.shape[-2:]
-    rows, width = source.numel() // size, triton.next_power_of_2(size // 2)
-    summing = backward and norm is not None
-    tile_rows, rounds = max(1, TILE // width), ROUNDS if summing else 1
-    programs = triton.cdiv(rows, tile_rows * rounds)
+    (heads, size), summing = source.shape[-2:], backward and norm is not None
+    programs, *tile = tiling(source, summing)
     out = torch.empty_like(source)
     partial = source.new_empty(programs, size, dtype=torch.float32) if summing else None
-    arguments = source, x, cos, sin, norm, out, partial, rows, heads, eps
-    launch(_rotate, programs)(
-        *arguments, size // 2, width, tile_rows, rounds, backward, num_warps=8
-    )
-    return [out] if partial is None or norm is None else [out, partial.sum(0).to(norm.dtype)]
+    arguments = source, x, cos, sin, norm, out, partial, source.numel() // size, heads, eps
+    launch(_rotate, programs)(*arguments, size // 2, *tile, backward, num_warps=8)
+    return [out] if partial is None else [out, partial]

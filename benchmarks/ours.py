@@ -61,13 +61,16 @@ def build(workload: Workload, rows: int) -> Step:
         state, outcome = job.step(state, batch)
         return state, outcome.loss, outcome.norm
 
-    # Every position has a target, as it has for the peers; `fp.data.batch` leaves the last none.
-    positions = torch.tensor(workload.positions(rows)).repeat(job.micro_batches * mesh.size, 1)
-    fixed, targets = {"positions": positions, "real": positions >= 0}, positions.numel()
+    # A row's last position has a target, as it has for the peers; `fp.data.batch` gives it none.
+    positions, counted = (
+        torch.tensor(x).repeat(job.micro_batches * mesh.size, 1)
+        for x in (workload.positions(rows), workload.counted(rows))
+    )
+    fixed, targets = {"positions": positions, "real": positions >= 0}, int(counted.sum())
 
     def step(tokens: Tensor) -> tuple[Tensor, Tensor]:
         nonlocal state
-        arrays = {"tokens": tokens[:, :-1], "targets": tokens[:, 1:]} | fixed
+        arrays = {"tokens": tokens[:, :-1], "targets": tokens[:, 1:].where(counted, -100)} | fixed
         state, loss, norm = train_step(state, fp.Batch(arrays, spec.row_axes(mesh), targets))
         vars(step)["expert_room"] = train_step.expert_room
         return loss, norm

@@ -57,10 +57,14 @@ def build(workload: Workload, rows: int) -> Step:
         for layer in () if workload.lora and workload.is_moe else decoder.layers:
             layer.compile()
 
+    counted_BT = torch.tensor(workload.counted(rows), device=workload.device)
+    targets = int(counted_BT.sum()) * (workload.batch // rows)
+
     def loss(inputs_BT: Tensor, labels_BT: Tensor) -> Tensor:
         given = positions_BT if workload.packed else None
         x_ND = decoder(inputs_BT, position_ids=given).last_hidden_state.flatten(0, 1)
-        return summed_loss(model.lm_head.weight, x_ND, labels_BT.flatten()) / workload.tokens
+        labels_N = labels_BT.where(counted_BT, -100).flatten()
+        return summed_loss(model.lm_head.weight, x_ND, labels_N) / targets
 
     return peer_training.make_step(model, loss, workload, rows)
 

@@ -9,6 +9,7 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from benchmarks import configs
@@ -47,6 +48,7 @@ class Workload:
     precision: Literal["fp8", "bf16", "fp32"] = "bf16"  # masters, sums and moments are fp32
     trainers: tuple[str, ...] = WITH_TRANSFORMERS
     packed: bool = False
+    chat: bool = False  # the first half of each document is a prompt, and has no targets
     lora: bool = False
     objective: bool = False  # the same loss, as a user's function of the log-probabilities
     optimizer: Literal["adamw", "muon", "lion"] = "adamw"
@@ -68,7 +70,7 @@ class Workload:
 
     @property
     def tokens(self) -> int:
-        """Tokens that a rank predicts in a step."""
+        """Tokens that a rank reads in a step."""
         return self.batch * self.seq_len
 
     @property
@@ -89,6 +91,14 @@ class Workload:
                 row += range(min(length, left) if self.packed else left)
         return found
 
+    def counted(self, rows: int) -> list[list[bool]]:
+        """Which of those positions have a target."""
+        found = []
+        for row in self.positions(rows):
+            lengths = [x + 1 for x, after in pairwise([*row, 0]) if not after]
+            found.append([i >= n // 2 or not self.chat for n in lengths for i in range(n)])
+        return found
+
 
 def _alone(config: dict[str, Any], seq_len: int, batch: int, rows: int, **keys: Any) -> Workload:
     return Workload(config, seq_len, batch, rows, trainers=OURS_ALONE, **keys)
@@ -104,6 +114,7 @@ WORKLOADS = {
     "moe": Workload(configs.CUT_MOE, 4096, 16, 4, (8, 16), trainers=tuple(TRAINERS)),
     "dense": Workload(configs.LLAMA_1B, 4096, 16, 2, (4, 8), trainers=tuple(TRAINERS), steps=3),
     "small-sft": Workload(configs.QWEN3_SMALL, 2048, 8, 2, packed=True),
+    "small-chat": Workload(configs.QWEN3_SMALL, 2048, 8, 2, packed=True, chat=True),
     "packed-dense": Workload(configs.LLAMA_1B, 4096, 16, 8, packed=True, steps=3),
     "wide": Workload(configs.LLAMA_8B | {"num_hidden_layers": 8}, 8192, 8, 1, steps=3),
     "latent": Workload(configs.CUT_LATENT, 4096, 16, 8),

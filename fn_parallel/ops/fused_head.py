@@ -11,15 +11,16 @@ from torch import Tensor
 
 from fn_parallel.core import fast
 from fn_parallel.core.batch import IGNORE
-from fn_parallel.core.sums import token, writer
-from fn_parallel.ops.weights import Dense, Weight
+from fn_parallel.core.layout import Sharded
+from fn_parallel.core.sums import GradientSum, token
 
 TILE = 128  # `kernels.head.TILE`, which cannot be imported where there is no Triton
 
 
-def serves(x_TD: Tensor, weight: Weight) -> bool:
-    """The first matmul gives exponentials, which need bf16's range."""
-    suits = isinstance(weight, Dense) and len(weight.matrix) > 0
+def serves(x_TD: Tensor, head_VD: Sharded) -> bool:
+    """The first matmul needs bf16's range. Ranks that split the vocabulary all answer alike."""
+    axes = head_VD.axes("vocab")
+    suits = not head_VD.layout.fp8 and bool(axes.span(head_VD.layout.shape[0], axes.size - 1))
     suits = suits and x_TD.dtype != torch.float16 and x_TD.shape[1] % 8 == 0
     return suits and fast.applies(x_TD) and fast.beats_cublas(x_TD.device)
 
@@ -46,8 +47,7 @@ class FusedHead(NamedTuple):
         return _input_gradient(dy_TV, self.matrix, self.used)
 
     def own_gradient(self, dy_TV: Tensor, x_TD: Tensor) -> Tensor:
-        writer(self.sink)(_own_gradient, dy_TV, x_TD.contiguous(), self.used)
-        return token()
+        return _own_gradient(self.sink, dy_TV, x_TD.contiguous(), self.used)
 
 
 @torch.library.custom_op("fn_parallel::head", mutates_args=())
@@ -64,11 +64,12 @@ def _input_gradient(dy: Tensor, w: Tensor, used: Tensor) -> Tensor:
     return head.input_gradient(dy, w, used)
 
 
-@torch.library.custom_op("fn_parallel::head_gradient_", mutates_args=("out",))
-def _own_gradient(out: Tensor, dy: Tensor, x: Tensor, used: Tensor, add: bool) -> None:
+@torch.library.custom_op("fn_parallel::add_head_gradient", mutates_args=())
+def _own_gradient(sink: Tensor, dy: Tensor, x: Tensor, used: Tensor) -> Tensor:
     from fn_parallel.ops.kernels import head
 
-    head.own_gradient(out, dy, x, used, add)
+    GradientSum.of(sink).write(head.own_gradient, dy, x, used)
+    return token()
 
 
 @_exponentials.register_fake
@@ -78,3 +79,4 @@ def _(x: Tensor, w: Tensor, *_: Tensor) -> list[Tensor]:
 
 
 _input_gradient.register_fake(lambda dy, w, _: dy.new_empty(len(dy), w.shape[1]))
+_own_gradient.register_fake(lambda *_: token())

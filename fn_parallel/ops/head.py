@@ -1,8 +1,8 @@
 """Each target's log-probability from hidden states, over a vocabulary that may be split.
 
 Only one chunk of logits is held at a time, so a chunk's gradient is taken while it is there: in
-the forward pass if the result is their sum, and else in the backward pass. That begins with the
-chunk that the forward pass ended with, and makes the others again.
+the forward pass if the result is the sum of several, and else in the backward pass. That begins
+with the chunk that the forward pass ended with, and makes the others again.
 """
 
 from collections.abc import Sequence
@@ -80,9 +80,12 @@ def _log_probs(
     if fast.transformed():
         found = plain(x_TD, head_VD, targets_T, cap)
         return found.sum() if summed else found
-    fused = not cap and fused_head.serves(x_TD, weight_of(head_VD))
-    job = _Job(head_VD, targets_T, cap, summed, torch.is_grad_enabled(), fused)
-    return _Chunked.apply(x_TD, head_VD.local, sink_of(head_VD), job)
+    fused = not cap and fused_head.serves(x_TD, head_VD)
+    whole = summed and fused and _fits_whole(x_TD, head_VD)
+    rows = len(x_TD) if whole else _chunk_size(x_TD, head_VD)
+    job = _Job(head_VD, targets_T, cap, summed and not whole, torch.is_grad_enabled(), fused, rows)
+    found = _Chunked.apply(x_TD, head_VD.local, sink_of(head_VD), job)
+    return found.sum() if whole else found
 
 
 def capped(logits: Tensor, cap: float | None) -> Tensor:
@@ -161,10 +164,22 @@ def _fused_chunk(x: Tensor, w: FusedHead, targets: Tensor, head: Sharded) -> tup
     return torch.where(counted, lse - picked, 0), terms, torch.where(counted, 1 / total, 0)[:, None]
 
 
-def _gpu_rows(tokens: int, width: int) -> int:
+def _widest(head: Sharded) -> int:
+    """Sizes are chosen by the largest slice, so that all ranks take as many chunks."""
+    return -(-head.layout.shape[0] // head.axes("vocab").size)
+
+
+def _chunk_size(x_TD: Tensor, head: Sharded) -> int:
     """Each chunk adds to the head's whole gradient, so fewer are faster."""
-    logits = min(max(CHUNK, tokens * width // 2), 4 * CHUNK)
-    return 1 << max(1, logits // width).bit_length() - 1
+    logits = min(max(CHUNK, len(x_TD) * _widest(head) // 2), 4 * CHUNK)
+    rows = 1 << max(1, logits // _widest(head)).bit_length() - 1
+    return rows if fast.on_gpu(x_TD) else CPU_ROWS
+
+
+def _fits_whole(x_TD: Tensor, head: Sharded) -> bool:
+    """Whether all the logits take no more memory than a chunk, with the sum that chunks need."""
+    (tokens, size), is_trained = x_TD.shape, sink_of(head) is not None
+    return is_trained and not head.layout.pipeline and (tokens - 2 * size) * _widest(head) <= CHUNK
 
 
 class _Job(NamedTuple):
@@ -174,13 +189,7 @@ class _Job(NamedTuple):
     summed: bool
     differentiated: bool
     fused: bool
-
-
-class _Gradients(NamedTuple):
-    """Of the summed cross-entropy. Either may be unwanted, and so empty or None."""
-
-    dx: list[tuple[Rows, Tensor, Any]]  # for each chunk: a matrix, and a factor for each row
-    dw: GradientSum | None
+    rows: int  # in a chunk
 
 
 class _Chunk(NamedTuple):
@@ -199,13 +208,10 @@ class _Kept(list[_Chunk]):
 _LATEST: WeakValueDictionary[Mesh, _Kept] = WeakValueDictionary()
 
 
-def _chunk_rows(x_TD: Tensor, job: _Job) -> Sequence[Rows]:
-    # From the widest slice, so that all ranks take as many chunks.
-    widest = -(-job.head.layout.shape[0] // job.head.axes("vocab").size)
-    rows = _gpu_rows(len(x_TD), widest) if fast.on_gpu(x_TD) else CPU_ROWS
+def _chunk_rows(job: _Job) -> Sequence[Rows]:
     if job.fused:
-        return (job.targets_T == IGNORE).to(torch.uint8).argsort(stable=True).split(rows)
-    return [slice(start, start + rows) for start in range(0, max(1, len(x_TD)), rows)]
+        return (job.targets_T == IGNORE).to(torch.uint8).argsort(stable=True).split(job.rows)
+    return [slice(at, at + job.rows) for at in range(0, max(1, len(job.targets_T)), job.rows)]
 
 
 def _chunk_of(x: Tensor, targets: Tensor, job: _Job, wanted: bool) -> _Chunk:
@@ -221,22 +227,31 @@ def _chunk_of(x: Tensor, targets: Tensor, job: _Job, wanted: bool) -> _Chunk:
     return _Chunk(weight, loss, dlogits.addcmul_(dlogits, unit.square_(), value=-1))
 
 
-def _sweep(
-    x_TD: Tensor, job: _Job, wants: Sequence[bool], kept: list[_Chunk], weights_T: Any = None
-) -> tuple[Tensor, _Gradients]:
-    """The summed cross-entropy, and its wanted gradients, in which the rows may have weights.
+def _own_sum(job: _Job, dtype: torch.dtype) -> GradientSum:
+    head = job.head
+    return GradientSum(head.local.shape, fast.accumulation_dtype(dtype), head.layout.mesh)
 
-    It takes the first chunk from `kept`, if it is there.
+
+def _sweep(
+    x_TD: Tensor,
+    job: _Job,
+    wants_dx: bool,
+    dw: GradientSum | None,
+    kept: list[_Chunk],
+    weights_T: Any = None,
+) -> tuple[Tensor, list[tuple[Rows, Tensor, Any]]]:
+    """The summed cross-entropy, in whose gradients the rows may have weights.
+
+    The head's is added to any `dw`. That of `x` is returned by chunk, as a matrix and a factor for
+    each of its rows. The first chunk is taken from `kept`, if it is there.
     """
-    head, (wants_dx, wants_dw) = job.head, wants
-    # The head's gradient has a sum of its own, until it is known what to multiply it by.
-    dtype = fast.accumulation_dtype(x_TD.dtype)
-    dw = GradientSum(head.local.shape, dtype, head.layout.mesh) if wants_dw else None
     losses, dx = [], []
-    for rows in _chunk_rows(x_TD, job):
+    for rows in _chunk_rows(job):
         x = x_TD[rows]
         weight, loss, dlogits, factor = (
-            kept.pop() if kept else _chunk_of(x, job.targets_T[rows], job, any(wants))
+            kept.pop()
+            if kept
+            else _chunk_of(x, job.targets_T[rows], job, wants_dx or dw is not None)
         )
         if weights_T is not None:
             factor = weights_T[rows, None] * (1 if factor is None else factor)
@@ -247,7 +262,7 @@ def _sweep(
             x = x if factor is None else torch.mul(x, factor, out=torch.empty_like(x))
             weight._replace(sink=dw.sink).own_gradient(dlogits, x)
         del dlogits
-    return torch.cat(losses).sum(), _Gradients(dx, dw)
+    return torch.cat(losses).sum(), dx
 
 
 class _Chunked(torch.autograd.Function):
@@ -257,9 +272,11 @@ class _Chunked(torch.autograd.Function):
         _LATEST.pop(mesh := job.head.layout.mesh, _Kept()).clear()
         wants = [job.differentiated and wanted for wanted in ctx.needs_input_grad[:2]]
         if job.summed:
-            total, ctx.gradients = _sweep(x, job, wants, [])
+            # The head's gradient has a sum of its own, until it is known what to multiply it by.
+            ctx.dw = _own_sum(job, x.dtype) if wants[1] else None
+            total, ctx.dx = _sweep(x, job, wants[0], ctx.dw, [])
             return -total
-        first, *later = _chunk_rows(x, job)
+        first, *later = _chunk_rows(job)
         losses = x.new_empty(len(x), dtype=fast.accumulation_dtype(x.dtype))
         for rows in later:
             losses[rows] = _chunk_of(x[rows], job.targets_T[rows], job, False).loss
@@ -271,21 +288,28 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, cotangent: Tensor) -> Any:
         fast.refuse_second_order()
-        job, dx, dw, done = ctx.job, None, None, None
+        job, (wants_dx, wants_dw) = ctx.job, ctx.needs_input_grad[:2]
+        into = None if ctx.sink is None else GradientSum.of(ctx.sink)
         # Each rank's logits feed the result of every rank that shares its rows.
-        scale = -psum(cotangent, job.head.axes("vocab"))
+        scale: Tensor | None = -psum(cotangent, job.head.axes("vocab"))
         if job.summed:
-            found = ctx.gradients
+            parts, dw = ctx.dx, ctx.dw
         else:
-            found = _sweep(ctx.saved_tensors[0], job, ctx.needs_input_grad[:2], ctx.kept, scale)[1]
-            scale = scale.new_ones(())
-        for rows, part, factor in found.dx:
-            dx = part.new_empty(ctx.shape) if dx is None else dx
-            dx[rows] = torch.mul(part, scale * factor, out=torch.empty_like(part))
-        if found.dw and ctx.sink is None:
-            dw = (found.dw.so_far() * scale).to(job.head.local.dtype)
-        elif found.dw:
-            GradientSum.of(ctx.sink).add(found.dw.take(), scale)
-            done = token()
-            found.dx.clear()
-        return dx, dw, done, None
+            x = ctx.saved_tensors[0]
+            dw = _own_sum(job, x.dtype) if wants_dw else None
+            # A write that is put off would keep its chunk of logits.
+            dw = into if dw and into and into.dtype == dw.dtype and into.deferred is None else dw
+            parts, scale = _sweep(x, job, wants_dx, dw, ctx.kept, scale)[1], None
+        dx = parts[0][1].new_empty(ctx.shape) if parts else None
+        for rows, part, factor in parts:
+            factor = factor if scale is None else scale * factor
+            dx[rows] = torch.mul(part, factor, out=torch.empty_like(part))  # type: ignore[index]
+        if dw is None:
+            return dx, None, None, None
+        if into is None:
+            total = dw.so_far() if scale is None else dw.so_far() * scale
+            return dx, total.to(job.head.local.dtype), None, None
+        if dw is not into:
+            into.add(dw.take(), scale)
+        parts.clear()
+        return dx, None, token(), None

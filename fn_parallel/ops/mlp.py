@@ -14,6 +14,7 @@ from fn_parallel.ops.weights import dense_with_sinks, linear, linears, low_rank_
 
 # Up to this many tokens, as where memory is short, the backward pass makes the activation again.
 FEW_TOKENS = 8192
+FEWEST_UNTRAINED = 512  # tokens; with fewer, as in decoding, the kernel has too few tiles
 
 
 def swiglu(
@@ -26,6 +27,12 @@ def swiglu(
         (gate, up, down), last = found, ends_block and down_DF.layout.remat != "none"
         sinks = gate.sink, up.sink, down.sink
         return _Fused.apply(x_TD, gate.matrix, up.matrix, down.matrix, *sinks, last)
+    if not torch.is_grad_enabled() and len(x_TD) >= FEWEST_UNTRAINED:
+        leaves = gate_FD, up_FD, down_DF
+        if all(isinstance(w, Sharded) and not w.layout.fp8 for w in leaves) and _aligned(
+            gate_FD.local
+        ):
+            return _forward(x_TD, gate_FD.local, up_FD.local, [], False)[0] @ down_DF.local.mT
     adapted = low_rank_with_sinks(x_TD, gate_FD, up_FD, down_DF)
     if adapted and _aligned(adapted[0].matrix):
         return _Adapted.apply(x_TD, *adapters.flattened(adapted))
@@ -42,10 +49,12 @@ def plain(x_TD: Tensor, gate_FD: Sharded, up_FD: Sharded, down_DF: Sharded) -> T
 
 
 @torch.library.custom_op("fn_parallel::swiglu", mutates_args=())
-def _forward(x: Tensor, gate: Tensor, up: Tensor, adapter: list[Tensor]) -> tuple[Tensor, Tensor]:
+def _forward(
+    x: Tensor, gate: Tensor, up: Tensor, adapter: list[Tensor], keep: bool
+) -> tuple[Tensor, Tensor]:
     from fn_parallel.ops.kernels import mlp
 
-    return mlp.forward(x.contiguous(), gate.contiguous(), up.contiguous(), adapter)
+    return mlp.forward(x.contiguous(), gate.contiguous(), up.contiguous(), adapter, keep)
 
 
 @torch.library.custom_op("fn_parallel::swiglu_backward", mutates_args=())
@@ -64,7 +73,10 @@ def _last_product(hidden: Tensor, down: Tensor) -> Tensor:
 
 _last_product.register_fake(lambda hidden, down: hidden @ down.mT)
 _forward.register_fake(
-    lambda x, gate, *_: (x.new_empty(len(x), len(gate)), x.new_empty(2, len(x), len(gate)))
+    lambda x, gate, _, __, keep: (
+        x.new_empty(len(x), len(gate)),
+        x.new_empty(2 * keep, len(x), len(gate)),
+    )
 )
 _backward.register_fake(lambda _, __, both, again, ___: both.new_empty(2 + again, *both.shape[1:]))
 
@@ -82,7 +94,7 @@ class _Fused(torch.autograd.Function):
         down_sink: Tensor,
         last: bool,
     ) -> Tensor:
-        hidden, gate_up = _forward(x, gate, up, [])
+        hidden, gate_up = _forward(x, gate, up, [], True)
         kept = hidden if len(x) > FEW_TOKENS else None
         ctx.save_for_backward(x, kept, gate_up, gate, up, down, gate_sink, up_sink, down_sink)
         return _last_product(hidden, down) if last else hidden @ down.mT
@@ -105,7 +117,7 @@ class _Adapted(torch.autograd.Function):
         gate, up, down = adapters.grouped(scales, tensors)
         thins = adapters.thin_products(x, [gate, up])
         adapter = _padded(torch.cat(thins, 1), adapters.side_by_side(gate.b_OR, up.b_OR))
-        hidden, gate_up = _forward(x, gate.matrix, up.matrix, adapter)
+        hidden, gate_up = _forward(x, gate.matrix, up.matrix, adapter, True)
         (last,) = adapters.thin_products(hidden, [down])
         ctx.save_for_backward(x, gate_up, *thins, last, *tensors)
         ctx.scales = scales
@@ -125,5 +137,7 @@ class _Adapted(torch.autograd.Function):
 
 
 def _padded(thin_TR: Tensor, factor_FR: Tensor) -> list[Tensor]:
-    more = -thin_TR.shape[1] % adapters.RANK_STEP
+    """To two steps at least: with just one, the kernel would need too much shared memory."""
+    rank, step = thin_TR.shape[1], adapters.RANK_STEP
+    more = max(2 * step - rank, -rank % step)
     return [F.pad(x, (0, more)) for x in (thin_TR, factor_FR)]

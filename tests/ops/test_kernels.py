@@ -225,6 +225,28 @@ def test_the_heads_matmuls_pass_over_rows_without_targets(count, monkeypatch):
     assert count <= sum(used[:3]) < count + 128
 
 
+@pytest.mark.parametrize("rows", [8, 64], ids=["in chunks", "whole"])
+def test_a_recorded_step_adds_the_heads_gradient_to_its_sum(rows, monkeypatch):
+    monkeypatch.setattr(fast, "applies", lambda x: True)
+    monkeypatch.setattr(head_op, "CHUNK", rows * 515)
+    head = as_leaf((draw(515, 8) / 2).to(HALF if GPU else torch.float32))
+    master = fp.Sharded(head.local.float(), head.layout)
+
+    def loss(w, batch):
+        x, targets = batch
+        return ops.cross_entropy(x, fp.gather(w), targets), 1, None
+
+    step = fp.jit(lambda w, batch: fp.value_and_grad(loss, 2)(w, batch)[1], donate=None)
+    for count in 74, 5, 40:
+        x, targets = draw(74, 8).to(head.local), torch.randint(515, (74,), device=DEVICE)
+        targets[torch.randperm(74)[count:]] = -100
+        w = master.local.double().requires_grad_()
+        (exact,) = torch.autograd.grad(F.cross_entropy(x.double() @ w.mT, targets), w)
+        got = step(master, (x, targets)).local * 2 / count
+        assert (got - exact).norm() < (1e-2 if GPU else 1e-5) * exact.norm()
+    assert step.recordings == 1
+
+
 def split_head(spec, mesh, x, w, targets):
     """As above, float32 stands in for bf16 on a CPU."""
     described = fp.Param((fp.Dim("vocab", len(w)), w.shape[1]), 0.0)
@@ -236,18 +258,20 @@ def split_head(spec, mesh, x, w, targets):
     ):
         total = ops.cross_entropy(x, fp.Sharded(w, layout), targets.to(mesh.device))
     with reverse.pulling(), reverse.in_order():  # the sums over ranks are taken by hand here
-        dx, dw = torch.autograd.grad(total / 2, (x, w))
+        dx, dw = torch.autograd.grad(total / mesh.size, (x, w))
     return total.detach(), fp.psum(dx.float(), mesh.all), fp.Sharded(dw, layout).whole()
 
 
-@pytest.mark.parametrize("gain", [1, 64])
-def test_so_it_does_with_the_vocabulary_split(ranks, gain):
-    x, w, targets = draw(37, 24).cpu() * gain, draw(301, 24).cpu() / 2, torch.randint(301, (37,))
+@pytest.mark.parametrize(("gain", "vocab", "size"), [(1, 301, 2), (64, 301, 2), (1, 5, 4)])
+def test_so_it_does_with_the_vocabulary_split(ranks, gain, vocab, size):
+    """Of 5 tokens on 4 ranks, the last has none."""
+    x, w = draw(37, 24).cpu() * gain, draw(vocab, 24).cpu() / 2
+    targets = torch.randint(vocab, (37,))
     targets[1::3] = -100
     inputs = [y.double().requires_grad_() for y in (x, w)]
     total = F.cross_entropy(inputs[0] @ inputs[1].mT, targets, reduction="sum")
     exact = total.detach(), *torch.autograd.grad(total, inputs)
-    for found in ranks({"mesh": {"a": 2}, "split": {"vocab": "a"}}, split_head, x, w, targets):
+    for found in ranks({"mesh": {"a": size}, "split": {"vocab": "a"}}, split_head, x, w, targets):
         for got, expected in zip(found, exact, strict=True):
             assert (got - expected).norm() < (1e-2 if GPU else 1e-5) * expected.norm()
 
@@ -268,6 +292,15 @@ def test_swiglu_kernels(tokens, size, width, few, monkeypatch):
 
     shapes = (width, size), (width, size), (size, width)
     assert_as_accurate(fused, plain, [draw(tokens, size), *(draw(*shape) / 4 for shape in shapes)])
+
+
+def test_with_no_gradient_the_swiglu_kernel_gives_the_same_bits_and_keeps_nothing(monkeypatch):
+    monkeypatch.setattr(mlp, "FEWEST_UNTRAINED", 1)
+    x, (gate, up), down = draw(131, 72), draw(2, 264, 72) / 4, draw(72, 264) / 4
+    with torch.no_grad():
+        found = mlp.swiglu(x, *map(as_leaf, (gate, up, down)))
+    assert found.equal(mlp._forward(x, gate, up, [], True)[0] @ down.mT)
+    assert not mlp._forward(x, gate, up, [], False)[1].numel()
 
 
 @pytest.mark.parametrize(("tokens", "size", "width", "rank"), [(9, 16, 24, 3), (131, 72, 264, 20)])
@@ -383,7 +416,7 @@ def test_a_replay_with_more_documents_than_slots_is_done_again():
         return results(lambda *qkv: ops.causal_attention(*qkv, positions), (q, k, v), HALF)
 
     step, inputs = fp.jit(both, donate=None), [draw(4, 2048, 2, 64) for _ in "qkv"]
-    for length, recordings in (2048, 1), (700, 2), (90, 2), (2048, 2), (20, 3), (1, 4), (700, 4):
+    for length, recordings in (2048, 1), (700, 2), (200, 2), (2048, 2), (20, 3), (1, 4), (700, 4):
         positions = torch.arange(2048, device=DEVICE).repeat(4, 1) % length
         exact = results(lambda *qkv: causal.plain(*qkv, Mask(positions)), inputs, torch.float32)  # noqa: B023
         for _ in range(3):

@@ -11,7 +11,9 @@ from fn_parallel import _torch
 from fn_parallel.core import fast, recording
 
 aten = torch.ops.aten
-FEWEST_SLOTS, MOST_SLOTS = 128, 4096  # for a micro-batch's documents; with more, ours is the faster
+# For a micro-batch's documents. An empty slot takes time too, and with more, ours is the faster.
+FEWEST_SLOTS, USUAL_SLOTS, MOST_SLOTS = 32, 128, 4096
+SHORT_DOCUMENT = 128  # tokens; a small micro-batch starts with enough slots for such documents
 
 
 class Documents(NamedTuple):
@@ -89,7 +91,8 @@ def _find(positions_BS: Tensor, window: int | None, device: torch.device) -> Any
     if not recording.capturing():
         count = int(numbers_T[-1])
         if count > (slots or len(first_BS)) or (window and not slots):
-            slots = max(FEWEST_SLOTS, 1 << (count + count // 2).bit_length())
+            usual = min(USUAL_SLOTS, len(numbers_T) // SHORT_DOCUMENT)
+            slots = max(FEWEST_SLOTS, usual, 1 << (count + count // 2).bit_length())
         if run:
             run.room.documents = slots
     if slots > MOST_SLOTS:

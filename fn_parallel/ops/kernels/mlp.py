@@ -41,7 +41,7 @@ def _sigmoid(x: tl.tensor) -> tl.tensor:
 def _hidden(
     x: tl.tensor_descriptor,
     w: tl.tensor_descriptor,
-    gate_up: tl.tensor_descriptor,
+    gate_up: tl.tensor_descriptor,  # or None
     hidden: tl.tensor_descriptor,
     tokens: tl.tensor,
     swapped: tl.tensor,
@@ -66,9 +66,13 @@ def _hidden(
             both = w.load([0, n * HALF, d]).reshape(2 * HALF, DEPTH)
             total = tl.dot(x.load([m * TILE, d]), both.T, total)
         first, second = halves(total)
-        gate_up.store([swapped, m * TILE, n * HALF], first.to(x.dtype).reshape(1, TILE, HALF))
+        if gate_up is not None:
+            gate_up.store([swapped, m * TILE, n * HALF], first.to(x.dtype).reshape(1, TILE, HALF))
         product = first * second * _sigmoid(tl.where(swapped == 0, first, second))
-        gate_up.store([1 - swapped, m * TILE, n * HALF], second.to(x.dtype).reshape(1, TILE, HALF))
+        if gate_up is not None:
+            gate_up.store(
+                [1 - swapped, m * TILE, n * HALF], second.to(x.dtype).reshape(1, TILE, HALF)
+            )
         hidden.store([0, m * TILE, n * HALF], product.to(x.dtype).reshape(1, TILE, HALF))
 
 
@@ -77,14 +81,17 @@ def _with_rank(adapter: Sequence[Tensor]) -> tuple[Any, ...]:
 
 
 def forward(
-    x_TD: Tensor, gate_FD: Tensor, up_FD: Tensor, adapter: Sequence[Tensor] = ()
+    x_TD: Tensor, gate_FD: Tensor, up_FD: Tensor, adapter: Sequence[Tensor] = (), keep: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """`silu(gate) * up`, and the two projections."""
+    """`silu(gate) * up`, and the two projections, or without `keep` none."""
     (T, D), F, (width, depth, stages, warps) = x_TD.shape, len(gate_FD), TILING
     w, swapped = stacked(gate_FD, up_FD, [2, width // 2, depth])
-    hidden_TF, gate_up_2TF = x_TD.new_empty(T, F), x_TD.new_empty(2, T, F)
+    hidden_TF, gate_up_2TF = x_TD.new_empty(T, F), x_TD.new_empty(2 * keep, T, F)
     # With blocks of one shape, the three stores share their shared memory.
-    outputs = [blocks(y, TILE.value, width // 2) for y in (gate_up_2TF, hidden_TF[None])]
+    outputs = [
+        blocks(y, TILE.value, width // 2) if len(y) else None
+        for y in (gate_up_2TF, hidden_TF[None])
+    ]
     launch(_hidden, processors(x_TD.device))(
         *(blocks(x_TD, TILE.value, depth), w, *outputs, T, swapped),
         *(*_with_rank(adapter), D, F, FORWARD_BAND),

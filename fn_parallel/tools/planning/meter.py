@@ -256,7 +256,7 @@ def _flops(func: Any, args: Any) -> int:
             return 2 * args[0].numel() * args[1].shape[1]
         case "fn_parallel::fp8_ragged":
             return 2 * args[0].numel() * args[2].shape[1]
-        case "fn_parallel::ragged_outer_" | "fn_parallel::head_gradient_":
+        case "fn_parallel::ragged_outer_" | "fn_parallel::add_head_gradient":
             return 2 * args[1].numel() * args[2].shape[1]
         case "fn_parallel::experts":
             return (4 if args[8] and tape.recomputing() else 6) * args[7] * args[3][0][0].numel()

@@ -10,7 +10,7 @@ from torch import Tensor
 from fn_parallel.core.sums import Write
 from fn_parallel.ops.kernels import casts, grouped, rows, swiglu
 from fn_parallel.ops.kernels.experts import by_expert, saved_like
-from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, launch, place
+from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, launch, place, write
 
 TILE, BAND = tl.constexpr(rows.TILE), tl.constexpr(8)
 TILING = Tiling(width=128, depth=128, stages=3, warps=4)  # so that two programs share a processor
@@ -83,9 +83,9 @@ def backward(
         del factors
     del hidden_RF
     x = by_column(*_by_row(x_TD), layout.tokens_R) if any(into[:2]) else []
-    for i, write in enumerate(into[:2]):
-        if write is not None:
-            write(weight_gradient, *by_column(dgate_up_2RF[i], scales_R), *x, layout.starts)
+    for i, half in enumerate(into[:2]):
+        if half is not None:
+            half(weight_gradient, *by_column(dgate_up_2RF[i], scales_R), *x, layout.starts)
     del x
     dx_RD = times(dgate_up_2RF, scales_R, gate_EFD, up_EFD)
     return [rows.sum_rows(dx_RD, layout.slots_TK), dweights_TK, *dbias]
@@ -121,10 +121,7 @@ def _weight_gradient(
     total *= tl.load(a_scales + i, i < M)[:, None] * tl.load(b_scales + j, j < N)[None, :]
     parts = halves(total)
     for side in tl.static_range(2):
-        corner, half = [expert, m * TILE, n * WIDTH + side * (WIDTH // 2)], parts[side][None]
-        if add:
-            half += out.load(corner)
-        out.store(corner, half.to(out.dtype))
+        write(out, [expert, m * TILE, n * WIDTH + side * (WIDTH // 2)], parts[side][None], add)
 
 
 def weight_gradient(

@@ -24,6 +24,7 @@ from fn_parallel.ops.kernels.tiles import (
     processors,
     stacked,
     thin_product,
+    write,
 )
 
 TILE, BAND = tl.constexpr(rows.TILE), tl.constexpr(8)
@@ -293,10 +294,7 @@ def _weight_gradient(
     for i in tl.static_range(2):
         d, f = m * TILE, n * WIDTH + i * (WIDTH // 2)
         corner = [expert, f, d] if TRANSPOSE else [expert, d, f]
-        half = (parts[i].T if TRANSPOSE else parts[i]).reshape(out.block_shape)
-        if add:
-            half += out.load(corner)
-        out.store(corner, half.to(out.dtype))
+        write(out, corner, (parts[i].T if TRANSPOSE else parts[i]).reshape(out.block_shape), add)
 
 
 def weight_gradient(

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fn_parallel.ops.kernels.rows import sum_rows
-from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, launch, place, processors
+from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, launch, place, processors, write
 
 TILE, BAND = tl.constexpr(128), 16
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -22,7 +22,6 @@ TILING = Tiling(width=256, depth=64, stages=3, warps=8)
 BACKWARD = TILING._replace(stages=4)
 LIMIT = 50.0  # of a logit over its row's reference
 ROUNDS, MOST_PARTS = 8, 16  # of tiles for each processor, and of a sum over the vocabulary
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -172,13 +171,7 @@ def _own_gradient(
         left, right = halves(total)
         parts = halves(left) + halves(right)
         for i in tl.static_range(4):
-            corner = [m * TILE, n * WIDTH + i * (WIDTH // 4)]
-            if not ADD:
-                out.store(corner, parts[i])
-            elif INTERPRETED:
-                out.store(corner, parts[i] + out.load(corner))
-            else:  # the copy engine adds, while the next tile begins; no two tiles meet
-                out.atomic_add(corner, parts[i])
+            write(out, [m * TILE, n * WIDTH + i * (WIDTH // 4)], parts[i], ADD)
 
 
 def own_gradient(out_VD: Tensor, dy_TV: Tensor, x_TD: Tensor, used: Tensor, add: bool) -> None:

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fn_parallel.ops.kernels.tiles import (
+    INTERPRETED,
     Tiling,
     blocks,
     halves,
@@ -24,7 +25,6 @@ from fn_parallel.ops.kernels.tiles import (
 
 TILE, FORWARD_BAND, BACKWARD_BAND = tl.constexpr(128), 8, 16
 TILING = Tiling(width=256, depth=64, stages=4, warps=8)
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit

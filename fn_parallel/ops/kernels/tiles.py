@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 RANK_STEP = tl.constexpr(16)  # an adapter's rank is a multiple of this, a dot product's least
 
 
@@ -70,6 +71,19 @@ def place(
 def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The left and right half of an accumulator. No value leaves its register."""
     return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+
+
+@triton.jit
+def write(
+    out: tl.tensor_descriptor, corner: list[tl.tensor], tile: tl.tensor, add: tl.tensor
+) -> None:
+    """The copy engine adds, so no program waits to read. No two tiles meet, so sums repeat."""
+    if add == 0:
+        out.store(corner, tile.to(out.dtype))
+    elif INTERPRETED:
+        out.store(corner, (tile + out.load(corner)).to(out.dtype))
+    else:
+        out.atomic_add(corner, tile.to(out.dtype))
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from fn_parallel.core import fast
 from fn_parallel.core.batch import IGNORE
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.sums import GradientSum, token
+from fn_parallel.ops.weights import Dense, weight_of
 
 TILE = 128  # `kernels.head.TILE`, which cannot be imported where there is no Triton
 
@@ -20,7 +21,8 @@ TILE = 128  # `kernels.head.TILE`, which cannot be imported where there is no Tr
 def serves(x_TD: Tensor, head_VD: Sharded) -> bool:
     """The first matmul needs bf16's range. Ranks that split the vocabulary all answer alike."""
     axes = head_VD.axes("vocab")
-    suits = not head_VD.layout.fp8 and bool(axes.span(head_VD.layout.shape[0], axes.size - 1))
+    last = axes.span(head_VD.layout.shape[0], axes.size - 1)
+    suits = isinstance(weight_of(head_VD), Dense) and len(last) > 0
     suits = suits and x_TD.dtype != torch.float16 and x_TD.shape[1] % 8 == 0
     return suits and fast.applies(x_TD) and fast.beats_cublas(x_TD.device)
 

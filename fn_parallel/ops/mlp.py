@@ -10,7 +10,14 @@ from fn_parallel.core import fast, tape
 from fn_parallel.core.layout import Sharded
 from fn_parallel.ops import adapters
 from fn_parallel.ops.products import add_weight_gradient, sum_of_products
-from fn_parallel.ops.weights import dense_with_sinks, linear, linears, low_rank_with_sinks
+from fn_parallel.ops.weights import (
+    Dense,
+    dense_with_sinks,
+    linear,
+    linears,
+    low_rank_with_sinks,
+    weight_of,
+)
 
 # Up to this many tokens, as where memory is short, the backward pass makes the activation again.
 FEW_TOKENS = 8192
@@ -21,22 +28,20 @@ def swiglu(
     x_TD: Tensor, gate_FD: Sharded, up_FD: Sharded, down_DF: Sharded, ends_block: bool = False
 ) -> Tensor:
     """With `ends_block` the result is only added to a block's output: a recomputation skips it."""
+    leaves = gate_FD, up_FD, down_DF
     if not (fast.applies(x_TD) and fast.beats_cublas(x_TD.device)):
-        return plain(x_TD, gate_FD, up_FD, down_DF)
-    if (found := dense_with_sinks(gate_FD, up_FD, down_DF)) and _aligned(found[0].matrix):
+        return plain(x_TD, *leaves)
+    if (found := dense_with_sinks(*leaves)) and _aligned(found[0].matrix):
         (gate, up, down), last = found, ends_block and down_DF.layout.remat != "none"
         sinks = gate.sink, up.sink, down.sink
         return _Fused.apply(x_TD, gate.matrix, up.matrix, down.matrix, *sinks, last)
-    if not torch.is_grad_enabled() and len(x_TD) >= FEWEST_UNTRAINED:
-        leaves = gate_FD, up_FD, down_DF
-        if all(isinstance(w, Sharded) and not w.layout.fp8 for w in leaves) and _aligned(
-            gate_FD.local
-        ):
-            return _forward(x_TD, gate_FD.local, up_FD.local, [], False)[0] @ down_DF.local.mT
-    adapted = low_rank_with_sinks(x_TD, gate_FD, up_FD, down_DF)
-    if adapted and _aligned(adapted[0].matrix):
+    if (adapted := low_rank_with_sinks(x_TD, *leaves)) and _aligned(adapted[0].matrix):
         return _Adapted.apply(x_TD, *adapters.flattened(adapted))
-    return plain(x_TD, gate_FD, up_FD, down_DF)
+    if not torch.is_grad_enabled() and len(x_TD) >= FEWEST_UNTRAINED:
+        are_dense = all(isinstance(w, Sharded) and isinstance(weight_of(w), Dense) for w in leaves)
+        if are_dense and _aligned(gate_FD.local):
+            return _forward(x_TD, gate_FD.local, up_FD.local, [], False)[0] @ down_DF.local.mT
+    return plain(x_TD, *leaves)
 
 
 def _aligned(matrix: Tensor) -> bool:

@@ -70,6 +70,8 @@ def measure(trainer: ModuleType, case: Case, profile: bool) -> Timing:
         for each, count, name in kernels[:KERNELS_LISTED]:
             print(f"{each:8.2f} ms {count:6} x {name[:110]}")
     device = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+    room = getattr(step, "expert_room", None)
+    planned = ours.planned_gib(workload, case.rows, room) if on_gpu and trainer is ours else None
     return Timing(
         machine=f"{device}, torch {torch.__version__}",
         ms=statistics.median(ms),
@@ -84,7 +86,8 @@ def measure(trainer: ModuleType, case: Case, profile: bool) -> Timing:
         second_step_s=second_ms / 1e3,
         reserved_gib=(first_reserved, reserved),
         tflop=_tflop(workload, case.rows),
-        expert_room=getattr(step, "expert_room", None),
+        expert_room=room,
+        planned_gib=planned,
     )
 
 

@@ -1,13 +1,13 @@
-"""Time one layer of routed experts, forward and backward, beside transformers' and Liger's.
+"""Time one layer of routed experts, forward and backward, beside transformers'.
 
-    pip install --no-deps liger-kernel==0.8.7
     python -m benchmarks.moe_layer
+    python -m benchmarks.moe_layer --liger    # Liger's too, which compiles for some minutes
 
-All three get the same bfloat16 inputs and routing, and the run fails if their results differ.
-Peak memory is what a pass allocates, weight gradients included. The first run spends some minutes
-compiling Liger's kernels.
+All get the same bfloat16 inputs and routing, and the run fails if their results differ. Peak memory
+is what a pass allocates, weight gradients included.
 """
 
+import argparse
 import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -163,11 +163,15 @@ def difference(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 
 
 def main() -> None:
-    shorten_liger_tuning()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--liger", action="store_true")
+    contenders = {"fn-parallel": ours, "transformers, compiled": transformers}
+    if parser.parse_args().liger:
+        shorten_liger_tuning()
+        contenders["Liger"] = liger
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     print("| layer | routing (max/mean load) | experts | ms | TFLOP/s | peak GiB | differs by |")
     print("| --- | --- | --- | --- | --- | --- | --- |")
-    contenders = {"fn-parallel": ours, "transformers, compiled": transformers, "Liger": liger}
     for layer, shape in SHAPES.items():
         flops = 18 * shape.T * shape.K * shape.D * shape.F
         for routing, skew in SKEWS.items():

@@ -11,6 +11,7 @@ from benchmarks.configs import INIT_STD
 from benchmarks.ranks import LinkedMesh, LoneMesh
 from benchmarks.workloads import Step, Workload
 from fn_parallel import models, optim, tools
+from fn_parallel.core.room import FIRST
 
 ALONE = fp.Spec(mesh={"dp": 1})
 
@@ -43,6 +44,13 @@ def job_of(workload: Workload, rows: int) -> tools.Job:
     model = models.lora(model, workloads.LORA_RANK) if workload.lora else model
     model = model.with_objective(_cross_entropy) if workload.objective else model
     return tools.Job(model, tx, workload.precision, workload.batch // rows)
+
+
+def planned_gib(workload: Workload, rows: int, expert_room: float | None) -> float:
+    """The peak that `plan` predicts."""
+    shape = workload.batch * workload.ranks, workload.seq_len
+    job, room = job_of(workload, rows), expert_room or FIRST
+    return tools.plan(job, spec_of(workload), shape, expert_room=room).ranks[0].peak / 2**30
 
 
 def build(workload: Workload, rows: int) -> Step:

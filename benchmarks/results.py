@@ -49,6 +49,7 @@ class Timing:
     reserved_gib: tuple[float, float] = (0.0, 0.0)  # at the most in the first step, and at the end
     tflop: float = 0.0
     expert_room: float | None = None
+    planned_gib: float | None = None  # the peak that `plan` predicts
 
 
 Results = dict[Case, Timing | str]  # a string is OUT_OF_MEMORY or FAILED
@@ -71,7 +72,7 @@ def line(case: Case, result: Timing | str) -> str:
 
 def table(results: Results) -> str:
     header = ["workload", "trainer", "rows", "ms", "kernel ms", "tokens/s", "TFLOP/s", "peak GiB"]
-    header += ["first step, s", "first loss", "first norm"]
+    header += ["planned GiB", "first step, s", "first loss", "first norm"]
     body = [[c.model, c.trainer, str(c.rows), *_cells(c, r)] for c, r in results.items()]
     rule = ["---"] * 2 + ["---:"] * (len(header) - 2)
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *body])
@@ -116,7 +117,7 @@ def problems(results: Results) -> list[str]:
 
 def _cells(case: Case, result: Timing | str) -> list[str]:
     if isinstance(result, str):
-        return [result, *[""] * 7]
+        return [result, *[""] * 8]
     rate = 1e3 * case.workload.tokens / result.ms
     tflops = 1e3 * result.tflop / result.ms
     return [
@@ -125,6 +126,7 @@ def _cells(case: Case, result: Timing | str) -> list[str]:
         f"{rate:,.0f}",
         f"{tflops:.3g}" if tflops else "",
         "" if result.peak_gib is None else f"{result.peak_gib:.1f}",
+        "" if result.planned_gib is None else f"{result.planned_gib:.1f}",
         f"{result.first_step_s:.1f}",
         f"{result.loss:.3f}",
         f"{result.norm:.3f}",

@@ -108,6 +108,7 @@ _EIGHT = {"mesh": {"ep": 8}, "batch": "ep", "split": {"experts": "ep"}, "zero": 
 _SIXTEEN = _EIGHT | {"mesh": {"dp": 2, "ep": 8}, "batch": ["dp", "ep"], "zero": {"stage": 1}}
 _ZERO3 = {"mesh": {"dp": 8}, "batch": "dp", "zero": {"stage": 3}}
 _FULL, _TWELVE = {"remat": "full"}, {"num_hidden_layers": 12}
+_STREAMED = _FULL | {"offload": "all"}
 _BF16 = {"dtype": "bfloat16"}  # as the models' files have it, and so as LoRA holds frozen weights
 
 WORKLOADS = {
@@ -128,6 +129,10 @@ WORKLOADS = {
     ),
     "remat-dense": Workload(configs.LLAMA_1B, 4096, 16, 8, spec=_FULL, steps=3),
     "selective-dense": _alone(configs.LLAMA_1B, 4096, 16, 8, spec={"remat": "selective"}, steps=3),
+    "offload-dense": _alone(configs.LLAMA_1B, 4096, 16, 8, spec={"offload": "optimizer"}, steps=3),
+    "streamed-dense": _alone(configs.LLAMA_1B, 4096, 16, 8, spec=_STREAMED, steps=3),
+    # Its state needs 110 GiB on the host.
+    "streamed-moe": _alone(configs.CUT_MOE | _TWELVE, 4096, 16, 16, spec=_STREAMED, steps=3),
     "objective-dense": _alone(configs.LLAMA_1B, 4096, 16, 2, objective=True, steps=3),
     "muon-moe": _alone(configs.CUT_MOE, 4096, 16, 16, optimizer="muon"),
     "lion-moe": _alone(configs.CUT_MOE, 4096, 16, 16, optimizer="lion"),

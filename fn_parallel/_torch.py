@@ -165,3 +165,9 @@ MODULE_WEIGHTS = "_parameters", "_buffers", "_modules", "_flat_weights"
 
 def backward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
     return module._backward_hooks, module._backward_pre_hooks
+
+
+def calls_hooks(module: nn.Module) -> bool:
+    """Its own, or those of all modules."""
+    own = module._forward_hooks, module._forward_pre_hooks, *backward_hooks(module)
+    return any(own) or bool(nn.modules.module._has_any_global_hook())

@@ -187,6 +187,14 @@ def test_modules_keep_their_weights_hooks_and_calls_where_we_look():
     assert module() == "diverted"
 
 
+def test_a_module_tells_whether_a_call_runs_hooks():
+    module, every = nn.ReLU(), nn.modules.module.register_module_forward_hook
+    for register in module.register_forward_hook, module.register_forward_pre_hook, every:
+        with register(print):
+            assert _torch.calls_hooks(module)
+    assert not _torch.calls_hooks(module)
+
+
 def test_scaled_mm_multiplies_by_its_scales():
     a, b = (torch.full((16, 16), x).to(torch.float8_e4m3fn) for x in (2.0, 3.0))
     product = _torch.scaled_mm(a, b.mT, X[0] / 4, X[0] * 8, out_dtype=torch.float32)

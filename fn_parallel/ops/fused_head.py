@@ -59,7 +59,7 @@ def _exponentials(x: Tensor, w: Tensor, columns: Tensor, used: Tensor) -> list[T
     return head.forward(x, w, columns, used)
 
 
-@torch.library.custom_op("fn_parallel::head_input_gradient", mutates_args=())
+@torch.library.custom_op("fn_parallel::head_backward", mutates_args=())
 def _input_gradient(dy: Tensor, w: Tensor, used: Tensor) -> Tensor:
     from fn_parallel.ops.kernels import head
 

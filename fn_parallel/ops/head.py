@@ -1,8 +1,8 @@
 """Each target's log-probability from hidden states, over a vocabulary that may be split.
 
 Only one chunk of logits is held at a time, so a chunk's gradient is taken while it is there: in
-the forward pass if the result is the sum of several, and else in the backward pass. That begins
-with the chunk that the forward pass ended with, and makes the others again.
+the forward pass if the result is their sum, and else in the backward pass. That begins with the
+chunk that the forward pass ended with, and makes the others again.
 """
 
 from collections.abc import Sequence
@@ -81,11 +81,8 @@ def _log_probs(
         found = plain(x_TD, head_VD, targets_T, cap)
         return found.sum() if summed else found
     fused = not cap and fused_head.serves(x_TD, head_VD)
-    whole = summed and fused and _fits_whole(x_TD, head_VD)
-    rows = len(x_TD) if whole else _chunk_size(x_TD, head_VD)
-    job = _Job(head_VD, targets_T, cap, summed and not whole, torch.is_grad_enabled(), fused, rows)
-    found = _Chunked.apply(x_TD, head_VD.local, sink_of(head_VD), job)
-    return found.sum() if whole else found
+    job = _Job(head_VD, targets_T, cap, summed, torch.is_grad_enabled(), fused)
+    return _Chunked.apply(x_TD, head_VD.local, sink_of(head_VD), job)
 
 
 def capped(logits: Tensor, cap: float | None) -> Tensor:
@@ -164,22 +161,10 @@ def _fused_chunk(x: Tensor, w: FusedHead, targets: Tensor, head: Sharded) -> tup
     return torch.where(counted, lse - picked, 0), terms, torch.where(counted, 1 / total, 0)[:, None]
 
 
-def _widest(head: Sharded) -> int:
-    """Sizes are chosen by the largest slice, so that all ranks take as many chunks."""
-    return -(-head.layout.shape[0] // head.axes("vocab").size)
-
-
-def _chunk_size(x_TD: Tensor, head: Sharded) -> int:
+def _gpu_rows(tokens: int, width: int) -> int:
     """Each chunk adds to the head's whole gradient, so fewer are faster."""
-    logits = min(max(CHUNK, len(x_TD) * _widest(head) // 2), 4 * CHUNK)
-    rows = 1 << max(1, logits // _widest(head)).bit_length() - 1
-    return rows if fast.on_gpu(x_TD) else CPU_ROWS
-
-
-def _fits_whole(x_TD: Tensor, head: Sharded) -> bool:
-    """Whether all the logits take no more memory than a chunk, with the sum that chunks need."""
-    (tokens, size), is_trained = x_TD.shape, sink_of(head) is not None
-    return is_trained and not head.layout.pipeline and (tokens - 2 * size) * _widest(head) <= CHUNK
+    logits = min(max(CHUNK, tokens * width // 2), 4 * CHUNK)
+    return 1 << max(1, logits // width).bit_length() - 1
 
 
 class _Job(NamedTuple):
@@ -189,7 +174,6 @@ class _Job(NamedTuple):
     summed: bool
     differentiated: bool
     fused: bool
-    rows: int  # in a chunk
 
 
 class _Chunk(NamedTuple):
@@ -208,10 +192,13 @@ class _Kept(list[_Chunk]):
 _LATEST: WeakValueDictionary[Mesh, _Kept] = WeakValueDictionary()
 
 
-def _chunk_rows(job: _Job) -> Sequence[Rows]:
-    if job.fused:
-        return (job.targets_T == IGNORE).to(torch.uint8).argsort(stable=True).split(job.rows)
-    return [slice(at, at + job.rows) for at in range(0, max(1, len(job.targets_T)), job.rows)]
+def _chunk_rows(x_TD: Tensor, job: _Job) -> Sequence[Rows]:
+    # From the widest slice, so that all ranks take as many chunks.
+    widest = -(-job.head.layout.shape[0] // job.head.axes("vocab").size)
+    rows = _gpu_rows(len(x_TD), widest) if fast.on_gpu(x_TD) else CPU_ROWS
+    if job.fused:  # the rows that have a target come first
+        return (job.targets_T == IGNORE).to(torch.uint8).argsort(stable=True).split(rows)
+    return [slice(start, start + rows) for start in range(0, max(1, len(x_TD)), rows)]
 
 
 def _chunk_of(x: Tensor, targets: Tensor, job: _Job, wanted: bool) -> _Chunk:
@@ -246,7 +233,7 @@ def _sweep(
     each of its rows. The first chunk is taken from `kept`, if it is there.
     """
     losses, dx = [], []
-    for rows in _chunk_rows(job):
+    for rows in _chunk_rows(x_TD, job):
         x = x_TD[rows]
         weight, loss, dlogits, factor = (
             kept.pop()
@@ -276,7 +263,7 @@ class _Chunked(torch.autograd.Function):
             ctx.dw = _own_sum(job, x.dtype) if wants[1] else None
             total, ctx.dx = _sweep(x, job, wants[0], ctx.dw, [])
             return -total
-        first, *later = _chunk_rows(job)
+        first, *later = _chunk_rows(x, job)
         losses = x.new_empty(len(x), dtype=fast.accumulation_dtype(x.dtype))
         for rows in later:
             losses[rows] = _chunk_of(x[rows], job.targets_T[rows], job, False).loss

@@ -21,7 +21,6 @@ from fn_parallel.ops.weights import (
 
 # Up to this many tokens, as where memory is short, the backward pass makes the activation again.
 FEW_TOKENS = 8192
-FEWEST_UNTRAINED = 512  # tokens; with fewer, as in decoding, the kernel has too few tiles
 
 
 def swiglu(
@@ -37,10 +36,9 @@ def swiglu(
         return _Fused.apply(x_TD, gate.matrix, up.matrix, down.matrix, *sinks, last)
     if (adapted := low_rank_with_sinks(x_TD, *leaves)) and _aligned(adapted[0].matrix):
         return _Adapted.apply(x_TD, *adapters.flattened(adapted))
-    if not torch.is_grad_enabled() and len(x_TD) >= FEWEST_UNTRAINED:
-        are_dense = all(isinstance(w, Sharded) and isinstance(weight_of(w), Dense) for w in leaves)
-        if are_dense and _aligned(gate_FD.local):
-            return _forward(x_TD, gate_FD.local, up_FD.local, [], False)[0] @ down_DF.local.mT
+    are_dense = all(isinstance(w, Sharded) and isinstance(weight_of(w), Dense) for w in leaves)
+    if not torch.is_grad_enabled() and are_dense and _aligned(gate_FD.local):
+        return _forward(x_TD, gate_FD.local, up_FD.local, [], False)[0] @ down_DF.local.mT
     return plain(x_TD, *leaves)
 
 

@@ -46,7 +46,8 @@ class MLP:
     def __call__(self, p: Weights, x_TD: Tensor, at: Context) -> tuple[Tensor, None]:
         split = p["down"].axes("mlp")
         x_TD = gather_tokens(x_TD, split, at.axes)
-        if self.activation == "swiglu" and not self.bias:
+        # In generation, a step has too few tokens for the fused kernel's tiles.
+        if self.activation == "swiglu" and not self.bias and at.cache is None:
             y_TD = swiglu(x_TD, p["gate"], p["up"], p["down"], at.ends_block)
         else:
             y_TD = ops.linear(self._hidden(p, x_TD), p["down"])

@@ -3,6 +3,7 @@
 Whole blocks are left alone: some loop over positions in Python, or read values as they run.
 """
 
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fn_parallel import Mesh
+from fn_parallel import Mesh, _torch
 from fn_parallel.core import fast, nodes
 
 PARTS = re.compile(r"(Norm|NormGated|MLP)$")  # by the name of the class
@@ -36,20 +37,31 @@ def _forwards(part: nn.Module, mesh: Mesh) -> Iterator[tuple[nn.Module, Callable
     forward = type(part).forward
     is_theirs = type(part).__module__.startswith("transformers.") and "forward" not in vars(part)
     if is_theirs and isinstance(forward, FunctionType):
-        names = forward.__code__.co_names
-        # Compiled dropout would draw other numbers.
-        if PARTS.search(type(part).__name__) and not any("drop" in name for name in names):
+        if PARTS.search(type(part).__name__) and all(map(_is_traceable, part.modules())):
             yield part, partial(_call, mesh, forward)
             return
         rotations = {
             name: partial(_call, mesh, function)
-            for name in filter(ROTATIONS.match, names)
+            for name in filter(ROTATIONS.match, forward.__code__.co_names)
             if isinstance(function := forward.__globals__.get(name), FunctionType)
         }
         if rotations:
             yield part, _with_globals(forward, rotations)
     for child in part.children():
         yield from _forwards(child, mesh)
+
+
+def _is_traceable(part: nn.Module) -> bool:
+    """One graph serves all layers, and would miss a user's change to one of them.
+
+    Compiled dropout would draw other numbers.
+    """
+    is_known = type(part).__module__.startswith(("transformers.", "torch.nn."))
+    if not is_known or "forward" in vars(part) or _torch.calls_hooks(part):
+        return False
+    if isinstance(part, _torch.Dropout):
+        return not part.p
+    return "dropout" not in inspect.unwrap(type(part).forward).__code__.co_names
 
 
 def _with_globals(function: FunctionType, named: dict[str, Any]) -> FunctionType:

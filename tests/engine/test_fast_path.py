@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 import triton.language as tl
 from torch._dynamo.utils import counters
 
@@ -211,6 +212,23 @@ def test_a_model_through_transformers_compiles_its_parts(ranks, tmp_path, monkey
         max(oracle.relative_error(got[p], x) for p, x in exact.items() if x.norm() > 1e-12) < 1e-2
     )
     assert fused and graphs >= 2 and not breaks
+
+
+def logits_with_a_hook(spec, mesh, folder):
+    module = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    module.model.layers[1].mlp.down_proj.register_forward_hook(lambda _, __, y: -y)
+    model, batch = models.from_module(module), fp.data.batch(oracle.rows(2, 9)[0], spec, mesh)
+    exact = model.logits(model.load(spec, mesh, "fp64"), batch)
+    with fast_path() as compiled:
+        found = model.logits(model.load(spec, mesh, "fp16"), batch)
+        return oracle.relative_error(found, exact), compiled()[0]
+
+
+def test_a_hook_on_one_layer_runs_though_the_others_are_compiled(ranks, reference):
+    ((error, graphs),) = ranks(
+        SPECS["1-single"], logits_with_a_hook, reference("llama", **ALIGNED).folder
+    )
+    assert error < 1e-2 and graphs
 
 
 @contextmanager

@@ -225,16 +225,17 @@ def test_the_heads_matmuls_pass_over_rows_without_targets(count, monkeypatch):
     assert count <= sum(used[:3]) < count + 128
 
 
-@pytest.mark.parametrize("rows", [8, 64], ids=["in chunks", "whole"])
-def test_a_recorded_step_adds_the_heads_gradient_to_its_sum(rows, monkeypatch):
+@pytest.mark.parametrize("summed", [False, True])
+def test_a_recorded_step_adds_the_heads_gradient_to_its_sum(summed, monkeypatch):
     monkeypatch.setattr(fast, "applies", lambda x: True)
-    monkeypatch.setattr(head_op, "CHUNK", rows * 515)
+    monkeypatch.setattr(head_op, "CHUNK", 16 * 515)
     head = as_leaf((draw(515, 8) / 2).to(HALF if GPU else torch.float32))
     master = fp.Sharded(head.local.float(), head.layout)
 
     def loss(w, batch):
         x, targets = batch
-        return ops.cross_entropy(x, fp.gather(w), targets), 1, None
+        given = x, fp.gather(w), targets
+        return ops.cross_entropy(*given) if summed else -ops.log_probs(*given).sum(), 1, None
 
     step = fp.jit(lambda w, batch: fp.value_and_grad(loss, 2)(w, batch)[1], donate=None)
     for count in 74, 5, 40:
@@ -294,8 +295,7 @@ def test_swiglu_kernels(tokens, size, width, few, monkeypatch):
     assert_as_accurate(fused, plain, [draw(tokens, size), *(draw(*shape) / 4 for shape in shapes)])
 
 
-def test_with_no_gradient_the_swiglu_kernel_gives_the_same_bits_and_keeps_nothing(monkeypatch):
-    monkeypatch.setattr(mlp, "FEWEST_UNTRAINED", 1)
+def test_with_no_gradient_the_swiglu_kernel_gives_the_same_bits_and_keeps_nothing():
     x, (gate, up), down = draw(131, 72), draw(2, 264, 72) / 4, draw(72, 264) / 4
     with torch.no_grad():
         found = mlp.swiglu(x, *map(as_leaf, (gate, up, down)))

@@ -1,4 +1,4 @@
-"""The routed experts, forward and backward, with no atomics and no wait for the host.
+"""The routed experts, forward and backward, with reproducible sums and no wait for the host.
 
     y[t] = sum over k of weights[t, k] * down[e] @ (silu(gate[e] @ x[t]) * (up[e] @ x[t]))
 

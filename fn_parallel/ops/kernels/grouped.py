@@ -24,6 +24,7 @@ from fn_parallel.ops.kernels.tiles import (
     processors,
     stacked,
     thin_product,
+    with_rank,
     write,
 )
 
@@ -148,7 +149,7 @@ def gate_and_up(
         swapped,
         bias_2EF,
         E,
-        *_with_rank(adapter),
+        *with_rank(adapter),
         *scales,
         D,
         F,
@@ -157,12 +158,6 @@ def gate_and_up(
         num_warps=warps,
     )
     return hidden_RF
-
-
-def _with_rank(adapter: Pair) -> tuple[Tensor | None, Tensor | None, int]:
-    if adapter[0] is None:
-        return None, None, 0
-    return adapter[0], adapter[1].contiguous(), adapter[0].shape[1]
 
 
 @triton.jit(do_not_specialize=["experts", "swapped"])
@@ -254,7 +249,7 @@ def matmul(
         layout.tokens_R,
         E,
         swapped,
-        *_with_rank(adapter),
+        *with_rank(adapter),
         *scales,
         N,
         inner,

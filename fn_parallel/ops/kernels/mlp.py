@@ -5,7 +5,6 @@ Tensors are contiguous, 16-byte aligned and in 16 bits, with D and F multiples o
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -21,6 +20,7 @@ from fn_parallel.ops.kernels.tiles import (
     processors,
     stacked,
     thin_product,
+    with_rank,
 )
 
 TILE, FORWARD_BAND, BACKWARD_BAND = tl.constexpr(128), 8, 16
@@ -76,10 +76,6 @@ def _hidden(
         hidden.store([0, m * TILE, n * HALF], product.to(x.dtype).reshape(1, TILE, HALF))
 
 
-def _with_rank(adapter: Sequence[Tensor]) -> tuple[Any, ...]:
-    return (*(x.contiguous() for x in adapter), adapter[0].shape[1]) if adapter else (None, None, 0)
-
-
 def forward(
     x_TD: Tensor, gate_FD: Tensor, up_FD: Tensor, adapter: Sequence[Tensor] = (), keep: bool = True
 ) -> tuple[Tensor, Tensor]:
@@ -94,7 +90,7 @@ def forward(
     ]
     launch(_hidden, processors(x_TD.device))(
         *(blocks(x_TD, TILE.value, depth), w, *outputs, T, swapped),
-        *(*_with_rank(adapter), D, F, FORWARD_BAND),
+        *(*with_rank(adapter), D, F, FORWARD_BAND),
         num_stages=stages,
         num_warps=warps,
     )
@@ -172,7 +168,7 @@ def backward(
     launch(_projection_gradients, processors(dy_TD.device))(
         *(blocks(dy_TD, TILE.value, depth), blocks(down_DF, depth, width)),
         *(*gate_up_2TF, out[0], out[1], out[2] if again else None, len(dy_TD)),
-        *(*_with_rank(adapter), D, F, BACKWARD_BAND),
+        *(*with_rank(adapter), D, F, BACKWARD_BAND),
         num_stages=stages,
         num_warps=warps,
     )

@@ -1,6 +1,6 @@
 """What the kernels share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -77,13 +77,20 @@ def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def write(
     out: tl.tensor_descriptor, corner: list[tl.tensor], tile: tl.tensor, add: tl.tensor
 ) -> None:
-    """The copy engine adds, so no program waits to read. No two tiles meet, so sums repeat."""
+    """The copy engine adds, so no program waits to read. No two tiles meet, so none race."""
     if add == 0:
         out.store(corner, tile.to(out.dtype))
     elif INTERPRETED:
         out.store(corner, (tile + out.load(corner)).to(out.dtype))
     else:
         out.atomic_add(corner, tile.to(out.dtype))
+
+
+def with_rank(adapter: Sequence[Any]) -> tuple[Tensor | None, Tensor | None, int]:
+    """The `thin`, `factor` and `RANK` of `thin_product`, from a pair of tensors or from none."""
+    if not adapter or adapter[0] is None:
+        return None, None, 0
+    return adapter[0].contiguous(), adapter[1].contiguous(), adapter[0].shape[1]
 
 
 @triton.jit

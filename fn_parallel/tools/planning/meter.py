@@ -248,9 +248,7 @@ def _flops(func: Any, args: Any) -> int:
             return 5 * args[1].numel() * args[2].shape[1]
         case "fn_parallel::swiglu":
             return 4 * len(args[0]) * args[1].numel()
-        case "fn_parallel::swiglu_backward" | "fn_parallel::head":
-            return 2 * len(args[0]) * args[1].numel()
-        case "fn_parallel::head_input_gradient":
+        case "fn_parallel::swiglu_backward" | "fn_parallel::head" | "fn_parallel::head_backward":
             return 2 * len(args[0]) * args[1].numel()
         case "fn_parallel::ragged":
             return 2 * args[0].numel() * args[1].shape[1]

@@ -1,7 +1,7 @@
 """DPO by `train` beside TRL's trainer, on the same weights and the same file of pairs.
 
 python -m benchmarks.dpo
-python -m benchmarks.dpo --length 4096 --median 400    # lengths that vary as real records' do
+python -m benchmarks.dpo --median 400    # lengths that vary as real records' do
 python -m benchmarks.dpo --layers 1 --pairs 2 --length 32 --plain-peer    # a trial on a CPU
 
 Each trainer has a process of its own. A time is the median of the steps after the first three.

@@ -72,6 +72,7 @@ class Model:
     _loss: Loss | None = None
     _pipelines: bool = True  # whether its loss can run on a stage
     _read: bool = False  # whether its weights come from files, as far as is known
+    _maybe_read: bool = False  # whether its file read some tensors, which may be its weights
     _folder: Path | None = None  # with its config and tokenizer
     _origin: dict[str, str | None] = field(default_factory=dict)  # its weights, as peft names them
     _changed: str | None = None  # what in it is no longer as at that origin

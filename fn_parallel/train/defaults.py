@@ -37,7 +37,7 @@ def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
     if reach.later_tokens:
         raise InputError(f"{run.model}: {probe.SEES_TARGETS}")
     trained = [path for path, x in fp.leaves(model.params).items() if not (x.frozen or x.buffer)]
-    tuned = model._read and not any("lora_" in path for path in trained)  # ours, or peft's
+    tuned = model._read and not _are_adapters(trained)
     if not first:
         _check_rate_is_used(run.optimizer)
     lr = _given(run.optimizer.lr, FINE_TUNING_RATE if tuned else FRESH_RATE)
@@ -62,6 +62,21 @@ def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
         if now[key] != was.get(key):  # a stored run goes on with what it was given
             raise InputError(f"{key} is {now[key]}, which has no effect {cause}. Remove it.")
     return run
+
+
+def check_rate_is_known(given: Run, model: models.Model) -> None:
+    """For a new run, as its user gave it."""
+    trained = [path for path, x in fp.leaves(model.params).items() if not x.frozen]
+    matters = given.optimizer.lr is None and not _are_adapters(trained)
+    if model._maybe_read and not model._read and matters:
+        raise InputError(
+            f"{given.model} reads tensors, which may or may not be its weights. Set optimizer.lr: "
+            f"{FINE_TUNING_RATE} suits trained weights, and {FRESH_RATE} fresh ones."
+        )
+
+
+def _are_adapters(paths: list[str]) -> bool:
+    return any("lora_" in path for path in paths)  # ours, or peft's
 
 
 def for_length(run: Run, rows: int, first_step: int = 0, first_row: int = 0) -> Run:

@@ -11,6 +11,7 @@ import fn_parallel as fp
 from fn_parallel import InputError
 from fn_parallel.core.settings import blame
 from fn_parallel.data.loading import listed
+from fn_parallel.data.overlap import shared_fraction
 from fn_parallel.data.shapes import KEYS
 from fn_parallel.data.sources import File, files
 from fn_parallel.launch import pulse
@@ -42,12 +43,25 @@ def _equal(one: File, other: File) -> bool:
     return bool(one.path.stat().st_size) and all(filecmp.cmp(*x, shallow=False) for x in pairs)
 
 
+def _check_records(held: fp.data.Dataset, trained: fp.data.Dataset) -> None:
+    """A few records are in both by chance. Most are so only by mistake."""
+    share = shared_fraction(held, trained)
+    found = f"{100 * share:.3g}% of the records in eval.path are in data.path too"
+    if share > 0.5:
+        raise InputError(f"{found}, so its loss would not be held out. Take them out of data.path.")
+    if share:
+        print(f"Note: {found}.", file=sys.stderr)
+
+
 class Evaluator(NamedTuple):
     loss: Callable[[fp.State], float]  # the mean over the held-out data, all of it counted once
     fingerprint: str  # of the rows that it is over
 
 
-def evaluator(trainer: Trainer, spec: fp.Spec, mesh: fp.Mesh) -> Evaluator | None:
+def evaluator(
+    trainer: Trainer, spec: fp.Spec, mesh: fp.Mesh, trained: fp.data.Dataset | None = None
+) -> Evaluator | None:
+    """Any `trained` data is searched for the held-out records."""
     run = trainer.run
     if run.eval is None:
         return None
@@ -55,6 +69,9 @@ def evaluator(trainer: Trainer, spec: fp.Spec, mesh: fp.Mesh) -> Evaluator | Non
         dataset = inputs.load(
             run.eval.data(run.data), trainer.model, run.other_tokenizer, mesh, run.has_pairs
         )
+    with mesh.agree():
+        if trained and mesh.rank == 0:
+            _check_records(dataset, trained)
     rows = range(len(dataset))[: run.eval.rows]
     if mesh.rank == 0:
         for note in inputs.notes(dataset):

@@ -5,12 +5,13 @@ import importlib.util
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -18,6 +19,8 @@ from fn_parallel import InputError, models
 from fn_parallel.data import cache
 from fn_parallel.models.modules.wrapper import Module
 
+# safetensors reads through the last of these.
+READERS = [(torch, "load"), (np, "load"), (torch.UntypedStorage, "from_file")]
 # The modules that users' files have imported from their own folders. As `sys.modules` is, this is
 # of the whole process.
 _HELPERS: set[str] = set()
@@ -44,14 +47,21 @@ def named(name: str, seed: int, revision: str | None = None, config: Any = None)
 def imported(file: Path, seed: int) -> models.Model:
     torch.manual_seed(seed)  # so that every rank builds the same nn.Module
     load = nn.Module.load_state_dict  # a module keeps no sign that its weights were read
-    with mock.patch.object(nn.Module, load.__name__, autospec=True, side_effect=load) as loading:
+    with ExitStack() as stack:
+        watch = mock.patch.object(nn.Module, load.__name__, autospec=True, side_effect=load)
+        loading = stack.enter_context(watch)
+        reading = [stack.enter_context(mock.patch.object(*x, wraps=getattr(*x))) for x in READERS]
         model = _set_by(file, "model")
     if not isinstance(model, models.Model | nn.Module):
         raise InputError(
             f'{file} must set "model" to an nn.Module, or to a model of fn_parallel.models.'
         )
     model = model if isinstance(model, models.Model) else models.from_module(model)
-    return replace(model, _read=True) if loading.called and isinstance(model, Module) else model
+    if not isinstance(model, Module):
+        return model
+    if loading.called:
+        return replace(model, _read=True)
+    return replace(model, _maybe_read=True) if any(x.called for x in reading) else model
 
 
 def function(file: str, name: str) -> Callable[..., Any]:

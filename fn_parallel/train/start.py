@@ -67,7 +67,10 @@ def _train(
     out, saved = Path(run.out), resume.find(run, mesh)
     start, written = saved.step if saved else 0, replace(spec, mesh=dict(mesh.shape))
     with mesh.agree(), resume.naming_changes(run, saved, command):
-        run, model = for_launch(_with_its_past(run, saved), saved, mesh)
+        given = _with_its_past(run, saved)
+        run, model = for_launch(given, saved, mesh)
+        if not saved:
+            defaults.check_rate_is_known(given, model)
         model._layouts(spec, mesh, run.precision)  # refuse a bad spec before the slow parts
         files = dict[str, checkpoint.Content](
             _model_files(run, model, is_new=not (saved and saved.is_own))
@@ -101,7 +104,7 @@ def _train(
     inputs.check_targets(
         dataset, run.batch, range(start + 1, run.steps + 1), seed, skip, run.skip_steps
     )
-    evaluate = evaluator(trainer, spec, mesh)
+    evaluate = evaluator(trainer, spec, mesh, None if saved and saved.is_own else dataset)
     files[resume.DATA] = dataset.fingerprint.encode()
     files[resume.ORIGIN] = json.dumps(origin._asdict()).encode()
     if isinstance(reference := trainer.job.reference, Distill):

@@ -175,6 +175,40 @@ def test_held_out_data_that_is_trained_on_is_refused(reference, capsys, held):
     assert chosen(*keys)
 
 
+@pytest.mark.parametrize(("shared", "said"), [(0, ""), (1, "25% of the"), (3, "75% of the")])
+def test_so_are_held_out_records_if_most_are_trained_on(reference, capsys, shared, said):
+    def write(name, records):
+        Path(name).write_text("\n".join(json.dumps({"input_ids": ids}) for ids in records))
+
+    records = [[1, 2, 3, i] for i in range(12)]
+    write("train.jsonl", records[:8])
+    write("valid.jsonl", records[8 - shared : 12 - shared])
+    keys = f"model={reference('llama').folder}", "data.path=train.jsonl", "eval.path=valid.jsonl"
+    if shared > 2:
+        assert said in refusal(capsys, *keys)
+        return
+    assert in_process("train", *ROWS[1:], *keys) == 0
+    notes = [line for line in capsys.readouterr().err.splitlines() if "data.path too" in line]
+    assert [said in line for line in notes] == [True] * shared
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        "from safetensors.torch import load_file; x = load_file('x.safetensors')['x']",
+        "from safetensors import safe_open; x = safe_open('x.safetensors', 'pt').get_tensor('x')",
+        "x = torch.load('x.pt')",
+    ],
+)
+def test_a_module_whose_weights_may_have_been_read_needs_a_rate(capsys, read):
+    torch.save(x := torch.randn(37, 37), "x.pt")
+    save_file({"x": x}, "x.safetensors")
+    code = f"import torch\n{read}\nmodel = torch.nn.Embedding.from_pretrained(x, freeze=False)"
+    Path("mine.py").write_text(code)
+    assert "Set optimizer.lr" in refusal(capsys, "model=mine.py")
+    assert chosen("model=mine.py", "optimizer.lr=1e-5")
+
+
 @pytest.mark.parametrize(
     "name",
     [

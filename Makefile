@@ -30,7 +30,7 @@ test-quick: $(READY)
 # The tests that take another path on a GPU. It uses the Python and the torch that you have.
 test-gpu:
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU")'
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m gpu -n 8 --dist worksteal
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m gpu -n 6 --dist worksteal
 
 # What a user gets from `pip install .`, with none of the pins above.
 plain-install:

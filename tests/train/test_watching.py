@@ -38,7 +38,8 @@ def test_eval_loss_counts_each_held_out_target_once(ranks, reference, file, rows
 
 def test_eval_changes_no_weight_and_data_with_no_targets_is_refused(file, capsys):
     assert in_process("train", file, "steps=3", "out=plain") == 0
-    Path("held.jsonl").write_text(Path("rows.jsonl").read_text().partition("\n")[2])
+    # Near enough to the training records for its loss to fall.
+    Path("held.jsonl").write_text(Path("rows.jsonl").read_text().replace("]", ", 1]"))
     assert in_process("train", file, "steps=3", "eval={path: held.jsonl, every: 1}") == 0
     torch.testing.assert_close(runs.state(Path("out")), runs.state(Path("plain")), rtol=0, atol=0)
     first, second, third = (line["eval_loss"] for line in metrics(Path("out")))

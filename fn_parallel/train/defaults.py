@@ -36,8 +36,7 @@ def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
     reach = model._reach(run.data.seq_len)
     if reach.later_tokens:
         raise InputError(f"{run.model}: {probe.SEES_TARGETS}")
-    trained = [path for path, x in fp.leaves(model.params).items() if not (x.frozen or x.buffer)]
-    tuned = model._read and not _are_adapters(trained)
+    tuned = model._read and not _trains_adapters(model)
     if not first:
         _check_rate_is_used(run.optimizer)
     lr = _given(run.optimizer.lr, FINE_TUNING_RATE if tuned else FRESH_RATE)
@@ -48,7 +47,7 @@ def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
     elif isinstance(run.objective, str):  # a user's objective may take a row as one example
         packing = False
     if run.new_tokens:
-        _check_rows_are_trained(run, model, trained)
+        _check_rows_are_trained(run, model)
     pack = _given(run.data.pack, reach.other_documents is False and packing)
     run = replace(
         run,
@@ -66,8 +65,7 @@ def for_model(run: Run, model: models.Model, first: Run | None = None) -> Run:
 
 def check_rate_is_known(given: Run, model: models.Model) -> None:
     """For a new run, as its user gave it."""
-    trained = [path for path, x in fp.leaves(model.params).items() if not x.frozen]
-    matters = given.optimizer.lr is None and not _are_adapters(trained)
+    matters = given.optimizer.lr is None and not _trains_adapters(model)
     if model._maybe_read and not model._read and matters:
         raise InputError(
             f"{given.model} reads tensors, which may or may not be its weights. Set optimizer.lr: "
@@ -75,8 +73,12 @@ def check_rate_is_known(given: Run, model: models.Model) -> None:
         )
 
 
-def _are_adapters(paths: list[str]) -> bool:
-    return any("lora_" in path for path in paths)  # ours, or peft's
+def _trained(model: models.Model) -> list[str]:
+    return [path for path, x in fp.leaves(model.params).items() if not (x.frozen or x.buffer)]
+
+
+def _trains_adapters(model: models.Model) -> bool:
+    return any("lora_" in path for path in _trained(model))  # ours, or peft's
 
 
 def for_length(run: Run, rows: int, first_step: int = 0, first_row: int = 0) -> Run:
@@ -138,11 +140,11 @@ def _check_rate_is_used(o: Optimizer) -> None:
         )
 
 
-def _check_rows_are_trained(run: Run, model: models.Model, trained: list[str]) -> None:
+def _check_rows_are_trained(run: Run, model: models.Model) -> None:
     named = fp.leaves(model.params).items()
     tables = [path for path, x in named if is_table(x.dims) and x.sizes[0] == model.vocab]
     tables = [path for path in tables if path in ("embed", "head")] or tables
-    if set(tables) - select(run.trainable, trained, "trainable"):
+    if set(tables) - select(run.trainable, _trained(model), "trainable"):
         key = f"lora.also_train=[{','.join(tables)}]" if run.lora else "trainable"
         raise InputError(f"new_tokens get rows that are frozen, so cannot be learnt. Set {key}.")
 

@@ -136,14 +136,20 @@ def test_sensitive_families_compile_whole_and_round_as_transformers_does(ranks, 
     assert ours < 2 * bound < 0.1 and graphs and not breaks
 
 
-def adapters_gradients(spec, mesh, folder, targets, precision):
-    model = models.lora(models.from_pretrained(folder), 5, 7.0, targets)
+def with_drawn_adapters(base, targets=None):
+    """Both factors are random, so that both have a gradient."""
+    model = models.lora(base, 5, 7.0, targets)
     drawn = {
         path: replace(x, init=lambda key, at: fp.normal(key, at) / 9)
         for path, x in model.params.items()
         if path.endswith("_lora_b")
     }
-    params = replace(model, params=model.params | drawn).load(spec, mesh, precision)
+    return replace(model, params=model.params | drawn)
+
+
+def adapters_gradients(spec, mesh, folder, targets, precision):
+    model = with_drawn_adapters(models.from_pretrained(folder), targets)
+    params = model.load(spec, mesh, precision)
     ids, *rest = oracle.rows(4, LENGTH, packed=True)
     with fast_path() if precision != "fp64" else nullcontext(lambda: None) as compiled:
         _, grads = fp.value_and_grad(model.loss, 2)(params, fp.data.batch(ids, spec, mesh, *rest))
@@ -171,14 +177,7 @@ def test_compiled_adapters_have_the_plain_paths_gradients(ranks, reference, spec
 def gradients_through_transformers(spec, mesh, folder, lora, precision):
     """The gradients, the graphs and their breaks, and whether the experts' kernels ran."""
     model = models.from_pretrained(folder)
-    if lora:
-        model = models.lora(model, 5, 7.0)
-        drawn = {
-            path: replace(x, init=lambda key, at: fp.normal(key, at) / 9)
-            for path, x in model.params.items()
-            if path.endswith("_lora_b")
-        }
-        model = replace(model, params=model.params | drawn)
+    model = with_drawn_adapters(model) if lora else model
     params, (ids, *rest) = model.load(spec, mesh, precision), oracle.rows(4, LENGTH, packed=True)
     batch = fp.data.batch(ids % tiny_configs.VOCAB, spec, mesh, None, *rest[1:])
     model._route()  # its trial is on the CPU

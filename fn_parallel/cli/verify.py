@@ -79,7 +79,7 @@ def _batches(run: Run, job: tools.Job, length: int, world: fp.Mesh) -> list[dict
     names = "input_ids", "labels", "positions", "real"
     take: Any = dataset.take
     if isinstance(dataset, Pairs) and keys.pack:
-        take = partial(dataset.packed, groups=dataset.groups_for(steps, run.batch))
+        take = partial(dataset.packed, packing=dataset.packing_for(steps, run.batch))
     return [dict(zip(names, take(rows), strict=True)) for rows in steps]
 
 

@@ -19,7 +19,7 @@ from fn_parallel.core.settings import convert
 from fn_parallel.core.spec import Spec
 from fn_parallel.data.corpus import Progress, tokenise
 from fn_parallel.data.packing import Dataset, Pack, TooLong
-from fn_parallel.data.pairs import Pairs
+from fn_parallel.data.pairs import Packing, Pairs
 from fn_parallel.data.records import Reader
 from fn_parallel.data.rows import batch
 from fn_parallel.data.sources import Source, files
@@ -127,11 +127,10 @@ def batch_of(
     spec: Spec,
     mesh: Mesh,
     micro_batches: int | None,
-    groups: int | None = None,
+    packing: Packing | None = None,
 ) -> Batch:
-    """Pairs are packed into so many `groups` of rows, if given."""
     if isinstance(data, Pairs):
-        ids, *rest = data.packed(rows, groups) if groups else data.take(rows)
+        ids, *rest = data.packed(rows, packing) if packing else data.take(rows)
         return batch(ids, spec, mesh, *rest, group=2)
     held, axes = Held.of(len(rows), micro_batches) if micro_batches else None, spec.row_axes(mesh)
     ids, *rest = data.take([rows[i] for i in held.own(axes)] if held else rows)

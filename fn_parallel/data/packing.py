@@ -154,10 +154,12 @@ class Dataset:
 
     def take(self, rows: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The ids, labels and positions of some rows, and which of their tokens are real."""
-        return self._laid_out([self._pieces(row) for row in rows])
+        return self._laid_out([self._pieces(row) for row in rows], self.seq_len)
 
-    def _laid_out(self, rows: Sequence[Pieces]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        shape, count = (len(rows), self.seq_len), np.arange(self.seq_len)
+    def _laid_out(
+        self, rows: Sequence[Pieces], length: int
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        shape, count = (len(rows), length), np.arange(length)
         ids, labels = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
         positions, real = np.zeros(shape, np.int64), np.zeros(shape, bool)
         for i, pieces in enumerate(rows):
@@ -167,7 +169,7 @@ class Dataset:
                 ids[i, at:end], labels[i, at:end] = piece
                 positions[i, at:end] = count[: end - at]
             # Padding counts on from the last document: causal attention never looks at it.
-            positions[i, at:], real[i, :end] = count[: self.seq_len - at], True
+            positions[i, at:], real[i, :end] = count[: length - at], True
         tensor = torch.from_numpy
         return tensor(ids), tensor(labels), tensor(positions), tensor(real)
 

@@ -6,6 +6,7 @@ rejected ones in the same order.
 
 from collections.abc import Iterable, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -16,7 +17,18 @@ from fn_parallel.data.corpus import Corpus, Progress
 from fn_parallel.data.packing import Dataset, Pieces, TooLong
 
 MOST_IN_A_ROW = 32  # answers; the loss has a slot for each
-MOST_TRIED = 2**27  # steps times pairs squared, for `groups_for`: some seconds' work
+MOST_TRIED = 2**26  # steps times pairs squared, for `packing_for`: some seconds' work
+LENGTH_STEP = 128  # of rows that are cut to fit
+# Each length is compiled and recorded, which a rank's saving of so many tokens an epoch repays.
+MOST_LENGTHS, WORTH_A_LENGTH = 4, 2**22
+
+
+class Packing(NamedTuple):
+    """The shapes of a run's steps. Each step takes the least of the `lengths` that holds it."""
+
+    groups: int
+    lengths: tuple[int, ...]
+    longest: int | None  # that a row may be; with None, each is `seq_len` long
 
 
 class Pairs(Dataset):
@@ -57,26 +69,36 @@ class Pairs(Dataset):
     def take(self, rows: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         return super().take(self._rows_of(rows).tolist())
 
-    def groups_for(self, steps: Iterable[Sequence[int]], size: int) -> int:
-        """How many groups of rows hold each of these steps of up to `size` pairs, when packed."""
+    def packing_for(
+        self, steps: Iterable[Sequence[int]], size: int, ranks: int = 1, longest: int | None = None
+    ) -> Packing:
+        """For these steps of up to `size` pairs, whose groups so many `ranks` share."""
         tried = list(islice(steps, max(1, MOST_TRIED // size**2)))
         lengths_NP2 = np.zeros((len(tried), size, 2), np.int64)
         for lengths_P2, pairs in zip(lengths_NP2, tried, strict=True):
             lengths_P2[: len(pairs)] = self._lengths[pairs]
-        return min(size, _rounded_up(1 + int(_groups(lengths_NP2, self.seq_len).max())))
+        groups, _, needs_N = _fitted(lengths_NP2, longest or self.seq_len, 0, ranks)
+        if longest is None:
+            return Packing(groups, (self.seq_len,), None)
+        needs_N = np.minimum(-(-needs_N // LENGTH_STEP) * LENGTH_STEP, longest)
+        rows = 2 * groups / ranks * len(self) / size  # of a rank, in an epoch
+        return Packing(groups, _few_lengths(needs_N, WORTH_A_LENGTH / rows), longest)
 
-    def packed(self, pairs: Sequence[int], groups: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """As `take`, in so many groups of rows, or in more if the pairs do not fit in those."""
-        if groups >= len(pairs):
-            places = np.arange(len(pairs))
-        else:
-            places = _groups(self._lengths[pairs][None], self.seq_len)[0]
-        if places.max() >= groups:
-            groups = min(len(pairs), _rounded_up(1 + int(places.max())))
+    def packed(
+        self, pairs: Sequence[int], packing: Packing
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """As `take`, in one of the packing's shapes, or in a larger if the pairs fit in none."""
+        longest = packing.longest or self.seq_len
+        groups, (places,), (need,) = _fitted(self._lengths[pairs][None], longest, packing.groups, 1)
+        larger = min(longest, _rounded_up(-(-int(need) // LENGTH_STEP)) * LENGTH_STEP)
+        length = next((x for x in packing.lengths if x >= need), larger)
         rows: list[Pieces] = [[] for _ in range(2 * groups)]
         for i, row in enumerate(self._rows_of(pairs).tolist()):
             rows[2 * places[i // 2] + i % 2] += self._pieces(row)
-        return self._laid_out(rows)
+        ids, labels, positions, real = self._laid_out(rows, length)
+        if packing.longest:  # padding has documents of its own, none longer than a record may be
+            positions = positions.where(real, ((~real).cumsum(1) - 1) % self.seq_len)
+        return ids, labels, positions, real
 
     def _counts(self, rows: Sequence[int]) -> list[int]:
         return super()._counts(self._rows_of(rows).tolist())
@@ -88,18 +110,51 @@ class Pairs(Dataset):
         return (self._chosen[np.asarray(pairs, np.int64), None] + np.arange(2)).flatten()
 
 
-def _groups(lengths_NP2: np.ndarray, seq_len: int) -> np.ndarray:
-    """[N, P]: the group of each pair of N steps, by first-fit decreasing."""
+def _fitted(
+    lengths_NP2: np.ndarray, longest: int, least: int, multiple: int
+) -> tuple[int, np.ndarray, np.ndarray]:
+    """The fewest groups, from `least` on, whose rows hold each of N steps, and their `_spread`."""
+    size = lengths_NP2.shape[1]
+    count = max(-(-int(lengths_NP2.sum(1).max()) // longest), -(-size // MOST_IN_A_ROW))
+    while True:
+        groups = (
+            min(size, _rounded_up(-(-count // multiple)) * multiple) if count > least else least
+        )
+        places_NP, needs_N = _spread(lengths_NP2, groups)
+        if needs_N.max() <= longest:
+            return groups, places_NP, needs_N
+        count = groups + 1
+
+
+def _spread(lengths_NP2: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each pair's group, and each step's longest row. Pairs go longest first, to the emptiest."""
     steps, size, _ = lengths_NP2.shape
-    step_N, found_NP, opened = np.arange(steps), np.zeros((steps, size), np.int64), 0
-    needs_NP3 = np.dstack([lengths_NP2, lengths_NP2[..., 0] > 0])
-    room_NP3 = np.tile([seq_len, seq_len, MOST_IN_A_ROW], (steps, size, 1))
+    step_N, places_NP = np.arange(steps), np.zeros((steps, size), np.int64)
+    used_2NG, counts_NG = np.zeros((2, steps, groups), np.int64), np.zeros((steps, groups), int)
     for pair_N in np.argsort(-lengths_NP2.max(2), axis=1, kind="stable").T:
-        need_N3 = needs_NP3[step_N, pair_N]
-        group_N = (room_NP3[:, : opened + 1] >= need_N3[:, None]).all(2).argmax(1)
-        room_NP3[step_N, group_N] -= need_N3
-        found_NP[step_N, pair_N], opened = group_N, max(opened, 1 + group_N.max())
-    return found_NP
+        need_2N = lengths_NP2[step_N, pair_N].T
+        after_NG = np.where(
+            counts_NG < MOST_IN_A_ROW, np.maximum(*(used_2NG + need_2N[..., None])), np.inf
+        )
+        places_NP[step_N, pair_N] = group_N = after_NG.argmin(1)
+        used_2NG[:, step_N, group_N] += need_2N
+        counts_NG[step_N, group_N] += 1
+    return places_NP, used_2NG.max((0, 2))
+
+
+def _few_lengths(needs_N: np.ndarray, worth: float) -> tuple[int, ...]:
+    """The greatest need, and any others that shorten the average step's rows by `worth`."""
+
+    def mean(lengths: list[int]) -> float:
+        return float(np.array(lengths)[np.searchsorted(lengths, needs_N)].mean())
+
+    chosen = [int(needs_N.max())]
+    while len(chosen) < MOST_LENGTHS:
+        more = min((sorted({*chosen, x}) for x in np.unique(needs_N).tolist()), key=mean)
+        if mean(chosen) - mean(more) < worth:
+            break
+        chosen = more
+    return tuple(chosen)
 
 
 def _rounded_up(count: int) -> int:

@@ -126,7 +126,9 @@ def loop(
                 state, metrics = trainer.step(state, batch)
             if room := trainer.step.expert_room:
                 metrics["expert_room"] = room
-            work: dict[str, Any] = {"tokens_per_second": len(batch) * run.data.seq_len}
+            work: dict[str, Any] = {
+                "tokens_per_second": len(batch) * batch.arrays["tokens"].shape[1]
+            }
             work["real_tokens_per_second"] = batch.real_tokens
             if state.step in left_out:
                 work = dict.fromkeys(work, 0)

@@ -26,12 +26,13 @@ from fn_parallel.storage import checkpoint
 from fn_parallel.train import defaults, new_tokens, optimizers, own_model, resume, run_file
 from fn_parallel.train.job import Job, skipped
 from fn_parallel.train.references import Distill, Dpo
-from fn_parallel.train.run_file import Optimizer, Run
+from fn_parallel.train.run_file import Run
 
 # The loop's own names in a line of metrics.
 TAKEN = {"step", "loss", "grad_norm", "lr", "tokens", "seconds", "skipped", "loss_scale", "tflops"}
 TAKEN |= {"eval_loss", "eval_loss_before", "expert_room"}
 TAKEN |= {"tokens_per_second", "real_tokens_per_second"}
+LONG_ROW = 4096  # tokens of packed pairs, with which little is left over
 MOST_LOGGED = 1024  # numbers in one tensor of a loss's aux
 
 
@@ -140,20 +141,34 @@ class Trainer:
     def batches(
         self, dataset: fp.data.Dataset, spec: fp.Spec, mesh: fp.Mesh, usual: Iterable[Sequence[int]]
     ) -> Callable[[Sequence[int]], fp.Batch]:
-        """Makes a batch from its rows' numbers. Pairs get rows enough for the `usual` steps."""
-        run, groups = self.run, None
+        """Makes a batch from its rows' numbers. Pairs get shapes that suit the `usual` steps."""
+        run, packing, ranks = self.run, None, spec.row_axes(mesh).size
         if isinstance(dataset, Pairs) and run.data.pack:
-            groups = dataset.groups_for(usual, run.batch)
+            packing = dataset.packing_for(usual, run.batch, *self._room_for_pairs(ranks, mesh))
         # A rank builds only its own rows, if the model reads no others.
         parts = None if self.model._needs_all_rows() or run.objective else run.micro_batches
-        return lambda rows: batch_of(dataset, rows, spec, mesh, parts, groups)
+        return lambda rows: batch_of(dataset, rows, spec, mesh, parts, packing)
+
+    def _room_for_pairs(self, ranks: int, mesh: fp.Mesh) -> tuple[int, int | None]:
+        """The ranks that packing deals rows to, and any longest row that it may choose.
+
+        Longer rows fill more evenly, and cost no more where attention skips other documents.
+        """
+        run = self.run
+        if run.moe.balance:  # which depends on the packing, so that must not depend on the spec
+            return 1, None
+        if run.model.endswith(".py") or not self.model._is_built_in():  # it may need `seq_len`
+            return ranks, None
+        if not _skips_documents(run, mesh):
+            return ranks, run.data.seq_len
+        return ranks, max(run.data.seq_len, min(LONG_ROW, _tokens_of_rank(run, ranks)))
 
     @cached_property
     def step(self) -> Any:
         """`step(state, batch)` gives the next state, over the old one's memory, and metrics."""
         o = self.run.optimizer
         own = optimizers.own(o, partial(_rate_of_update, o.rate(), sorted({*self.run.skip_steps})))
-        return fp.jit(partial(_step, self.job, self.run.batch, o, own), fallback=True)
+        return fp.jit(partial(_step, self.job, self.run, own), fallback=True)
 
     @cached_property
     def evaluate(self) -> Callable[[Any, fp.Batch], tuple[Tensor, Any]]:
@@ -162,7 +177,7 @@ class Trainer:
         It has no dropout, no balancing and no multi-token prediction.
         """
         plain = replace(self.job, model=self.job.model.balanced(0.0).with_mtp(0.0))
-        run = fp.jit(partial(_mean_and_count, plain, self.run.batch), donate=None, fallback=True)
+        run = fp.jit(partial(_mean_and_count, plain, self.run), donate=None, fallback=True)
         # The step's number would be one more input, and the optimizer's state many.
         return lambda state, batch: run(state._replace(opt_state=(), step=0), batch)
 
@@ -174,16 +189,28 @@ def _rate_of_update(rate: Schedule, skipped_steps: list[int], update: Any) -> An
     return rate(update)
 
 
-def _for_rows(job: Job, size: int, batch: fp.Batch) -> Job:
-    """A step's `size` pairs take fewer rows when packed, and so fewer micro-batches of as many."""
+def _skips_documents(run: Run, mesh: fp.Mesh) -> bool:
+    return mesh.device.type == "cuda" and run.precision not in ("fp32", "fp64")
+
+
+def _tokens_of_rank(run: Run, ranks: int) -> int:
+    """In its chosen answers' rows of a micro-batch, were the pairs not packed."""
+    return math.ceil(Held.of(run.batch, run.micro_batches).size / ranks) * run.data.seq_len
+
+
+def _for_rows(job: Job, run: Run, batch: fp.Batch) -> Job:
+    """Packed pairs take fewer tokens, and so fewer micro-batches of no more."""
     if job._group == 1:
         return job
-    most = job._group * Held.of(size, job.micro_batches).size
-    return replace(job, micro_batches=math.ceil(len(batch) / most))
+    ranks, length = batch.axes.size, batch.arrays["tokens"].shape[1]
+    groups = Held.of(run.batch, run.micro_batches).size
+    if length > run.data.seq_len:
+        groups = ranks * (_tokens_of_rank(run, ranks) // length)
+    return replace(job, micro_batches=math.ceil(len(batch) / job._group / groups))
 
 
-def _mean_and_count(job: Job, size: int, state: fp.State, batch: fp.Batch) -> tuple[Tensor, Any]:
-    job = _for_rows(job, size, batch)
+def _mean_and_count(job: Job, run: Run, state: fp.State, batch: fp.Batch) -> tuple[Tensor, Any]:
+    job = _for_rows(job, run, batch)
     if objective := job.model._objective:
         job = replace(job, model=job.model._with(objective.reporting_count()))
     loss, batch = job._loss(state, batch)
@@ -194,9 +221,9 @@ def _mean_and_count(job: Job, size: int, state: fp.State, batch: fp.Batch) -> tu
 
 
 def _step(
-    job: Job, size: int, o: Optimizer, own: Any, state: fp.State, batch: fp.Batch
+    job: Job, run: Run, own: Any, state: fp.State, batch: fp.Batch
 ) -> tuple[fp.State, dict[str, Any]]:
-    job = _for_rows(job, size, batch)
+    job, o = _for_rows(job, run, batch), run.optimizer
     # The rate follows the run's steps, which count those that were skipped.
     lr = o.rate()(state.step + 1)
     after, outcome = replace(job, optimizer=optimizers.of(o, own, lr)).step(state, batch)

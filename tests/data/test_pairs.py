@@ -6,7 +6,7 @@ import random
 import pytest
 
 import fn_parallel as fp
-from fn_parallel.data.pairs import MOST_IN_A_ROW
+from fn_parallel.data import pairs
 
 
 def read(tmp_path, lengths, seq_len, **options):
@@ -28,27 +28,44 @@ def documents(arrays):
     return rows
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_packing_keeps_every_pair_whole_and_side_by_side(tmp_path, seed):
+@pytest.mark.parametrize("seed", range(30))
+def test_packing_keeps_every_pair_whole_and_side_by_side(tmp_path, seed, monkeypatch):
     draw = random.Random(seed)
-    seq_len, size = draw.choice([8, 40, 300]), draw.randint(1, 70)
+    seq_len, size, ranks = draw.choice([8, 40, 300]), draw.randint(1, 70), draw.randint(1, 3)
+    longest = draw.choice([None, seq_len, 3 * seq_len])
+    monkeypatch.setattr(pairs, "LENGTH_STEP", 4)
+    monkeypatch.setattr(pairs, "WORTH_A_LENGTH", 1)
     lengths = [[1 + int(draw.lognormvariate(1, 1)) for _ in "ab"] for _ in range(50)]
     data = read(tmp_path, lengths, seq_len, too_long="cut")
     steps = [draw.choices(range(50), k=size) for _ in range(5)]
-    groups = data.groups_for(steps[:3], size)
-    for i, pairs in enumerate(steps):
-        rows = documents(data.packed(pairs, groups))
-        assert len(rows) == 2 * groups if i < 3 else 2 * groups <= len(rows) <= 2 * size
-        assert max(map(len, rows)) <= MOST_IN_A_ROW
+    packing = data.packing_for(steps[:3], size, ranks, longest)
+    assert packing.groups % ranks == 0 or packing.groups == size
+    for i, step in enumerate(steps):
+        rows = documents(arrays := data.packed(step, packing))
+        count, length = arrays[0].shape
+        if i < 3:
+            assert count == 2 * packing.groups and length in packing.lengths
+        assert count <= 2 * size and arrays[2].max() < seq_len
+        assert length <= longest if longest else length == seq_len
+        assert max(map(len, rows)) <= pairs.MOST_IN_A_ROW
         sides = zip(rows[0::2], rows[1::2], strict=True)
         found = [pair for both in sides for pair in zip(*both, strict=True)]
         assert sorted(found) == sorted(
             tuple(([n] + [id] * x)[:seq_len] for id, x in zip((1, 2), lengths[n], strict=True))
-            for n in pairs
+            for n in step
         )
 
 
 def test_one_long_pair_does_not_lengthen_the_others(tmp_path):
     data = read(tmp_path, [(99, 99)] + [(9, 9)] * 20, 100)
-    assert data.groups_for([range(21)], 21) == 3
-    assert len(data.packed(range(21), 1)[0]) == 6
+    assert data.packing_for([range(21)], 21).groups == 3
+    assert len(data.packed(range(21), data.packing_for([range(1)], 21))[0]) == 6
+
+
+def test_one_full_step_lengthens_the_others_only_in_a_short_run(tmp_path, monkeypatch):
+    data = read(tmp_path, [(999, 999)] * 2 + [(49, 49)] * 18, 1000)
+    steps = [[i, i + 1] for i in range(0, 20, 2)]
+    assert data.packing_for(steps, 2, 1, 2000) == (1, (2000,), 2000)
+    monkeypatch.setattr(pairs, "WORTH_A_LENGTH", 30_000)
+    packing = data.packing_for(steps, 2, 1, 2000)
+    assert [data.packed(x, packing)[0].shape for x in steps[:2]] == [(2, 2000), (2, 128)]

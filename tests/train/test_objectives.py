@@ -3,6 +3,7 @@
 import json
 import math
 import shlex
+from unittest import mock
 
 import pytest
 import torch
@@ -183,20 +184,31 @@ def test_a_dpo_run_resumes_and_goes_through_every_command(ranks, reference, tmp_
     assert in_process("export", out, tmp_path / "export") == 0
 
 
+def trained_in_rows_of_any_length(spec, mesh, *arguments):
+    with (
+        mock.patch.multiple("fn_parallel.data.pairs", LENGTH_STEP=1, WORTH_A_LENGTH=1),
+        mock.patch("fn_parallel.train.trainer._skips_documents", lambda *_: True),
+    ):
+        return runs.trained(spec, mesh, *arguments)
+
+
 @pytest.mark.parametrize(
     "spec", [pytest.param(SPLIT, marks=pytest.mark.slow), {"mesh": {"a": 2}, "batch": "a"}]
 )
-def test_packed_pairs_give_the_same_run_in_fewer_rows(ranks, reference, tmp_path, spec):
+def test_packed_pairs_give_the_same_run_in_fewer_tokens(ranks, reference, tmp_path, spec):
     file, held = with_pairs(tmp_path, reference)
-    keys = held, "objective={name: dpo}", "data.seq_len=22", "batch=5", "steps=3", "moe={}"
+    keys = held, "objective={name: dpo}", "data.seq_len=22", "batch=9", "steps=3", "moe={}"
     assert in_process("train", file, *keys, "data.pack=false", f"out={tmp_path}/apart") == 0
     ranks(spec, runs.trained, file, *keys)
-    runs.assert_same(tmp_path / "out", tmp_path / "apart", 1e-10)
-    rows = [
-        {round(x["tokens_per_second"] * x["seconds"] / 22) for x in metrics(tmp_path / name)}
-        for name in ("out", "apart")
-    ]
-    assert rows == [{6}, {10}]
+    ranks(spec, trained_in_rows_of_any_length, file, *keys, f"out={tmp_path}/fitted")
+    for name in "out", "fitted":
+        runs.assert_same(tmp_path / name, tmp_path / "apart", 1e-10)
+    fitted, packed, apart = (
+        {round(x["tokens_per_second"] * x["seconds"]) for x in metrics(tmp_path / name)}
+        for name in ("fitted", "out", "apart")
+    )
+    assert apart == {18 * 22} and len(packed) == 1 < len(fitted)
+    assert max(fitted) < min(packed) < min(apart)
 
 
 @pytest.mark.gpu

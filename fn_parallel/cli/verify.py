@@ -5,7 +5,6 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -77,10 +76,11 @@ def _batches(run: Run, job: tools.Job, length: int, world: fp.Mesh) -> list[dict
     if not (steps := [rows for rows in early if not idle.issuperset(rows)][:STEPS]):
         raise InputError(f"rows of {length} tokens have no targets. Raise --max-seq-len.")
     names = "input_ids", "labels", "positions", "real"
-    take: Any = dataset.take
-    if isinstance(dataset, Pairs) and keys.pack:
-        take = partial(dataset.packed, packing=dataset.packing_for(steps, run.batch))
-    return [dict(zip(names, take(rows), strict=True)) for rows in steps]
+    taken = (dataset.take(rows) for rows in steps)
+    if isinstance(dataset, Pairs) and keys.pack:  # either answer may be the chosen one here
+        packing = dataset.packing_for(steps, run.batch)
+        taken = (dataset.packed(rows, packing)[0] for rows in steps)
+    return [dict(zip(names, arrays, strict=True)) for arrays in taken]
 
 
 def _json(reports: list[tools.Report]) -> str:

@@ -130,8 +130,9 @@ def batch_of(
     packing: Packing | None = None,
 ) -> Batch:
     if isinstance(data, Pairs):
-        ids, *rest = data.packed(rows, packing) if packing else data.take(rows)
-        return batch(ids, spec, mesh, *rest, group=2)
+        (ids, *rest), swapped = data.packed(rows, packing) if packing else (data.take(rows), None)
+        arrays = None if swapped is None else {"swapped": swapped}
+        return batch(ids, spec, mesh, *rest, arrays=arrays, group=2)
     held, axes = Held.of(len(rows), micro_batches) if micro_batches else None, spec.row_axes(mesh)
     ids, *rest = data.take([rows[i] for i in held.own(axes)] if held else rows)
     targets, real_tokens = data._counts(rows)

@@ -25,6 +25,7 @@ ROW = struct.Struct("<3I")  # a line of the file "rows": targets, real tokens an
 
 Pack = bool | Literal["tight"]
 TooLong = Literal["refuse", "cut", "skip"]
+Arrays = tuple[Tensor, Tensor, Tensor, Tensor]  # ids, labels, positions, and which tokens are real
 Pieces = list[tuple[np.ndarray, np.ndarray]]
 
 
@@ -152,13 +153,11 @@ class Dataset:
         sources = zip(self._rows, self._mix[0], strict=True)
         return any(len(x.pieces(row)) > 1 for x, size in sources for row in range(size))
 
-    def take(self, rows: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def take(self, rows: Sequence[int]) -> Arrays:
         """The ids, labels and positions of some rows, and which of their tokens are real."""
         return self._laid_out([self._pieces(row) for row in rows], self.seq_len)
 
-    def _laid_out(
-        self, rows: Sequence[Pieces], length: int
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _laid_out(self, rows: Sequence[Pieces], length: int) -> Arrays:
         shape, count = (len(rows), length), np.arange(length)
         ids, labels = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
         positions, real = np.zeros(shape, np.int64), np.zeros(shape, bool)

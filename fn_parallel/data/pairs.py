@@ -1,7 +1,7 @@
 """DPO's data: pairs of a chosen and a rejected answer, and a step's pairs packed into fewer rows.
 
 Rows come in groups of two. A group's first row has chosen answers, and its second row has the
-rejected ones in the same order.
+rejected ones in the same order. To fill the two evenly, a pair's answers may be swapped.
 """
 
 from collections.abc import Iterable, Sequence
@@ -9,12 +9,13 @@ from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fn_parallel.core.errors import InputError
 from fn_parallel.data import cache
 from fn_parallel.data.corpus import Corpus, Progress
-from fn_parallel.data.packing import Dataset, Pieces, TooLong
+from fn_parallel.data.packing import Arrays, Dataset, Pieces, TooLong
 
 MOST_IN_A_ROW = 32  # answers; the loss has a slot for each
 MOST_TRIED = 2**26  # steps times pairs squared, for `packing_for`: some seconds' work
@@ -66,7 +67,7 @@ class Pairs(Dataset):
         idle = np.isin(self._rows_of(range(len(self))), list(super().without_targets()))
         return set(np.flatnonzero(idle.reshape(-1, 2).all(1)).tolist())
 
-    def take(self, rows: Sequence[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def take(self, rows: Sequence[int]) -> Arrays:
         return super().take(self._rows_of(rows).tolist())
 
     def packing_for(
@@ -77,28 +78,45 @@ class Pairs(Dataset):
         lengths_NP2 = np.zeros((len(tried), size, 2), np.int64)
         for lengths_P2, pairs in zip(lengths_NP2, tried, strict=True):
             lengths_P2[: len(pairs)] = self._lengths[pairs]
-        groups, _, needs_N = _fitted(lengths_NP2, longest or self.seq_len, 0, ranks)
+        groups, _, needs = self._fitted(lengths_NP2, longest, 0, ranks)
         if longest is None:
             return Packing(groups, (self.seq_len,), None)
-        needs_N = np.minimum(-(-needs_N // LENGTH_STEP) * LENGTH_STEP, longest)
+        needs_N = np.minimum(-(-np.array(needs) // LENGTH_STEP) * LENGTH_STEP, longest)
         rows = 2 * groups / ranks * len(self) / size  # of a rank, in an epoch
         return Packing(groups, _few_lengths(needs_N, WORTH_A_LENGTH / rows), longest)
 
-    def packed(
-        self, pairs: Sequence[int], packing: Packing
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """As `take`, in one of the packing's shapes, or in a larger if the pairs fit in none."""
-        longest = packing.longest or self.seq_len
-        groups, (places,), (need,) = _fitted(self._lengths[pairs][None], longest, packing.groups, 1)
-        larger = min(longest, _rounded_up(-(-int(need) // LENGTH_STEP)) * LENGTH_STEP)
+    def packed(self, pairs: Sequence[int], packing: Packing) -> tuple[Arrays, Tensor]:
+        """As `take`, in one of the packing's shapes, or in a larger if the pairs fit in none.
+
+        With that comes, for each row, whether each of its answers is swapped.
+        """
+        lengths, longest = self._lengths[pairs][None], packing.longest
+        groups, (places,), (need,) = self._fitted(lengths, longest, packing.groups, 1)
+        larger = min(longest or self.seq_len, _rounded_up(-(-need // LENGTH_STEP)) * LENGTH_STEP)
         length = next((x for x in packing.lengths if x >= need), larger)
         rows: list[Pieces] = [[] for _ in range(2 * groups)]
-        for i, row in enumerate(self._rows_of(pairs).tolist()):
-            rows[2 * places[i // 2] + i % 2] += self._pieces(row)
+        swapped_BA = torch.zeros(len(rows), MOST_IN_A_ROW, dtype=torch.bool)
+        for place, answers in zip(places.tolist(), self._chosen[pairs].tolist(), strict=True):
+            for side in 0, 1:
+                swapped_BA[place ^ side, len(rows[place ^ side])] = place % 2
+                rows[place ^ side] += self._pieces(answers + side)
         ids, labels, positions, real = self._laid_out(rows, length)
-        if packing.longest:  # padding has documents of its own, none longer than a record may be
+        if longest:  # padding has documents of its own, none longer than a record may be
             positions = positions.where(real, ((~real).cumsum(1) - 1) % self.seq_len)
-        return ids, labels, positions, real
+        return (ids, labels, positions, real), swapped_BA
+
+    def _fitted(
+        self, lengths_NP2: np.ndarray, longest: int | None, least: int, multiple: int
+    ) -> tuple[int, np.ndarray, list[int]]:
+        """The fewest groups, from `least` on, that hold each of N steps, and their `_spread`."""
+        size, most = lengths_NP2.shape[1], longest or self.seq_len
+        count = max(-(-int(lengths_NP2.sum((1, 2)).max()) // (2 * most)), -(-size // MOST_IN_A_ROW))
+        while True:
+            rounded = min(size, _rounded_up(-(-count // multiple)) * multiple)
+            places_NP, needs = _spread(lengths_NP2, groups := rounded if count > least else least)
+            if max(needs) <= most:
+                return groups, places_NP, needs
+            count = groups + 1
 
     def _counts(self, rows: Sequence[int]) -> list[int]:
         return super()._counts(self._rows_of(rows).tolist())
@@ -110,36 +128,24 @@ class Pairs(Dataset):
         return (self._chosen[np.asarray(pairs, np.int64), None] + np.arange(2)).flatten()
 
 
-def _fitted(
-    lengths_NP2: np.ndarray, longest: int, least: int, multiple: int
-) -> tuple[int, np.ndarray, np.ndarray]:
-    """The fewest groups, from `least` on, whose rows hold each of N steps, and their `_spread`."""
-    size = lengths_NP2.shape[1]
-    count = max(-(-int(lengths_NP2.sum(1).max()) // longest), -(-size // MOST_IN_A_ROW))
-    while True:
-        groups = (
-            min(size, _rounded_up(-(-count // multiple)) * multiple) if count > least else least
-        )
-        places_NP, needs_N = _spread(lengths_NP2, groups)
-        if needs_N.max() <= longest:
-            return groups, places_NP, needs_N
-        count = groups + 1
+def _spread(lengths_NP2: np.ndarray, groups: int) -> tuple[np.ndarray, list[int]]:
+    """The row of each chosen answer, and each step's longest row.
 
-
-def _spread(lengths_NP2: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each pair's group, and each step's longest row. Pairs go longest first, to the emptiest."""
+    Pairs go longest first, each where and which way round it leaves a group the shortest.
+    """
     steps, size, _ = lengths_NP2.shape
     step_N, places_NP = np.arange(steps), np.zeros((steps, size), np.int64)
-    used_2NG, counts_NG = np.zeros((2, steps, groups), np.int64), np.zeros((steps, groups), int)
+    used_NB, counts_NB = np.zeros((2, steps, 2 * groups), np.int64)
+    partner_B = np.arange(2 * groups) ^ 1
     for pair_N in np.argsort(-lengths_NP2.max(2), axis=1, kind="stable").T:
-        need_2N = lengths_NP2[step_N, pair_N].T
-        after_NG = np.where(
-            counts_NG < MOST_IN_A_ROW, np.maximum(*(used_2NG + need_2N[..., None])), np.inf
-        )
-        places_NP[step_N, pair_N] = group_N = after_NG.argmin(1)
-        used_2NG[:, step_N, group_N] += need_2N
-        counts_NG[step_N, group_N] += 1
-    return places_NP, used_2NG.max((0, 2))
+        chosen_N1, rejected_N1 = np.split(lengths_NP2[step_N, pair_N], 2, 1)
+        after_NB = np.maximum(used_NB + chosen_N1, used_NB[:, partner_B] + rejected_N1)
+        row_N = np.where(counts_NB < MOST_IN_A_ROW, after_NB, np.inf).argmin(1)
+        places_NP[step_N, pair_N] = row_N
+        for rows_N, length_N1 in (row_N, chosen_N1), (row_N ^ 1, rejected_N1):
+            used_NB[step_N, rows_N] += length_N1[:, 0]
+            counts_NB[step_N, rows_N] += 1
+    return places_NP, used_NB.max(1).tolist()
 
 
 def _few_lengths(needs_N: np.ndarray, worth: float) -> tuple[int, ...]:

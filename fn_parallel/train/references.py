@@ -32,7 +32,10 @@ from fn_parallel.ops.distill import Readout, divergence
 
 @dataclass(frozen=True)
 class Dpo:
-    """Rows come in groups of two. Their n-th documents are a chosen and a rejected answer."""
+    """Rows come in groups of two. Their n-th documents are a chosen and a rejected answer.
+
+    They are the other way round where a batch's array "swapped" says so.
+    """
 
     beta: float = 0.1
     adapters_off: bool = False  # whether that gives the starting model, as when they are new
@@ -75,6 +78,8 @@ class Dpo:
         def loss(log_probs_BS: Tensor, rows: Batch) -> Any:
             gain_BA = _by_answer(log_probs_BS, rows) - rows["at_the_start"]
             margin_GA = gain_BA[0::2] - gain_BA[1::2]  # 0 in a slot with no pair
+            if "swapped" in rows.arrays:
+                margin_GA = torch.where(rows["swapped"][0::2], -margin_GA, margin_GA)
             filled_GA = _by_answer(rows["real"], rows)[0::2] > 0
             aux = {
                 "accuracy": (margin_GA > 0).double().sum() / pairs,

@@ -41,15 +41,18 @@ def test_packing_keeps_every_pair_whole_and_side_by_side(tmp_path, seed, monkeyp
     packing = data.packing_for(steps[:3], size, ranks, longest)
     assert packing.groups % ranks == 0 or packing.groups == size
     for i, step in enumerate(steps):
-        rows = documents(arrays := data.packed(step, packing))
-        count, length = arrays[0].shape
+        arrays, swapped = data.packed(step, packing)
+        rows, (count, length) = documents(arrays), arrays[0].shape
         if i < 3:
             assert count == 2 * packing.groups and length in packing.lengths
         assert count <= 2 * size and arrays[2].max() < seq_len
         assert length <= longest if longest else length == seq_len
         assert max(map(len, rows)) <= pairs.MOST_IN_A_ROW
-        sides = zip(rows[0::2], rows[1::2], strict=True)
-        found = [pair for both in sides for pair in zip(*both, strict=True)]
+        found = [
+            pair[::-1] if swapped[row, slot] else pair
+            for row in range(0, count, 2)
+            for slot, pair in enumerate(zip(*rows[row : row + 2], strict=True))
+        ]
         assert sorted(found) == sorted(
             tuple(([n] + [id] * x)[:seq_len] for id, x in zip((1, 2), lengths[n], strict=True))
             for n in step
@@ -59,7 +62,12 @@ def test_packing_keeps_every_pair_whole_and_side_by_side(tmp_path, seed, monkeyp
 def test_one_long_pair_does_not_lengthen_the_others(tmp_path):
     data = read(tmp_path, [(99, 99)] + [(9, 9)] * 20, 100)
     assert data.packing_for([range(21)], 21).groups == 3
-    assert len(data.packed(range(21), data.packing_for([range(1)], 21))[0]) == 6
+    assert len(data.packed(range(21), data.packing_for([range(1)], 21))[0][0]) == 6
+
+
+def test_rows_fill_evenly_though_the_chosen_answers_are_the_longer(tmp_path):
+    data = read(tmp_path, [(191, 63)] * 4, 512)
+    assert data.packing_for([range(4)], 4, 1, 512) == (1, (512,), 512)
 
 
 def test_one_full_step_lengthens_the_others_only_in_a_short_run(tmp_path, monkeypatch):
@@ -68,4 +76,4 @@ def test_one_full_step_lengthens_the_others_only_in_a_short_run(tmp_path, monkey
     assert data.packing_for(steps, 2, 1, 2000) == (1, (2000,), 2000)
     monkeypatch.setattr(pairs, "WORTH_A_LENGTH", 30_000)
     packing = data.packing_for(steps, 2, 1, 2000)
-    assert [data.packed(x, packing)[0].shape for x in steps[:2]] == [(2, 2000), (2, 128)]
+    assert [data.packed(x, packing)[0][0].shape for x in steps[:2]] == [(2, 2000), (2, 128)]

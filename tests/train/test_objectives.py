@@ -197,6 +197,11 @@ def trained_in_rows_of_any_length(spec, mesh, *arguments):
 )
 def test_packed_pairs_give_the_same_run_in_fewer_tokens(ranks, reference, tmp_path, spec):
     file, held = with_pairs(tmp_path, reference)
+    records = [
+        {"prompt": [i], "chosen": [i + 1] * (1 + i * i % 17), "rejected": [2] * (1 + i % 5)}
+        for i in range(19)
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, records)))
     keys = held, "objective={name: dpo}", "data.seq_len=22", "batch=9", "steps=3", "moe={}"
     assert in_process("train", file, *keys, "data.pack=false", f"out={tmp_path}/apart") == 0
     ranks(spec, runs.trained, file, *keys)

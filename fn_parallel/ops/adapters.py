@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fn_parallel.core import fast
+from fn_parallel.core.sums import GradientSum, token
 from fn_parallel.ops.products import add_weight_gradient, sum_of_products
 
 RANK_STEP = 16  # `tiles.RANK_STEP`, which cannot be imported where there is no Triton
+MOST_RANKS = 64  # side by side, that the kernels take; their sums stay in registers
 
 
 class LowRank(NamedTuple):
@@ -29,14 +31,56 @@ class LowRank(NamedTuple):
     def forward(self, x_TI: Tensor, thin_TR: Tensor) -> Tensor:
         return sum_of_products([thin_TR, x_TI], [self.b_OR.mT, self.matrix.mT])
 
-    def thin_gradient(self, dy_TO: Tensor) -> Tensor:
-        """Of `x @ a.mT`."""
-        return dy_TO @ self.b_OR * self.scale
+    def from_output(self, dy_TO: Tensor, thin_TR: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient of `x @ a.mT`; and the token of `b`, whose own is added to its sum."""
+        if _has_kernel(dy_TO, thin_TR):
+            return _from_output(self.b_sink, dy_TO, thin_TR, self.b_OR, self.scale)
+        return dy_TO @ self.b_OR * self.scale, add_weight_gradient(self.b_sink, dy_TO, thin_TR)
 
-    def own_gradients(self, dy_TO: Tensor, dthin_TR: Tensor, x_TI: Tensor, thin_TR: Tensor) -> Any:
-        """Add them to their sums, and return what a Function gives for this weight's tensors."""
-        a_done = add_weight_gradient(self.a_sink, dthin_TR, x_TI)
-        return None, None, a_done, None, add_weight_gradient(self.b_sink, dy_TO, thin_TR)
+
+def _has_kernel(wide_TN: Tensor, thin_TR: Tensor) -> bool:
+    return (
+        thin_TR.shape[1] <= MOST_RANKS and wide_TN.numel() > 0 and fast.beats_cublas(wide_TN.device)
+    )
+
+
+@torch.library.custom_op("fn_parallel::adapter_from_output", mutates_args=())
+def _from_output(
+    sink: Tensor, dy: Tensor, thin: Tensor, b: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    from fn_parallel.ops.kernels import adapters
+
+    db, shares = adapters.of_output(dy.contiguous(), thin.contiguous(), b.contiguous())
+    GradientSum.of(sink).write(adapters.write_sum, db)
+    adapters.write_sum(dthin := thin.new_empty(thin.shape), shares, False, scale)
+    return dthin, token()
+
+
+@torch.library.custom_op("fn_parallel::adapters_from_input", mutates_args=())
+def _from_input(sinks: list[Tensor], x: Tensor, dthins: Tensor, ranks: list[int]) -> list[Tensor]:
+    from fn_parallel.ops.kernels import adapters
+
+    shares = adapters.of_input(x.contiguous(), dthins.contiguous())
+    for sink, da in zip(sinks, shares.split(ranks, 1), strict=True):
+        GradientSum.of(sink).write(adapters.write_sum, da)
+    return [token() for _ in sinks]
+
+
+_from_output.register_fake(lambda _, __, thin, *___: (thin.new_empty(thin.shape), token()))
+_from_input.register_fake(lambda sinks, *_: [token() for _ in sinks])
+
+
+def from_input(
+    x_TI: Tensor, dthins_TR: Tensor, weights: Sequence[LowRank], b_tokens: Sequence[Tensor]
+) -> list[Any]:
+    """Add each `a`'s gradient to its sum. Returns what a Function gives for all the tensors."""
+    sinks, ranks = [w.a_sink for w in weights], [len(w.a_RI) for w in weights]
+    if _has_kernel(x_TI, dthins_TR):
+        a_tokens = _from_input(sinks, x_TI, dthins_TR, ranks)
+    else:
+        each = zip(sinks, dthins_TR.split(ranks, 1), strict=True)
+        a_tokens = [add_weight_gradient(sink, dthin, x_TI) for sink, dthin in each]
+    return [x for a, b in zip(a_tokens, b_tokens, strict=True) for x in (None, None, a, None, b)]
 
 
 def flattened(weights: Sequence[LowRank]) -> tuple[Any, ...]:
@@ -62,15 +106,14 @@ def gradients(
     weights: Sequence[LowRank],
     wants_dx: bool,
 ) -> tuple[Tensor | None, list[Any]]:
-    """The input's, and each weight's `own_gradients`."""
-    dthins, done = [], []
-    for w, dy_TO, thin_TR in zip(weights, dys, thins, strict=True):
-        dthins.append(w.thin_gradient(dy_TO))
-        done += w.own_gradients(dy_TO, dthins[-1], x_TI, thin_TR)
+    """The input's, and what `from_input` returns."""
+    found = [w.from_output(dy, thin) for w, dy, thin in zip(weights, dys, thins, strict=True)]
+    dthins_TR = torch.cat([dthin for dthin, _ in found], 1)
+    done = from_input(x_TI, dthins_TR, weights, [b_token for _, b_token in found])
     if not wants_dx:
         return None, done
     factors = [torch.cat([w.a_RI for w in weights]), *(w.matrix for w in weights)]
-    return sum_of_products([torch.cat(dthins, 1), *dys], factors), done
+    return sum_of_products([dthins_TR, *dys], factors), done
 
 
 def side_by_side(gate_FR: Tensor, up_FR: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ inputs. A weight's gradient sums over tokens, so its factors are cast again, alo
 their fp8 values. That reads a byte for each value, and loses only what underflowed in its row.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +25,7 @@ from fn_parallel.ops import ragged
 from fn_parallel.ops.products import write_product
 
 T = TypeVar("T")
+Cast = Sequence[Tensor]  # fp8 values, and a scale for each row
 
 E4M3 = torch.float8_e4m3fn
 LEAST_SCALE = 2.0**-60  # so that the product of two is still a normal float32
@@ -68,9 +69,17 @@ def products(x_TI: Tensor, w_OI: Tensor, bounds: Tensor | None) -> Tensor:
     """`x @ w.mT`, or with `bounds` as in `ragged.products`."""
     if bounds is not None:
         return _ragged(*_alone(cast, x_TI), *_alone(cast, w_OI), bounds, x_TI.dtype)
+    return times(cast_rows(x_TI), w_OI, x_TI.dtype)
+
+
+def cast_rows(x_TI: Tensor) -> Cast:
+    return cast(_padded(x_TI))
+
+
+def times(x_TI: Cast, w_OI: Tensor, dtype: torch.dtype) -> Tensor:
     is_transposed = w_OI.stride(1) != 1
     w = _by_column(_padded(w_OI.mT), None) if is_transposed else cast(_padded(w_OI, rows=True))
-    y_TO = _dense(*cast(_padded(x_TI)), *w, x_TI.dtype)
+    y_TO = _dense(*x_TI, *w, dtype)
     # Never a view, which autograd would not let a module change in place.
     return y_TO if y_TO.shape[1] == len(w_OI) else y_TO[:, : len(w_OI)].clone()
 
@@ -78,7 +87,7 @@ def products(x_TI: Tensor, w_OI: Tensor, bounds: Tensor | None) -> Tensor:
 def write_outer_products(write: Write, a_TO: Tensor, b_TI: Tensor, bounds: Tensor | None) -> None:
     """Give `write` the product `a.mT @ b`, or with `bounds` each run's."""
     if bounds is None:
-        return write(_write_dense, *_by_feature(a_TO, b_TI))
+        return write(_write_dense, *_by_column(*cast_rows(a_TO)), *_by_column(*cast_rows(b_TI)))
     used_T1 = torch.arange(len(a_TO), device=a_TO.device)[:, None] < bounds[-1]
     a, b = (torch.where(used_T1, x, 0) for x in (a_TO, b_TI))  # spare rows must set no scale
     write(_write_ragged, *_alone(_cast_twice, a), *_alone(_cast_twice, b), bounds)
@@ -90,13 +99,9 @@ def outer_products(
     write_outer_products(lambda write, *factors: write(out, *factors, add), a_TO, b_TI, bounds)
 
 
-def add_weight_gradient(sink: Tensor, dy_TO: Tensor, x_TI: Tensor) -> Tensor:
+def add_weight_gradient(sink: Tensor, dy_TO: Cast, x_TI: Cast) -> Tensor:
     """`write_outer_products` to a sink's sum, as a compiled graph can hold it."""
-    return _add_to_sum(sink, *_by_feature(dy_TO, x_TI))
-
-
-def _by_feature(a_TO: Tensor, b_TI: Tensor) -> tuple[Tensor, ...]:
-    return *_by_column(*cast(_padded(a_TO))), *_by_column(*cast(_padded(b_TI)))
+    return _add_to_sum(sink, *_by_column(*dy_TO), *_by_column(*x_TI))
 
 
 def matmul(x_TI: Tensor, w_OI: Tensor, bounds: Tensor | None) -> Tensor:
@@ -175,11 +180,23 @@ def _write_dense(
     if not _uses_kernels(a_OT, b_IT):
         a, b = _widened(a_OT, a_scale)[:outputs], _widened(b_IT, b_scale)[:inputs]
         return write_product(out_OI, a, b.mT, add)
-    from fn_parallel.ops.kernels import casts
+    from fn_parallel.ops.kernels import casts, dense_fp8
 
+    if dense_fp8.suits(out_OI):
+        return _scaled_product(out_OI, a_OT, a_scale, b_IT, b_scale, add)
     one = a_scale.new_ones(())  # given a scale for each row, torch may round the sum to 16 bits
     sums = _torch.scaled_mm(a_OT, b_IT.mT, one, one, out_dtype=torch.float32)
     casts.write_rescaled(out_OI, sums, a_scale, b_scale, add)
+
+
+@torch.library.custom_op("fn_parallel::fp8_outer_", mutates_args=["out"])
+def _scaled_product(
+    out: Tensor, a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, add: bool
+) -> None:
+    """An operator, so that a plan counts its arithmetic."""
+    from fn_parallel.ops.kernels import dense_fp8
+
+    dense_fp8.product(out, a, a_scale, b, b_scale, add)
 
 
 def _write_ragged(

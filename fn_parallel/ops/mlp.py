@@ -8,11 +8,12 @@ from torch import Tensor
 
 from fn_parallel.core import fast, tape
 from fn_parallel.core.layout import Sharded
-from fn_parallel.ops import adapters
+from fn_parallel.ops import adapters, mlp_fp8
 from fn_parallel.ops.products import add_weight_gradient, sum_of_products
 from fn_parallel.ops.weights import (
     Dense,
-    dense_with_sinks,
+    Fp8,
+    in_training,
     linear,
     linears,
     low_rank_with_sinks,
@@ -30,7 +31,9 @@ def swiglu(
     leaves = gate_FD, up_FD, down_DF
     if not (fast.applies(x_TD) and fast.beats_cublas(x_TD.device)):
         return plain(x_TD, *leaves)
-    if (found := dense_with_sinks(*leaves)) and _aligned(found[0].matrix):
+    if (rounded := in_training(Fp8, *leaves)) and mlp_fp8.suits(rounded[0].matrix):
+        return mlp_fp8.Fused.apply(x_TD, *[tensor for weight in rounded for tensor in weight])
+    if (found := in_training(Dense, *leaves)) and _aligned(found[0].matrix):
         (gate, up, down), last = found, ends_block and down_DF.layout.remat != "none"
         sinks = gate.sink, up.sink, down.sink
         return _Fused.apply(x_TD, gate.matrix, up.matrix, down.matrix, *sinks, last)
@@ -131,10 +134,10 @@ class _Adapted(torch.autograd.Function):
         fast.refuse_second_order()
         x, gate_up, gate_thin, up_thin, last, *tensors = ctx.saved_tensors
         gate, up, down = adapters.grouped(ctx.scales, tensors)
-        dlast = down.thin_gradient(dy)
+        dlast, b_token = down.from_output(dy, last)
         adapter = _padded(dlast, down.a_RI.mT)
         dgate, dup, hidden = _backward(dy, down.matrix, gate_up, True, adapter).unbind()
-        down_done = down.own_gradients(dy, dlast, hidden, last)
+        down_done = adapters.from_input(hidden, dlast, [down], [b_token])
         dx, done = adapters.gradients([dgate, dup], x, [gate_thin, up_thin], [gate, up], True)
         return dx, None, *done, *down_done
 

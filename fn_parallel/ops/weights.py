@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,8 @@ from fn_parallel.core.trees import node
 from fn_parallel.ops import fp8, ragged
 from fn_parallel.ops.adapters import AdaptedLinears, LowRank, flattened
 from fn_parallel.ops.products import add_weight_gradient, sum_of_products, wide_product
+
+Kind = TypeVar("Kind")
 
 
 class Weight(Protocol):
@@ -76,7 +78,7 @@ class Fp8(NamedTuple):
 
     def own_gradient(self, dy_TO: Tensor, x_TI: Tensor, bounds: Tensor | None = None) -> Tensor:
         if bounds is None:
-            return fp8.add_weight_gradient(self.sink, dy_TO, x_TI)
+            return fp8.add_weight_gradient(self.sink, fp8.cast_rows(dy_TO), fp8.cast_rows(x_TI))
         fp8.write_outer_products(writer(self.sink), dy_TO, x_TI, bounds)
         return token()
 
@@ -120,12 +122,12 @@ def weight_of(leaf: Sharded, wide: bool = False) -> Weight:
     return (Fp8 if leaf.layout.fp8 and not wide else Dense)(leaf.local, sink_of(leaf))
 
 
-def dense_with_sinks(*leaves: Sharded) -> list[Dense] | None:
-    """The weights, if all are dense and being trained: what the fused dense kernels need."""
+def in_training(kind: type[Kind], *leaves: Sharded) -> list[Kind] | None:
+    """The weights, if all are of one kind and have sinks: what a fused kernel needs."""
     if any(sink_of(leaf) is None for leaf in leaves):
         return None
-    dense = [w for w in map(weight_of, leaves) if isinstance(w, Dense)]
-    return dense if len(dense) == len(leaves) else None
+    found: list[Any] = [w for w in map(weight_of, leaves) if isinstance(w, kind)]
+    return found if len(found) == len(leaves) else None
 
 
 def linear(
@@ -168,7 +170,7 @@ def linears(x_TI: Tensor, *weights_OI: Sharded) -> tuple[Tensor, ...]:
     """Several `linear`s of one input, whose gradient the matmuls themselves add up."""
     if x_TI.ndim != 2:
         return tuple(linear(x_TI, w) for w in weights_OI)
-    if fast.applies(x_TI) and (found := dense_with_sinks(*weights_OI)):
+    if fast.applies(x_TI) and (found := in_training(Dense, *weights_OI)):
         return _Linears.apply(x_TI, *[tensor for weight in found for tensor in weight])
     return _adapted_linears(x_TI, *weights_OI) or tuple(linear(x_TI, w) for w in weights_OI)
 
@@ -179,7 +181,7 @@ def low_rank_with_sinks(x_TI: Tensor, *weights: Any) -> list[LowRank] | None:
     for w in weights:
         if not (isinstance(w, Adapted) and fast.applies(x_TI) and x_TI.dtype == w.layout.dtype):
             return None
-        if w.layout.fp8 or w.layout.trainable or not (thin := dense_with_sinks(w.a, w.b)):
+        if w.layout.fp8 or w.layout.trainable or not (thin := in_training(Dense, w.a, w.b)):
             return None
         found.append(LowRank(w.scale, w.base.local, *thin[0], *thin[1]))
     return found

@@ -13,8 +13,8 @@ from fn_parallel import models, optim, tools
 from fn_parallel.core import fast
 from fn_parallel.core.collectives import AS_IT_IS
 from fn_parallel.core.trees import map_leaves
-from fn_parallel.ops import fp8
-from fn_parallel.ops.kernels import casts
+from fn_parallel.ops import fp8, mlp
+from fn_parallel.ops.kernels import casts, dense_fp8
 from tests import draws, jobs, oracle, runs
 from tests.commands import in_process, metrics
 from tests.engine.test_fast_path import GPU, fast_path
@@ -135,6 +135,34 @@ def test_the_kernels_cast_rows_and_columns_as_the_twin_does():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(5, 8, 16), (130, 264, 400)] + [(4104, 2056, 40_000)] * GPU)
+def test_a_weights_gradient_is_scaled_and_added_by_its_matmul(shape, monkeypatch):
+    (M, N, K), half = shape, torch.bfloat16 if GPU else torch.float16
+    if K < 1000:
+        monkeypatch.setattr(dense_fp8, "FAST_TERMS", 256)
+    a, b = (fp8.cast(x.to(DEVICE) / 8) for x in factors(0, (M, K), (N, K)))
+    exact = ((a[0].double() * a[1]) @ (b[0].double() * b[1]).mT).cpu()
+    for dtype, adds in (torch.float32, [False, True]), (half, [False]):
+        out = torch.full((M, N), torch.nan, dtype=dtype, device=DEVICE)
+        for add in adds:
+            dense_fp8.product(out, *a, *b, add)
+        assert error(out, len(adds) * exact) < 2**-7  # a quarter of fp8's own rounding
+
+
+def gradients_of(described, loss, device, precision):
+    """Summed over two micro-batches, and with the `y` of the loss's aux."""
+    mesh = fp.Mesh({"a": 1}, device=torch.device(device))
+    params = models.from_function(described, loss).load(ONE[0], mesh, precision)
+    if precision == "fp8" and not GPU:  # the interpreter has no bf16
+        params = map_leaves(
+            lambda x: fp.Sharded(x.local, replace(x.layout, dtype=torch.float16)), params
+        )
+    batch = fp.Batch({"unused": torch.zeros(2)}, mesh.axes())
+    (_, aux), grads = fp.value_and_grad(loss, 2)(params, batch)
+    return wholes(grads) | {"y": aux["y"].cpu()}
+
+
+@pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize(("activation", "D"), [("swiglu", 272), ("clamped", 48)])
 def test_the_fused_experts_round_as_the_plain_ones_do(activation, D):
@@ -146,28 +174,38 @@ def test_the_fused_experts_round_as_the_plain_ones_do(activation, D):
     experts = {name: fp.Param(x, lambda *at: fp.normal(*at) / 9) for name, x in shapes.items()}
     described = {"x": fp.Param(dy.shape, fp.normal), "layers": [{"moe": {"experts": experts}}]}
 
-    def gradients(device, precision):
-        def loss(p, batch, key=None):
-            own = [fp.gather(p["layers"][0]["moe"]["experts"][name]) for name in shapes]
-            routed = fp.gather(p["x"]).local, chosen.to(device), weights.to(device)
-            y = fp.ops.routed_experts(
-                *routed, *own[:3], batch.axes, activation=activation, biases=own[3:]
-            )
-            return (y * dy.to(device)).sum(), 1, {"y": y.double()}
+    def loss(p, batch, key=None):
+        own = [fp.gather(p["layers"][0]["moe"]["experts"][name]) for name in shapes]
+        x = fp.gather(p["x"]).local
+        routed = x, chosen.to(x.device), weights.to(x.device)
+        y = fp.ops.routed_experts(
+            *routed, *own[:3], batch.axes, activation=activation, biases=own[3:]
+        )
+        return (y * dy.to(x.device)).sum(), 1, {"y": y.double()}
 
-        mesh = fp.Mesh({"a": 1}, device=torch.device(device))
-        params = models.from_function(described, loss).load(ONE[0], mesh, precision)
-        if precision == "fp8" and not GPU:  # the interpreter has no bf16
-            params = map_leaves(
-                lambda x: fp.Sharded(x.local, replace(x.layout, dtype=torch.float16)), params
-            )
-        batch = fp.Batch({"unused": torch.zeros(2)}, mesh.axes())
-        (_, aux), grads = fp.value_and_grad(loss, 2)(params, batch)
-        return wholes(grads) | {"y": aux["y"].cpu()}
-
-    exact, twin = gradients("cpu", "fp64"), gradients("cpu", "fp8")
+    exact, twin = (gradients_of(described, loss, "cpu", x) for x in ("fp64", "fp8"))
     with fast_path(), mock.patch.object(fp8, "products", None):
-        found = gradients(DEVICE, "fp8")
+        found = gradients_of(described, loss, DEVICE, "fp8")
+    for name, x in exact.items():
+        assert error(found[name], x) < 1.1 * error(twin[name], x), name
+    assert error(found["y"], twin["y"]) < error(twin["y"], exact["y"]) / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "D", "F"), [(5, 24, 16), (140, 272, 384)])
+def test_the_fused_mlp_rounds_as_the_plain_one_does(tokens, D, F):
+    (dy,) = factors(0, (tokens, D))
+    shapes = {"gate": (F, D), "up": (F, D), "down": (D, F)}
+    layer = {name: fp.Param(x, lambda *at: fp.normal(*at) / 9) for name, x in shapes.items()}
+    described = {"x": fp.Param(dy.shape, fp.normal), "layers": [layer]}
+
+    def loss(p, batch, key=None):
+        y = mlp.swiglu(fp.gather(p["x"]).local, *(fp.gather(p["layers"][0][x]) for x in shapes))
+        return (y * dy.to(y.device)).sum(), 1, {"y": y.double()}
+
+    exact, twin = (gradients_of(described, loss, "cpu", x) for x in ("fp64", "fp8"))
+    with fast_path(), mock.patch.object(mlp, "plain", None):
+        found = gradients_of(described, loss, DEVICE, "fp8")
     for name, x in exact.items():
         assert error(found[name], x) < 1.1 * error(twin[name], x), name
     assert error(found["y"], twin["y"]) < error(twin["y"], exact["y"]) / 2

@@ -19,7 +19,7 @@ from fn_parallel.ops.attention import causal, masked
 from fn_parallel.ops.attention.cache import Cache
 from fn_parallel.ops.attention.causal import Mask
 from fn_parallel.ops.fused_head import FusedHead
-from fn_parallel.ops.weights import Adapted
+from fn_parallel.ops.weights import Adapted, linears
 
 pytestmark = pytest.mark.gpu
 GPU = torch.cuda.is_available()
@@ -303,19 +303,24 @@ def test_with_no_gradient_the_swiglu_kernel_gives_the_same_bits_and_keeps_nothin
     assert not mlp._forward(x, gate, up, [], False)[1].numel()
 
 
-@pytest.mark.parametrize(("tokens", "size", "width", "rank"), [(9, 16, 24, 3), (131, 72, 264, 20)])
-def test_swiglu_kernels_with_adapters(tokens, size, width, rank):
-    shapes = (width, size), (width, size), (size, width)
-    matrices = [draw(*shape) / 4 for shape in shapes]
+def adapted(matrix, a, b):
+    """A frozen matrix plus `b @ a / 2`, whose factors have sums."""
 
     def trained(w):
         total = GradientSum(w.shape, w.dtype, fp.Mesh(device=w.device))
         return fp.Sharded(WithSink(w, Drain.apply(w, total)), as_leaf(w).layout)
 
+    frozen = fp.Sharded(matrix, replace(as_leaf(matrix).layout, trainable=False))
+    return Adapted(frozen, trained(a), trained(b), 0.5)
+
+
+@pytest.mark.parametrize(("tokens", "size", "width", "rank"), [(9, 16, 24, 3), (131, 72, 264, 20)])
+def test_swiglu_kernels_with_adapters(tokens, size, width, rank):
+    shapes = (width, size), (width, size), (size, width)
+    matrices = [draw(*shape) / 4 for shape in shapes]
+
     def fused(x, *factors):
-        frozen = [fp.Sharded(w, replace(as_leaf(w).layout, trainable=False)) for w in matrices]
-        given = zip(frozen, map(trained, factors[::2]), map(trained, factors[1::2]), strict=True)
-        y = mlp.swiglu(x, *(Adapted(*each, 0.5) for each in given))
+        y = mlp.swiglu(x, *map(adapted, matrices, factors[::2], factors[1::2]))
         assert y.grad_fn.name() == "_AdaptedBackward"
         return y
 
@@ -329,6 +334,25 @@ def test_swiglu_kernels_with_adapters(tokens, size, width, rank):
 
     factors = [draw(*x) / 4 for o, i in shapes for x in ((rank, i), (o, rank))]
     assert_as_accurate(fused, plain, [draw(tokens, size), *factors])
+
+
+@pytest.mark.parametrize(
+    ("tokens", "size", "ranks"),
+    [(1, 5, [1]), (200, 300, [16, 16, 16]), (70, 24, [3, 40, 65])] + [(4100, 2056, [32, 64])] * GPU,
+)
+def test_the_kernels_of_adapters_on_one_input(tokens, size, ranks):
+    matrices = [draw(7 + 130 * i, size) / 4 for i in range(len(ranks))]
+
+    def fused(x, *factors):
+        given = zip(matrices, factors[::2], factors[1::2], strict=True)
+        return torch.cat(linears(x, *(adapted(*each) for each in given)), 1)
+
+    def plain(x, *factors):
+        given = zip(matrices, factors[::2], factors[1::2], strict=True)
+        return torch.cat([x @ w.mT.to(x.dtype) + x @ a.mT @ b.mT / 2 for w, a, b in given], 1)
+
+    shapes = [x for w, r in zip(matrices, ranks, strict=True) for x in ((r, size), (len(w), r))]
+    assert_as_accurate(fused, plain, [draw(tokens, size), *(draw(*x) / 4 for x in shapes)])
 
 
 @pytest.mark.parametrize(("tokens", "experts", "k"), [(1, 1, 1), (37, 5, 5), (70, 130, 8)])

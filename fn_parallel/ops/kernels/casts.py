@@ -10,12 +10,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fn_parallel.ops.kernels.tiles import launch
+from fn_parallel.ops.kernels.tiles import launch, processors
 
 E4M3 = torch.float8_e4m3fn
-HEIGHT, BYTES = tl.constexpr(128), 128  # of a tile that is transposed, and of each of its rows
+HEIGHT, BYTES, WARPS = 128, 128, 4  # of a tile that is transposed, and of each of its rows
+STRIP_HEIGHT, STRIP_BYTES = 32, 256  # of one that is read for its columns' largest values
+PROGRAMS, STAGES = 4, 4  # on each processor, for that; and the strips that each has in flight
+MOST_DOWN = 2**15  # programs in a grid's second dimension
 AT_ONCE = 8192  # elements of whole rows that a program loads at a time
-TILES = tl.constexpr(8)  # that a program reads for the largest values of its columns
 
 
 @triton.jit
@@ -28,6 +30,14 @@ def _magnitude(x: tl.tensor) -> tl.tensor:
 def _scale(magnitude: tl.tensor) -> tl.tensor:
     power = (tl.minimum(magnitude, 0x7F800000) + 0x1FFFFF) & 0x7F800000
     return tl.maximum(power.to(tl.float32, bitcast=True) * 2.0**-8, 2.0**-60)
+
+
+@triton.jit
+def write_row(x_N: tl.tensor, out: tl.tensor, inside: tl.tensor, to_scale: tl.tensor) -> None:
+    """The cast of a row that is in registers, in float32."""
+    scale = _scale(tl.max(_magnitude(x_N)))
+    tl.store(out, x_N * (1 / scale), inside)
+    tl.store(to_scale, scale)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -67,27 +77,6 @@ def by_row(x_XRN: Tensor) -> tuple[Tensor, Tensor]:
     return out, scales_R
 
 
-@triton.jit
-def _tile(
-    x: tl.tensor,
-    row_scales: tl.tensor,
-    picks: tl.tensor,
-    top: tl.tensor,
-    end: tl.tensor,
-    count: tl.tensor,
-    N: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    """Some rows of this program's matrix and columns, in float32. Those from `end` on are zeros."""
-    row, n = top + tl.arange(0, HEIGHT), tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
-    row = tl.where(row < end, row, -1) if picks is None else tl.load(picks + row, row < end, -1)
-    at = (tl.program_id(2).to(tl.int64) * count + row[:, None]) * N + n
-    tile = tl.load(x + at, (row[:, None] >= 0) & (n < N), 0.0).to(tl.float32)
-    if row_scales is not None:
-        tile *= tl.load(row_scales + row[:, None], row[:, None] >= 0, 0.0)
-    return tile
-
-
 @triton.jit(do_not_specialize=["count"])
 def _largest(
     x: tl.tensor,
@@ -96,15 +85,41 @@ def _largest(
     used: tl.tensor,
     count: tl.tensor,
     N: tl.constexpr,
+    HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
-    end, first = count if used is None else tl.load(used), tl.program_id(1) * TILES * HEIGHT
-    largest = tl.zeros([HEIGHT, WIDTH], tl.int32)
-    for top in range(first, tl.minimum(first + TILES * HEIGHT, end), HEIGHT):
-        tile = _tile(x, row_scales, None, top, end, count, N, WIDTH)
-        largest = tl.maximum(largest, _magnitude(tile))
-    n = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
-    tl.atomic_max(found + tl.program_id(2) * N + n, tl.max(largest, 0), n < N, sem="relaxed")
+    end, step = count if used is None else tl.load(used), tl.num_programs(1) * HEIGHT
+    n, matrix = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH), tl.program_id(2).to(tl.int64)
+    largest = tl.zeros([HEIGHT, WIDTH], tl.float32)
+    for top in tl.range(tl.program_id(1) * HEIGHT, end, step, num_stages=STAGES):
+        row = tl.minimum(top + tl.arange(0, HEIGHT), end - 1)  # to read one twice does no harm
+        tile = tl.load(x + (matrix * count + row[:, None]) * N + n, (n < N)[None, :]).to(tl.float32)
+        if row_scales is not None:
+            tile *= tl.load(row_scales + row)[:, None]
+        largest = tl.maximum(largest, tl.abs(tile), tl.PropagateNan.ALL)
+    tl.atomic_max(found + matrix * N + n, tl.max(_magnitude(largest), 0), n < N, sem="relaxed")
+
+
+@triton.jit
+def _tile(
+    x: tl.tensor,
+    row_scales: tl.tensor,
+    picks: tl.tensor,
+    row: tl.tensor,
+    end: tl.tensor,
+    count: tl.tensor,
+    N: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Some rows of this program's matrix and columns, in float32. Those from `end` on are zeros."""
+    n = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
+    row = tl.where(row < end, row, -1) if picks is None else tl.load(picks + row, row < end, -1)
+    at = (tl.program_id(2).to(tl.int64) * count + row[:, None]) * N + n
+    tile = tl.load(x + at, (row[:, None] >= 0) & (n < N), 0.0).to(tl.float32)
+    if row_scales is not None:
+        tile *= tl.load(row_scales + row, row >= 0, 0.0)[:, None]
+    return tile
 
 
 @triton.jit(do_not_specialize=["count", "sixteens"])
@@ -119,6 +134,7 @@ def _transposed(
     count: tl.tensor,
     sixteens: tl.tensor,
     N: tl.constexpr,
+    HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     length = sixteens * 16  # which shows Triton that the rows of `out` are aligned
@@ -128,10 +144,14 @@ def _transposed(
     if tl.program_id(1) == 0:
         tl.store(scales + column, scale, n < N)
     for top in range(tl.program_id(1) * HEIGHT, end, tl.num_programs(1) * HEIGHT):
-        tile = _tile(x, row_scales, picks, top, end, count, N, WIDTH) * (1 / scale)[None, :]
+        # A thread takes four rows in turn, and so moves a column by words and not by bytes.
+        fours = top + 4 * tl.arange(0, HEIGHT // 4)
+        each = [_tile(x, row_scales, picks, fours + i, end, count, N, WIDTH) for i in (0, 1, 2, 3)]
+        tile = tl.join(tl.join(each[0], each[2]), tl.join(each[1], each[3]))
+        tile = (tile * (1 / scale)[None, :, None, None]).to(tl.float8e4nv).permute(1, 0, 2, 3)
         row = tl.multiple_of(top, 16) + tl.arange(0, HEIGHT)[None, :]
         inside = (n < N)[:, None] & (row < length)
-        tl.store(out + column[:, None] * length + row, tile.to(tl.float8e4nv).T, inside)
+        tl.store(out + column[:, None] * length + row, tile.reshape(WIDTH, HEIGHT), inside)
 
 
 def by_column(
@@ -145,24 +165,23 @@ def by_column(
     Each row of `x` may have a scale already. No row from `used` on is read or written. With
     `picks`, row r is `x[picks[r]]`, or zeros for -1.
     """
-    (E, count, N), first, width = xs_ERN[0].shape, xs_ERN[0], BYTES // xs_ERN[0].itemsize
+    (E, count, N), first = xs_ERN[0].shape, xs_ERN[0]
     length = triton.cdiv(count if picks is None else len(picks), 16) * 16
-    largest_EN, across = first.new_zeros(E, N, dtype=torch.int32), triton.cdiv(N, width)
+    largest_EN, width = first.new_zeros(E, N, dtype=torch.int32), STRIP_BYTES // first.itemsize
+    across = triton.cdiv(N, width)
+    down = max(1, PROGRAMS * processors(first.device) // max(1, across * E))
     for x in xs_ERN:
-        launch(_largest, across, triton.cdiv(count, TILES.value * HEIGHT.value), E)(
-            x,
-            row_scales,
-            largest_EN,
-            used if picks is None else None,
-            count,
-            N,
-            width,
+        launch(_largest, across, min(triton.cdiv(count, STRIP_HEIGHT), down), E)(
+            *(x, row_scales, largest_EN, used if picks is None else None, count),
+            *(N, STRIP_HEIGHT, width, STAGES),
         )
     out = first.new_empty(len(xs_ERN), E, N, length, dtype=E4M3)
-    scales_EN = first.new_empty(E, N, dtype=torch.float32)
+    scales_EN, width = first.new_empty(E, N, dtype=torch.float32), BYTES // first.itemsize
     for x, y in zip(xs_ERN, out, strict=True):
-        launch(_transposed, across, min(triton.cdiv(length, HEIGHT.value), 2**15), E)(
-            *(x, row_scales, largest_EN, y, scales_EN, picks, used, count, length // 16, N, width),
+        launch(_transposed, triton.cdiv(N, width), min(triton.cdiv(length, HEIGHT), MOST_DOWN), E)(
+            *(x, row_scales, largest_EN, y, scales_EN, picks, used, count, length // 16),
+            *(N, HEIGHT, width),
+            num_warps=WARPS,
         )
     return out, scales_EN
 

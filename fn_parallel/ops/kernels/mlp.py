@@ -11,13 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fn_parallel.ops.kernels.tiles import (
-    INTERPRETED,
     Tiling,
     blocks,
     halves,
     launch,
     place,
     processors,
+    sigmoid,
     stacked,
     thin_product,
     with_rank,
@@ -25,16 +25,6 @@ from fn_parallel.ops.kernels.tiles import (
 
 TILE, FORWARD_BAND, BACKWARD_BAND = tl.constexpr(128), 8, 16
 TILING = Tiling(width=256, depth=64, stages=4, warps=8)
-
-
-@triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    """From the card's own tanh: the tensor cores stand idle for as long as this takes."""
-    if INTERPRETED:
-        return tl.sigmoid(x)
-    else:
-        asm: tl.constexpr = "tanh.approx.f32 $0, $1;"
-        return 0.5 + 0.5 * tl.inline_asm_elementwise(asm, "=r,r", [0.5 * x], tl.float32, True, 1)
 
 
 @triton.jit(do_not_specialize=["tokens", "swapped"])
@@ -68,7 +58,7 @@ def _hidden(
         first, second = halves(total)
         if gate_up is not None:
             gate_up.store([swapped, m * TILE, n * HALF], first.to(x.dtype).reshape(1, TILE, HALF))
-        product = first * second * _sigmoid(tl.where(swapped == 0, first, second))
+        product = first * second * sigmoid(tl.where(swapped == 0, first, second))
         if gate_up is not None:
             gate_up.store(
                 [1 - swapped, m * TILE, n * HALF], second.to(x.dtype).reshape(1, TILE, HALF)
@@ -151,7 +141,7 @@ def _projection_gradients(
                 ahead = rows & (f + (i + 1) * PART < room)
                 next_gate = _read(gates + corner + (i + 1) * PART + at, ahead)
                 next_up = _read(ups + corner + (i + 1) * PART + at, ahead)
-            dhidden, s, inside = parts[i].to(tl.float32), _sigmoid(gate), f + i * PART < room
+            dhidden, s, inside = parts[i].to(tl.float32), sigmoid(gate), f + i * PART < room
             dgate = dhidden * up * (s + gate * s * (1 - s))
             _write(dgates + corner + i * PART + at, dgate, rows & inside)
             _write(dups + corner + i * PART + at, dhidden * (gate * s), rows & inside)

@@ -74,6 +74,16 @@ def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """From the card's own tanh: the exact one would hold up a kernel's matmul or its loads."""
+    if INTERPRETED:
+        return tl.sigmoid(x)
+    else:
+        asm: tl.constexpr = "tanh.approx.f32 $0, $1;"
+        return 0.5 + 0.5 * tl.inline_asm_elementwise(asm, "=r,r", [0.5 * x], tl.float32, True, 1)
+
+
+@triton.jit
 def write(
     out: tl.tensor_descriptor, corner: list[tl.tensor], tile: tl.tensor, add: tl.tensor
 ) -> None:

@@ -254,6 +254,12 @@ def _flops(func: Any, args: Any) -> int:
             return 2 * args[0].numel() * args[1].shape[1]
         case "fn_parallel::fp8_ragged":
             return 2 * args[0].numel() * args[2].shape[1]
+        case "fn_parallel::fp8_outer_":
+            return 2 * args[0].numel() * args[1].shape[1]
+        case "fn_parallel::adapter_from_output":
+            return 4 * args[1].numel() * args[2].shape[1]
+        case "fn_parallel::adapters_from_input":
+            return 2 * args[1].numel() * args[2].shape[1]
         case "fn_parallel::ragged_outer_" | "fn_parallel::add_head_gradient":
             return 2 * args[1].numel() * args[2].shape[1]
         case "fn_parallel::experts":

@@ -170,7 +170,8 @@ def _cost(job: Job, step: Step, spec: fp.Spec, mesh: DryMesh, batch: Rows, room:
         for parts in (1, *([2] if 2 < enough < count else []), enough):
             mesh.traffic = {}
             if layout.pipeline:
-                mesh.expect(layout.pipeline, [min(size, rows - i * size) for i in range(parts)])
+                sizes = [min(size, rows - i * size) for i in range(parts)]
+                mesh.expect(layout.pipeline, sizes, job.reference is not None)
             _label(meter, state)
             meter.reset()
             part = _batch(batch, min(rows, parts * size), spec, mesh)

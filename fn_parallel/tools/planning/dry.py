@@ -16,24 +16,28 @@ from fn_parallel.engine.schedules import program
 from fn_parallel.tools.planning.meter import Meter
 
 Traffic = dict[tuple[str, str, str], list[float]]  # by axes, collective and lane: calls and bytes
+Sent = tuple[str, int]  # between stages: whose activations, and of how many rows
 
 
 class DryMesh(fp.Mesh):
     """Its `meter` counts memory, and its groups what a ring algorithm would have it send."""
 
-    def __init__(self, shape: dict[str, int], rank: int, headers: dict[int, Tensor]) -> None:
+    def __init__(self, shape: dict[str, int], rank: int, headers: dict[Sent, Tensor]) -> None:
         super().__init__(shape, rank, torch.device("meta"))
         self.meter = Meter()
         self.traffic: Traffic = {}
-        self.headers = headers  # the shape between stages by rows, which the first stage shows
-        self.order: dict[str, Iterator[int]] = {}
+        self.headers = headers  # the shapes between stages, which the first stage shows
+        self.order: dict[str, Iterator[Sent]] = {}
 
-    def expect(self, pipeline: Pipeline, rows: list[int]) -> None:
-        """Before a step, with each micro-batch's number of rows."""
-        axes = pipeline.axes
+    def expect(self, pipeline: Pipeline, rows: list[int], has_reference: bool) -> None:
+        """Before a step, with each micro-batch's number of rows. Any reference runs first."""
+        axes, last = pipeline.axes, pipeline.chunks - 1
         events = program(pipeline.schedule, axes.size, pipeline.chunks, len(rows), axes.index)
-        for verb in ("send", "receive"):
-            self.order[verb] = iter([rows[action.micro_batch] for v, action in events if v == verb])
+        here = range(axes.index, pipeline.chunks, axes.size) if has_reference else ()
+        for verb, end in ("send", last), ("receive", 0):
+            ahead = [("reference", n) for n in rows for chunk in here if chunk != end]
+            own = [("model", rows[action.micro_batch]) for v, action in events if v == verb]
+            self.order[verb] = iter(ahead + own)
 
     def group(self, axes: fp.Axes, lane: str) -> Any:
         return _Header(self) if lane == "host" else _Group(self.traffic, axes, lane)
@@ -99,6 +103,9 @@ class _Group(_Done):
 
     def allreduce(self, x: Tensor, _: Any) -> _Done:
         return self._sent("all_reduce", 2 * self.others * x.nbytes)
+
+    def broadcast(self, x: Tensor, _: int) -> _Done:
+        return self._sent("broadcast", self.others * x.nbytes)
 
     def _allgather_base(self, out: Tensor, _: Tensor) -> _Done:
         return self._sent("all_gather", self.others * out.nbytes)

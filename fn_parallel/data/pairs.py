@@ -4,7 +4,8 @@ Rows come in groups of two. A group's first row has chosen answers, and its seco
 rejected ones in the same order. To fill the two evenly, a pair's answers may be swapped.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -23,13 +24,15 @@ LENGTH_STEP = 128  # of rows that are cut to fit
 # Each length is compiled and recorded, which a rank's saving of so many tokens an epoch repays.
 MOST_LENGTHS, WORTH_A_LENGTH = 4, 2**22
 
+Longest = Callable[[int], int]  # that a row may be in so many groups; at least `seq_len`
+
 
 class Packing(NamedTuple):
     """The shapes of a run's steps. Each step takes the least of the `lengths` that holds it."""
 
     groups: int
     lengths: tuple[int, ...]
-    longest: int | None  # that a row may be; with None, each is `seq_len` long
+    longest: Longest | None  # with None, each row is `seq_len` long
 
 
 class Pairs(Dataset):
@@ -71,19 +74,28 @@ class Pairs(Dataset):
         return super().take(self._rows_of(rows).tolist())
 
     def packing_for(
-        self, steps: Iterable[Sequence[int]], size: int, ranks: int = 1, longest: int | None = None
+        self,
+        steps: Iterable[Sequence[int]],
+        size: int,
+        ranks: int = 1,
+        longest: Longest | None = None,
     ) -> Packing:
-        """For these steps of up to `size` pairs, whose groups so many `ranks` share."""
+        """The one with the fewest tokens on any of the `ranks`, for steps of up to `size` pairs."""
         tried = list(islice(steps, max(1, MOST_TRIED // size**2)))
         lengths_NP2 = np.zeros((len(tried), size, 2), np.int64)
         for lengths_P2, pairs in zip(lengths_NP2, tried, strict=True):
             lengths_P2[: len(pairs)] = self._lengths[pairs]
-        groups, _, needs = self._fitted(lengths_NP2, longest, 0, ranks)
-        if longest is None:
-            return Packing(groups, (self.seq_len,), None)
-        needs_N = np.minimum(-(-np.array(needs) // LENGTH_STEP) * LENGTH_STEP, longest)
-        rows = 2 * groups / ranks * len(self) / size  # of a rank, in an epoch
-        return Packing(groups, _few_lengths(needs_N, WORTH_A_LENGTH / rows), longest)
+        found = []
+        for groups, _, needs in self._fitting(lengths_NP2, longest, 0, ranks):
+            if longest is None:
+                return Packing(groups, (self.seq_len,), None)
+            needs_N = np.minimum(-(-np.array(needs) // LENGTH_STEP) * LENGTH_STEP, longest(groups))
+            rows = 2 * -(-groups // ranks)  # of a rank
+            lengths = _few_lengths(needs_N, WORTH_A_LENGTH * size / (rows * len(self)))
+            found.append((rows * _mean_length(needs_N, lengths), Packing(groups, lengths, longest)))
+            if max(needs) <= self.seq_len:
+                break
+        return min(found[::-1], key=lambda each: each[0])[1]  # of equals, the shorter rows
 
     def packed(self, pairs: Sequence[int], packing: Packing) -> tuple[Arrays, Tensor]:
         """As `take`, in one of the packing's shapes, or in a larger if the pairs fit in none.
@@ -91,9 +103,10 @@ class Pairs(Dataset):
         With that comes, for each row, whether each of its answers is swapped.
         """
         lengths, longest = self._lengths[pairs][None], packing.longest
-        groups, (places,), (need,) = self._fitted(lengths, longest, packing.groups, 1)
-        larger = min(longest or self.seq_len, _rounded_up(-(-need // LENGTH_STEP)) * LENGTH_STEP)
-        length = next((x for x in packing.lengths if x >= need), larger)
+        groups, (places,), (need,) = next(self._fitting(lengths, longest, packing.groups, 1))
+        most = longest(groups) if longest else self.seq_len
+        larger = min(most, _rounded_up(-(-need // LENGTH_STEP)) * LENGTH_STEP)
+        length = next((x for x in packing.lengths if need <= x <= most), larger)
         rows: list[Pieces] = [[] for _ in range(2 * groups)]
         swapped_BA = torch.zeros(len(rows), MOST_IN_A_ROW, dtype=torch.bool)
         for place, answers in zip(places.tolist(), self._chosen[pairs].tolist(), strict=True):
@@ -105,17 +118,18 @@ class Pairs(Dataset):
             positions = positions.where(real, ((~real).cumsum(1) - 1) % self.seq_len)
         return (ids, labels, positions, real), swapped_BA
 
-    def _fitted(
-        self, lengths_NP2: np.ndarray, longest: int | None, least: int, multiple: int
-    ) -> tuple[int, np.ndarray, list[int]]:
-        """The fewest groups, from `least` on, that hold each of N steps, and their `_spread`."""
-        size, most = lengths_NP2.shape[1], longest or self.seq_len
-        count = max(-(-int(lengths_NP2.sum((1, 2)).max()) // (2 * most)), -(-size // MOST_IN_A_ROW))
-        while True:
+    def _fitting(
+        self, lengths_NP2: np.ndarray, longest: Longest | None, least: int, multiple: int
+    ) -> Iterator[tuple[int, np.ndarray, list[int]]]:
+        """Counts of groups, from `least` on, that hold each of N steps, each with its `_spread`."""
+        size, most = lengths_NP2.shape[1], longest or (lambda _: self.seq_len)
+        tokens = int(lengths_NP2.sum((1, 2)).max())
+        count = max(-(-tokens // (2 * most(1))), -(-size // MOST_IN_A_ROW))
+        while count <= size:
             rounded = min(size, _rounded_up(-(-count // multiple)) * multiple)
             places_NP, needs = _spread(lengths_NP2, groups := rounded if count > least else least)
-            if max(needs) <= most:
-                return groups, places_NP, needs
+            if max(needs) <= most(groups):
+                yield groups, places_NP, needs
             count = groups + 1
 
     def _counts(self, rows: Sequence[int]) -> list[int]:
@@ -150,17 +164,18 @@ def _spread(lengths_NP2: np.ndarray, groups: int) -> tuple[np.ndarray, list[int]
 
 def _few_lengths(needs_N: np.ndarray, worth: float) -> tuple[int, ...]:
     """The greatest need, and any others that shorten the average step's rows by `worth`."""
-
-    def mean(lengths: list[int]) -> float:
-        return float(np.array(lengths)[np.searchsorted(lengths, needs_N)].mean())
-
-    chosen = [int(needs_N.max())]
+    chosen: tuple[int, ...] = (int(needs_N.max()),)
+    mean = partial(_mean_length, needs_N)
     while len(chosen) < MOST_LENGTHS:
-        more = min((sorted({*chosen, x}) for x in np.unique(needs_N).tolist()), key=mean)
+        more = min((tuple(sorted({*chosen, x})) for x in np.unique(needs_N).tolist()), key=mean)
         if mean(chosen) - mean(more) < worth:
             break
         chosen = more
-    return tuple(chosen)
+    return chosen
+
+
+def _mean_length(needs_N: np.ndarray, lengths: tuple[int, ...]) -> float:
+    return float(np.array(lengths)[np.searchsorted(lengths, needs_N)].mean())
 
 
 def _rounded_up(count: int) -> int:

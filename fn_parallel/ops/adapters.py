@@ -15,7 +15,9 @@ from fn_parallel.core.sums import GradientSum, token
 from fn_parallel.ops.products import add_weight_gradient, sum_of_products
 
 RANK_STEP = 16  # `tiles.RANK_STEP`, which cannot be imported where there is no Triton
-MOST_RANKS = 64  # side by side, that the kernels take; their sums stay in registers
+# The ranks that the kernels take: on one input, where their sums stay in registers; and of one
+# adapter on its output, where the shares of a product stay much smaller than that output.
+MOST_ON_INPUT, MOST_ON_OUTPUT = 64, 32
 
 
 class LowRank(NamedTuple):
@@ -33,15 +35,13 @@ class LowRank(NamedTuple):
 
     def from_output(self, dy_TO: Tensor, thin_TR: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient of `x @ a.mT`; and the token of `b`, whose own is added to its sum."""
-        if _has_kernel(dy_TO, thin_TR):
+        if _has_kernel(dy_TO) and len(self.a_RI) <= MOST_ON_OUTPUT:
             return _from_output(self.b_sink, dy_TO, thin_TR, self.b_OR, self.scale)
         return dy_TO @ self.b_OR * self.scale, add_weight_gradient(self.b_sink, dy_TO, thin_TR)
 
 
-def _has_kernel(wide_TN: Tensor, thin_TR: Tensor) -> bool:
-    return (
-        thin_TR.shape[1] <= MOST_RANKS and wide_TN.numel() > 0 and fast.beats_cublas(wide_TN.device)
-    )
+def _has_kernel(wide_TN: Tensor) -> bool:
+    return wide_TN.numel() > 0 and fast.beats_cublas(wide_TN.device)
 
 
 @torch.library.custom_op("fn_parallel::adapter_from_output", mutates_args=())
@@ -75,7 +75,7 @@ def from_input(
 ) -> list[Any]:
     """Add each `a`'s gradient to its sum. Returns what a Function gives for all the tensors."""
     sinks, ranks = [w.a_sink for w in weights], [len(w.a_RI) for w in weights]
-    if _has_kernel(x_TI, dthins_TR):
+    if _has_kernel(x_TI) and sum(ranks) <= MOST_ON_INPUT:
         a_tokens = _from_input(sinks, x_TI, dthins_TR, ranks)
     else:
         each = zip(sinks, dthins_TR.split(ranks, 1), strict=True)

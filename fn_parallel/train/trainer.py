@@ -17,7 +17,7 @@ from fn_parallel.core.batch import Held
 from fn_parallel.core.numbers import where
 from fn_parallel.core.settings import blame
 from fn_parallel.data.loading import batch_of
-from fn_parallel.data.pairs import Pairs
+from fn_parallel.data.pairs import Longest, Pairs
 from fn_parallel.data.tokenizer import Tokenizer
 from fn_parallel.models.low_rank import Lora
 from fn_parallel.models.precisions import default_precision
@@ -149,7 +149,7 @@ class Trainer:
         parts = None if self.model._needs_all_rows() or run.objective else run.micro_batches
         return lambda rows: batch_of(dataset, rows, spec, mesh, parts, packing)
 
-    def _room_for_pairs(self, ranks: int, mesh: fp.Mesh) -> tuple[int, int | None]:
+    def _room_for_pairs(self, ranks: int, mesh: fp.Mesh) -> tuple[int, Longest | None]:
         """The ranks that packing deals rows to, and any longest row that it may choose.
 
         Longer rows fill more evenly, and cost no more where attention skips other documents.
@@ -160,8 +160,8 @@ class Trainer:
         if run.model.endswith(".py") or not self.model._is_built_in():  # it may need `seq_len`
             return ranks, None
         if not _skips_documents(run, mesh):
-            return ranks, run.data.seq_len
-        return ranks, max(run.data.seq_len, min(LONG_ROW, _tokens_of_rank(run, ranks)))
+            return ranks, lambda _: run.data.seq_len
+        return ranks, partial(_longest_row, run, ranks)
 
     @cached_property
     def step(self) -> Any:
@@ -193,9 +193,20 @@ def _skips_documents(run: Run, mesh: fp.Mesh) -> bool:
     return mesh.device.type == "cuda" and run.precision not in ("fp32", "fp64")
 
 
+def _share(run: Run, ranks: int, groups: int) -> int:
+    """The most of a step's groups of rows that one rank has in a micro-batch."""
+    return math.ceil(Held.of(groups, run.micro_batches).size / ranks)
+
+
 def _tokens_of_rank(run: Run, ranks: int) -> int:
     """In its chosen answers' rows of a micro-batch, were the pairs not packed."""
-    return math.ceil(Held.of(run.batch, run.micro_batches).size / ranks) * run.data.seq_len
+    return _share(run, ranks, run.batch) * run.data.seq_len
+
+
+def _longest_row(run: Run, ranks: int, groups: int) -> int:
+    """That needs no more micro-batches than the run has, and no more tokens in one."""
+    most = _tokens_of_rank(run, ranks) // _share(run, ranks, groups)
+    return max(run.data.seq_len, min(LONG_ROW, most))
 
 
 def _for_rows(job: Job, run: Run, batch: fp.Batch) -> Job:

@@ -1,12 +1,16 @@
 """A step's pairs, packed into fewer rows."""
 
 import json
+import math
 import random
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 import fn_parallel as fp
 from fn_parallel.data import pairs
+from fn_parallel.train import trainer
 
 
 def read(tmp_path, lengths, seq_len, **options):
@@ -32,7 +36,7 @@ def documents(arrays):
 def test_packing_keeps_every_pair_whole_and_side_by_side(tmp_path, seed, monkeypatch):
     draw = random.Random(seed)
     seq_len, size, ranks = draw.choice([8, 40, 300]), draw.randint(1, 70), draw.randint(1, 3)
-    longest = draw.choice([None, seq_len, 3 * seq_len])
+    longest = draw.choice([None, lambda _: seq_len, lambda n: seq_len * min(3, size // n)])
     monkeypatch.setattr(pairs, "LENGTH_STEP", 4)
     monkeypatch.setattr(pairs, "WORTH_A_LENGTH", 1)
     lengths = [[1 + int(draw.lognormvariate(1, 1)) for _ in "ab"] for _ in range(50)]
@@ -46,7 +50,7 @@ def test_packing_keeps_every_pair_whole_and_side_by_side(tmp_path, seed, monkeyp
         if i < 3:
             assert count == 2 * packing.groups and length in packing.lengths
         assert count <= 2 * size and arrays[2].max() < seq_len
-        assert length <= longest if longest else length == seq_len
+        assert length <= longest(count // 2) if longest else length == seq_len
         assert max(map(len, rows)) <= pairs.MOST_IN_A_ROW
         found = [
             pair[::-1] if swapped[row, slot] else pair
@@ -67,13 +71,34 @@ def test_one_long_pair_does_not_lengthen_the_others(tmp_path):
 
 def test_rows_fill_evenly_though_the_chosen_answers_are_the_longer(tmp_path):
     data = read(tmp_path, [(191, 63)] * 4, 512)
-    assert data.packing_for([range(4)], 4, 1, 512) == (1, (512,), 512)
+    assert data.packing_for([range(4)], 4, 1, lambda _: 512)[:2] == (1, (512,))
 
 
 def test_one_full_step_lengthens_the_others_only_in_a_short_run(tmp_path, monkeypatch):
     data = read(tmp_path, [(999, 999)] * 2 + [(49, 49)] * 18, 1000)
     steps = [[i, i + 1] for i in range(0, 20, 2)]
-    assert data.packing_for(steps, 2, 1, 2000) == (1, (2000,), 2000)
+    assert data.packing_for(steps, 2, 1, lambda n: 2000 // n)[:2] == (2, (1000,))
     monkeypatch.setattr(pairs, "WORTH_A_LENGTH", 30_000)
-    packing = data.packing_for(steps, 2, 1, 2000)
+    packing = data.packing_for(steps, 2, 1, lambda n: 2000 // n)
     assert [data.packed(x, packing)[0][0].shape for x in steps[:2]] == [(2, 2000), (2, 128)]
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_long_rows_never_cost_a_rank_more_tokens_or_micro_batches(tmp_path, seed, monkeypatch):
+    draw, seq_len = random.Random(seed), 32
+    size, ranks, parts = draw.choice([3, 5, 12, 40]), draw.choice([1, 2, 8]), draw.randint(1, 2)
+    monkeypatch.setattr(pairs, "LENGTH_STEP", 2)
+    monkeypatch.setattr(trainer, "LONG_ROW", 2 * seq_len)
+    least = draw.choice([4, 16, 31])
+    data = read(tmp_path, [[draw.randint(least, 31) for _ in "ab"] for _ in range(50)], seq_len)
+    run = SimpleNamespace(batch=size, micro_batches=parts, data=SimpleNamespace(seq_len=seq_len))
+    steps = [draw.choices(range(50), k=size) for _ in range(6)]
+    packing = data.packing_for(steps[:3], size, ranks, partial(trainer._longest_row, run, ranks))
+
+    def tokens(groups, length, parts):
+        return math.ceil(math.ceil(groups / parts) / ranks) * length
+
+    for step in steps:
+        count, length = data.packed(step, packing)[0][0].shape
+        assert tokens(count // 2, length, parts) <= tokens(size, seq_len, parts)
+    assert tokens(packing.groups, packing.lengths[0], 1) <= tokens(size, seq_len, 1)

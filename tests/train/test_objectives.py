@@ -184,6 +184,23 @@ def test_a_dpo_run_resumes_and_goes_through_every_command(ranks, reference, tmp_
     assert in_process("export", out, tmp_path / "export") == 0
 
 
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero_bubble"])
+def test_a_plan_counts_what_a_reference_sends_between_stages(reference, schedule):
+    model, teacher = (
+        models.from_pretrained(reference("llama", num_hidden_layers=4, hidden_size=x).folder)
+        for x in (24, 48)
+    )
+    spec = fp.Spec.from_dict({"mesh": {"a": 2}, "pipeline": {"axis": "a", "schedule": schedule}})
+
+    def sent(other):
+        job = tools.Job(model, optim.sgd(1), "bf16", 2, reference=other)
+        flows = [x for rank in tools.plan(job, spec, (8, 16)).ranks for x in rank.traffic]
+        return sum(x.bytes for x in flows if x.collective == "send")
+
+    # A step sends activations and their gradients. A reference sends activations of its own width.
+    assert (sent(Dpo()), sent(Distill(teacher))) == (1.5 * sent(None), 2 * sent(None))
+
+
 def trained_in_rows_of_any_length(spec, mesh, *arguments):
     with (
         mock.patch.multiple("fn_parallel.data.pairs", LENGTH_STEP=1, WORTH_A_LENGTH=1),

@@ -13,9 +13,9 @@ from torch import Tensor
 from fn_parallel.ops.kernels.tiles import launch, processors
 
 E4M3 = torch.float8_e4m3fn
-HEIGHT, BYTES, WARPS = 128, 128, 4  # of a tile that is transposed, and of each of its rows
+HEIGHT, BYTES = 64, 128  # of a tile that is transposed, and of each of its rows
 STRIP_HEIGHT, STRIP_BYTES = 32, 256  # of one that is read for its columns' largest values
-PROGRAMS, STAGES = 4, 4  # on each processor, for that; and the strips that each has in flight
+PROGRAMS, STAGES = 2, 5  # on each processor, for that; and the strips that each has in flight
 MOST_DOWN = 2**15  # programs in a grid's second dimension
 AT_ONCE = 8192  # elements of whole rows that a program loads at a time
 
@@ -181,7 +181,6 @@ def by_column(
         launch(_transposed, triton.cdiv(N, width), min(triton.cdiv(length, HEIGHT), MOST_DOWN), E)(
             *(x, row_scales, largest_EN, y, scales_EN, picks, used, count, length // 16),
             *(N, HEIGHT, width),
-            num_warps=WARPS,
         )
     return out, scales_EN
 

@@ -1,4 +1,5 @@
 import fcntl
+import os
 
 import pytest
 import torch
@@ -6,6 +7,17 @@ import torch
 from tests import interpreter  # noqa: F401  (before anything imports triton)
 from tests.oracle import Reference
 from tests.pool import Pool
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Each worker's share begins with a test for which the others would wait at the end."""
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    longest = [item for item in items if item.get_closest_marker("longest")][:workers]
+    places = [i * len(items) // workers for i in range(len(longest))]
+    items[:] = [item for item in items if item not in longest]
+    for place, item in zip(places, longest, strict=True):
+        items.insert(place, item)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import fn_parallel as fp
 from tests import interpreter  # noqa: F401
 
-SECONDS = 240
+SECONDS = 480 if torch.cuda.is_available() else 240  # on a GPU, each rank compiles for minutes
 PRELOAD = ["fn_parallel.cli.main", "pytest"]  # once, for all ranks
 if not torch.cuda.is_available():  # importing it starts CUDA, which a forked rank cannot then use
     PRELOAD.append("torch._inductor.compile_fx")

@@ -111,9 +111,9 @@ HALF = "bf16" if GPU else "fp32"
         (ALONE, [HALF]),
         (ALONE, ["fp64", "sgd"]),
         (ALONE, ["fp32", "muon", True]),
-        (EXPERTS | {"remat": "full"}, ["fp16"]),
-        (STAGES, [HALF, "muon"]),
-        (RING, [HALF, "sgd", True]),
+        pytest.param(EXPERTS | {"remat": "full"}, ["fp16"], marks=pytest.mark.longest),
+        pytest.param(STAGES, [HALF, "muon"], marks=pytest.mark.longest),
+        pytest.param(RING, [HALF, "sgd", True], marks=pytest.mark.longest),
     ],
     ids=["alone", "fp64", "muon-lora", "experts-fp16", "stages-muon", "ring-lora"],
 )

@@ -92,6 +92,7 @@ def test_n_steps_and_m_more_are_the_unbroken_runs_bits(ranks, file, out, keys):
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.longest
 @pytest.mark.parametrize(("precision", "rate"), [("bf16", 0.1), ("fp16", 0.1), ("bf16", 0.0)])
 def test_on_a_gpu_so_are_those_of_fused_kernels_compiled_anew(tmp_path, reference, precision, rate):
     sizes = {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 128}

@@ -162,6 +162,15 @@ def gradients_of(described, loss, device, precision):
     return wholes(grads) | {"y": aux["y"].cpu()}
 
 
+def assert_rounds_as_its_twin(described, loss, without_the_twin):
+    exact, twin = (gradients_of(described, loss, "cpu", x) for x in ("fp64", "fp8"))
+    with fast_path(), without_the_twin:
+        found = gradients_of(described, loss, DEVICE, "fp8")
+    for name, x in exact.items():
+        assert error(found[name], x) < 1.1 * error(twin[name], x), name
+    assert error(found["y"], twin["y"]) < error(twin["y"], exact["y"]) / 2
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize(("activation", "D"), [("swiglu", 272), ("clamped", 48)])
@@ -183,12 +192,7 @@ def test_the_fused_experts_round_as_the_plain_ones_do(activation, D):
         )
         return (y * dy.to(x.device)).sum(), 1, {"y": y.double()}
 
-    exact, twin = (gradients_of(described, loss, "cpu", x) for x in ("fp64", "fp8"))
-    with fast_path(), mock.patch.object(fp8, "products", None):
-        found = gradients_of(described, loss, DEVICE, "fp8")
-    for name, x in exact.items():
-        assert error(found[name], x) < 1.1 * error(twin[name], x), name
-    assert error(found["y"], twin["y"]) < error(twin["y"], exact["y"]) / 2
+    assert_rounds_as_its_twin(described, loss, mock.patch.object(fp8, "products", None))
 
 
 @pytest.mark.gpu
@@ -203,12 +207,7 @@ def test_the_fused_mlp_rounds_as_the_plain_one_does(tokens, D, F):
         y = mlp.swiglu(fp.gather(p["x"]).local, *(fp.gather(p["layers"][0][x]) for x in shapes))
         return (y * dy.to(y.device)).sum(), 1, {"y": y.double()}
 
-    exact, twin = (gradients_of(described, loss, "cpu", x) for x in ("fp64", "fp8"))
-    with fast_path(), mock.patch.object(mlp, "plain", None):
-        found = gradients_of(described, loss, DEVICE, "fp8")
-    for name, x in exact.items():
-        assert error(found[name], x) < 1.1 * error(twin[name], x), name
-    assert error(found["y"], twin["y"]) < error(twin["y"], exact["y"]) / 2
+    assert_rounds_as_its_twin(described, loss, mock.patch.object(mlp, "plain", None))
 
 
 EP = {"mesh": {"a": 2}, "batch": "a", "split": {"experts": "a"}}

@@ -250,17 +250,17 @@ def _flops(func: Any, args: Any) -> int:
             return 4 * len(args[0]) * args[1].numel()
         case "fn_parallel::swiglu_backward" | "fn_parallel::head" | "fn_parallel::head_backward":
             return 2 * len(args[0]) * args[1].numel()
-        case "fn_parallel::ragged":
+        case "fn_parallel::ragged" | "fn_parallel::fp8_outer_":
             return 2 * args[0].numel() * args[1].shape[1]
         case "fn_parallel::fp8_ragged":
             return 2 * args[0].numel() * args[2].shape[1]
-        case "fn_parallel::fp8_outer_":
-            return 2 * args[0].numel() * args[1].shape[1]
         case "fn_parallel::adapter_from_output":
             return 4 * args[1].numel() * args[2].shape[1]
-        case "fn_parallel::adapters_from_input":
-            return 2 * args[1].numel() * args[2].shape[1]
-        case "fn_parallel::ragged_outer_" | "fn_parallel::add_head_gradient":
+        case (
+            "fn_parallel::ragged_outer_"
+            | "fn_parallel::add_head_gradient"
+            | "fn_parallel::adapters_from_input"
+        ):
             return 2 * args[1].numel() * args[2].shape[1]
         case "fn_parallel::experts":
             return (4 if args[8] and tape.recomputing() else 6) * args[7] * args[3][0][0].numel()

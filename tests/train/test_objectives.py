@@ -229,7 +229,7 @@ def test_packed_pairs_give_the_same_run_in_fewer_tokens(ranks, reference, tmp_pa
         {round(x["tokens_per_second"] * x["seconds"]) for x in metrics(tmp_path / name)}
         for name in ("fitted", "out", "apart")
     )
-    assert apart == {18 * 22} and len(packed) == 1 < len(fitted)
+    assert (packed, apart) == ({12 * 22}, {18 * 22}) and len(fitted) > 1
     assert max(fitted) < min(packed) < min(apart)
 
 

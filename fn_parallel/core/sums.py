@@ -6,9 +6,9 @@ the sum returns a token as the sink's gradient, which keeps the compiler from dr
 no gradient for the weight itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import torch
@@ -18,6 +18,7 @@ from fn_parallel.core import fast, recording
 from fn_parallel.core.layout import Sharded
 from fn_parallel.core.mesh import Mesh
 
+T = TypeVar("T")
 Write = Callable[..., None]  # as `GradientSum.write` is
 _BY_ID: "WeakValueDictionary[int, GradientSum]" = WeakValueDictionary()
 
@@ -56,6 +57,7 @@ class GradientSum:
         # A zero-bubble pipeline puts off the weights' gradients, and collects their matmuls here.
         self.deferred: list[Callable[[], None]] | None = None
         self.late_writes: list[tuple[Any, ...]] = []  # see `late`
+        self.derived: dict[Any, Any] | None = None  # see `once_a_step`
         _BY_ID[id(self)] = self
 
     @staticmethod
@@ -105,6 +107,21 @@ class GradientSum:
         """Hand over the sum, and start again from zero."""
         total, self.total = self.so_far() if self.total is None else self.total, None
         return total
+
+
+def once_a_step(sinks: Sequence[Tensor | None], name: Any, derive: Callable[[], T]) -> T:
+    """`derive()`, which reads only these sinks' weights. Later micro-batches get the same result.
+
+    It is kept only where the weights themselves stay for the whole step. It must not leave the
+    caller's operator, since a compiled graph would reuse its memory.
+    """
+    sums = [GradientSum.of(sink) for sink in sinks if sink is not None]
+    if len(sums) < len(sinks) or (kept := sums[0].derived) is None:
+        return derive()
+    if (key := (name, *map(id, sums))) not in kept:
+        with sums[0].mesh._memory_for("weights"):
+            kept[key] = derive()
+    return kept[key]
 
 
 def late(weight: Sharded) -> Sharded:

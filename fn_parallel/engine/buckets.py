@@ -58,6 +58,8 @@ class Bucket:
             for path, leaf in masters.items()
             if self.kind.trainable
         }
+        for total in self.sums.values() if micro_batches > 1 and not self.transient else ():
+            total.derived = {}
         self.present = False
         self.arriving: Callable[[], list[Tensor]] | None = None
         self.reduced: Tensor | None = None
@@ -122,6 +124,11 @@ class Bucket:
             for weight in self.weights.values():
                 self.mesh._resize(weight.local, 0)
             self.present = False
+
+    def close(self) -> None:
+        self.weights.clear()
+        for total in self.sums.values():
+            total.derived = None
 
     def reduce(self, last: bool) -> Iterator[None]:
         """Sum the gradients over the replicas, yielding whenever a collective is in flight."""

@@ -245,4 +245,4 @@ class Workspace:
     def close(self) -> None:
         """Free the working weights now, whoever still holds a `LazyWeight`."""
         for bucket in self.buckets:
-            bucket.weights.clear()
+            bucket.close()

@@ -8,6 +8,7 @@ does, short of underflow. That needs no state and no collective.
 The casts along rows are plain operations, which a compiled block fuses with those that make their
 inputs. A weight's gradient sums over tokens, so its factors are cast again, along columns and from
 their fp8 values. That reads a byte for each value, and loses only what underflowed in its row.
+Weights are cast inside their products' operators, and where they have sinks `once_a_step`.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,12 +21,14 @@ from torch import Tensor
 from fn_parallel import _torch
 from fn_parallel.core import fast
 from fn_parallel.core.collectives import Encoding
-from fn_parallel.core.sums import Write, token, writer
+from fn_parallel.core.sums import Write, once_a_step, token, writer
 from fn_parallel.ops import ragged
 from fn_parallel.ops.products import write_product
 
 T = TypeVar("T")
-Cast = Sequence[Tensor]  # fp8 values, and a scale for each row
+# fp8 values, a scale for each row, and perhaps the `largest` that `casts.by_column` takes
+Cast = Sequence[Tensor]
+Sinks = Sequence[Tensor | None]
 
 E4M3 = torch.float8_e4m3fn
 LEAST_SCALE = 2.0**-60  # so that the product of two is still a normal float32
@@ -69,19 +72,22 @@ def products(x_TI: Tensor, w_OI: Tensor, bounds: Tensor | None) -> Tensor:
     """`x @ w.mT`, or with `bounds` as in `ragged.products`."""
     if bounds is not None:
         return _ragged(*_alone(cast, x_TI), *_alone(cast, w_OI), bounds, x_TI.dtype)
-    return times(cast_rows(x_TI), w_OI, x_TI.dtype)
+    return forward(cast_rows(x_TI), w_OI, None, x_TI.dtype)
 
 
 def cast_rows(x_TI: Tensor) -> Cast:
     return cast(_padded(x_TI))
 
 
-def times(x_TI: Cast, w_OI: Tensor, dtype: torch.dtype) -> Tensor:
-    is_transposed = w_OI.stride(1) != 1
-    w = _by_column(_padded(w_OI.mT), None) if is_transposed else cast(_padded(w_OI, rows=True))
-    y_TO = _dense(*x_TI, *w, dtype)
-    # Never a view, which autograd would not let a module change in place.
-    return y_TO if y_TO.shape[1] == len(w_OI) else y_TO[:, : len(w_OI)].clone()
+def forward(x_TI: Cast, w_OI: Tensor, sink: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return _dense(x_TI[0], x_TI[1], [w_OI], [sink], False, dtype)
+
+
+def input_gradient(
+    dy_TO: Cast, ws_OI: Sequence[Tensor], sinks: Sinks, dtype: torch.dtype
+) -> Tensor:
+    """For weights that read one input, and whose outputs' gradients lie side by side."""
+    return _dense(dy_TO[0], dy_TO[1], [*ws_OI], [*sinks], True, dtype)
 
 
 def write_outer_products(write: Write, a_TO: Tensor, b_TI: Tensor, bounds: Tensor | None) -> None:
@@ -99,9 +105,31 @@ def outer_products(
     write_outer_products(lambda write, *factors: write(out, *factors, add), a_TO, b_TI, bounds)
 
 
-def add_weight_gradient(sink: Tensor, dy_TO: Cast, x_TI: Cast) -> Tensor:
-    """`write_outer_products` to a sink's sum, as a compiled graph can hold it."""
-    return _add_to_sum(sink, *_by_column(*dy_TO), *_by_column(*x_TI))
+def add_weight_gradients(
+    dy_TO: Cast, x_TI: Cast, ws_OI: Sequence[Tensor], sinks: Sequence[Tensor]
+) -> list[Tensor]:
+    """`write_outer_products` to the sums of such weights, as a compiled graph can hold it."""
+    sizes = [len(w) + -len(w) % ALIGN for w in ws_OI]
+    (dys, scales), x = (each.split(sizes) for each in _by_column(*dy_TO)), _by_column(*x_TI)
+    return [_add_to_sum(*each, *x) for each in zip(sinks, dys, scales, strict=True)]
+
+
+class Linears(torch.autograd.Function):
+    """Of `x`, and then each matrix with its sink. One matmul gives the input's whole gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, x_TI: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        x, weights = cast_rows(x_TI), zip(tensors[::2], tensors[1::2], strict=True)
+        ctx.save_for_backward(*x, *tensors)
+        return tuple(forward(x, w, sink, x_TI.dtype) for w, sink in weights)
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor) -> Any:
+        fast.refuse_second_order()
+        saved, dy = ctx.saved_tensors, _by_row([*dys])
+        done = add_weight_gradients(dy, saved[:2], saved[2::2], saved[3::2])
+        dx_TI = input_gradient(dy, saved[2::2], saved[3::2], dys[0].dtype)
+        return dx_TI, *(each for token in done for each in (None, token))
 
 
 def matmul(x_TI: Tensor, w_OI: Tensor, bounds: Tensor | None) -> Tensor:
@@ -127,31 +155,74 @@ def _narrowed(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype) * scale.to(dtype)  # exact in bfloat16, which has float32's exponents
 
 
-@torch.library.custom_op("fn_parallel::fp8_by_column", mutates_args=())
-def _by_column(x_TN: Tensor, scale: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The padded `cast` of `x.mT`, where `x` may be in fp8 and have a scale for each row."""
-    if not _uses_kernels(x_TN, x_TN):
-        return cast(_padded((x_TN if scale is None else _widened(x_TN, scale)).mT))
+@torch.library.custom_op("fn_parallel::fp8_by_row", mutates_args=())
+def _by_row(xs_TN: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The padded `cast` of matrices side by side."""
+    if not all(_uses_kernels(x, x) for x in xs_TN):
+        return cast(torch.cat([*map(_padded, xs_TN)], 1))
     from fn_parallel.ops.kernels import casts
 
-    values, scales = casts.by_column([x_TN.contiguous()[None]], scale)
-    return values[0, 0], scales.view(-1, 1)
+    return casts.by_row([_padded(x).contiguous() for x in xs_TN])
+
+
+@_by_row.register_fake
+def _(xs_TN: list[Tensor]) -> tuple[Tensor, Tensor]:
+    return cast(torch.cat([*map(_padded, xs_TN)], 1))
+
+
+@torch.library.custom_op("fn_parallel::fp8_by_column", mutates_args=())
+def _by_column(x_TN: Tensor, scale: Tensor, largest: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """The padded `cast` of the transpose of a `Cast`."""
+    if not _uses_kernels(x_TN, x_TN):
+        return cast(_padded(_widened(x_TN, scale).mT))
+    from fn_parallel.ops.kernels import casts
+
+    if largest is not None:  # which the matrices that lie side by side share
+        largest = largest.repeat(x_TN.shape[1] // len(largest))
+    values, scales = casts.by_column([x_TN.contiguous()[None]], scale, largest_EN=largest)
+    return values[0], scales.view(-1, 1)
 
 
 @_by_column.register_fake
-def _(x_TN: Tensor, _: Tensor | None) -> tuple[Tensor, Tensor]:
+def _(x_TN: Tensor, *_: Tensor | None) -> tuple[Tensor, Tensor]:
     rows, columns = x_TN.shape
     scale_N1 = x_TN.new_empty(columns, 1, dtype=torch.float32)
     return x_TN.new_empty(columns, rows + -rows % ALIGN, dtype=E4M3), scale_N1
 
 
+def _cast_weights(ws_OI: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """`_by_row`, with the rows padded too. Transposed matrices are read as they lie."""
+    if not all(_uses_kernels(w, w) and w.mT.is_contiguous() for w in ws_OI):
+        return _by_row([_padded(w, rows=True) for w in ws_OI])
+    from fn_parallel.ops.kernels import casts
+
+    values, scales = casts.by_column([_padded(w.mT)[None] for w in ws_OI])
+    return values[0], scales.view(-1, 1)
+
+
 @torch.library.custom_op("fn_parallel::fp8_product", mutates_args=())
-def _dense(x: Tensor, x_scale: Tensor, w: Tensor, w_scale: Tensor, dtype: torch.dtype) -> Tensor:
+def _dense(
+    x: Tensor,
+    x_scale: Tensor,
+    ws: list[Tensor],
+    sinks: list[Tensor | None],
+    backward: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    ws = [w.mT if backward else w for w in ws]
+    w, w_scale = once_a_step(sinks, backward, lambda: _cast_weights(ws))
     if _uses_kernels(x, w):
         # Fast sums keep some 14 bits. Over 14,336 terms that costs 0.3%, and fp8's rounding 4%.
         scales = x_scale, w_scale.view(1, -1)
-        return _torch.scaled_mm(x, w.mT, *scales, out_dtype=dtype, use_fast_accum=True)
-    return (_widened(x, x_scale) @ _widened(w, w_scale).mT).to(dtype)
+        y = _torch.scaled_mm(x, w.mT, *scales, out_dtype=dtype, use_fast_accum=True)
+    else:
+        y = (_widened(x, x_scale) @ _widened(w, w_scale).mT).to(dtype)
+    # Never a view, which autograd would not let a module change in place.
+    return (
+        y
+        if len(w) == len(ws[0])
+        else y[:, : len(ws[0])].clone(memory_format=torch.contiguous_format)
+    )
 
 
 @torch.library.custom_op("fn_parallel::fp8_ragged", mutates_args=())
@@ -209,6 +280,8 @@ def _write_ragged(
     kernels.outer_products(out, a, b, bounds, add, (a_scale, b_scale))
 
 
-_dense.register_fake(lambda x, _, w, __, dtype: x.new_empty(len(x), len(w), dtype=dtype))
+_dense.register_fake(
+    lambda x, _, ws, __, backward, dtype: x.new_empty(len(x), ws[0].shape[backward], dtype=dtype)
+)
 _ragged.register_fake(lambda x, _, w, __, ___, dtype: x.new_empty(len(x), w.shape[1], dtype=dtype))
 _add_to_sum.register_fake(lambda *_: token())

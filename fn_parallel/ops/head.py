@@ -2,7 +2,7 @@
 
 Only one chunk of logits is held at a time, so a chunk's gradient is taken while it is there: in
 the forward pass if the result is their sum, and else in the backward pass. That begins with the
-chunk that the forward pass ended with, and makes the others again.
+chunk that the forward pass ended with, and makes the others again. Few logits are one chunk.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from fn_parallel.core import fast
+from fn_parallel.core import fast, recording
 from fn_parallel.core.batch import IGNORE
 from fn_parallel.core.collectives import all_gather, psum
 from fn_parallel.core.layout import Sharded
@@ -81,8 +81,23 @@ def _log_probs(
         found = plain(x_TD, head_VD, targets_T, cap)
         return found.sum() if summed else found
     fused = not cap and fused_head.serves(x_TD, head_VD)
-    job = _Job(head_VD, targets_T, cap, summed, torch.is_grad_enabled(), fused)
-    return _Chunked.apply(x_TD, head_VD.local, sink_of(head_VD), job)
+    whole = summed and fused and _better_kept(x_TD, head_VD)
+    job = _Job(head_VD, targets_T, cap, summed and not whole, torch.is_grad_enabled(), fused, whole)
+    found = _Chunked.apply(x_TD, head_VD.local, sink_of(head_VD), job)
+    return found.sum() if whole else found
+
+
+def _better_kept(x_TD: Tensor, head_VD: Sharded) -> bool:
+    """Whether all the logits take no more memory than a second sum for the head's gradient would.
+
+    The backward pass can then add straight to the first sum, which spares a pass over both.
+    """
+    sink = sink_of(head_VD)
+    if sink is None or not torch.is_grad_enabled() or len(x_TD) > 2 * x_TD.shape[1]:
+        return False
+    with recording.unwatched():
+        into = GradientSum.of(sink)
+    return into.total is not None and into.deferred is None
 
 
 def capped(logits: Tensor, cap: float | None) -> Tensor:
@@ -174,6 +189,7 @@ class _Job(NamedTuple):
     summed: bool
     differentiated: bool
     fused: bool
+    whole: bool  # one chunk, which no later call may drop
 
 
 class _Chunk(NamedTuple):
@@ -197,7 +213,8 @@ def _chunk_rows(x_TD: Tensor, job: _Job) -> Sequence[Rows]:
     widest = -(-job.head.layout.shape[0] // job.head.axes("vocab").size)
     rows = _gpu_rows(len(x_TD), widest) if fast.on_gpu(x_TD) else CPU_ROWS
     if job.fused:  # the rows that have a target come first
-        return (job.targets_T == IGNORE).to(torch.uint8).argsort(stable=True).split(rows)
+        order_T = (job.targets_T == IGNORE).to(torch.uint8).argsort(stable=True)
+        return [order_T] if job.whole else order_T.split(rows)
     return [slice(start, start + rows) for start in range(0, max(1, len(x_TD)), rows)]
 
 
@@ -268,7 +285,9 @@ class _Chunked(torch.autograd.Function):
         for rows in later:
             losses[rows] = _chunk_of(x[rows], job.targets_T[rows], job, False).loss
         ctx.kept = _Kept([_chunk_of(x[first], job.targets_T[first], job, any(wants))])
-        _LATEST[mesh], losses[first] = ctx.kept, ctx.kept[0].loss
+        losses[first] = ctx.kept[0].loss
+        if not job.whole:
+            _LATEST[mesh] = ctx.kept
         ctx.save_for_backward(x, w)
         return 0 - losses  # which leaves no -0.0
 

@@ -31,8 +31,10 @@ def swiglu(
     leaves = gate_FD, up_FD, down_DF
     if not (fast.applies(x_TD) and fast.beats_cublas(x_TD.device)):
         return plain(x_TD, *leaves)
-    if (rounded := in_training(Fp8, *leaves)) and mlp_fp8.suits(rounded[0].matrix):
-        return mlp_fp8.Fused.apply(x_TD, *[tensor for weight in rounded for tensor in weight])
+    if gate_FD.layout.fp8 and mlp_fp8.suits(gate_FD.layout.local_shape[0]):
+        if rounded := in_training(Fp8, *leaves):
+            return mlp_fp8.Fused.apply(x_TD, *[tensor for weight in rounded for tensor in weight])
+        return linear(mlp_fp8.Activation.apply(*linears(x_TD, gate_FD, up_FD)), down_DF)
     if (found := in_training(Dense, *leaves)) and _aligned(found[0].matrix):
         (gate, up, down), last = found, ends_block and down_DF.layout.remat != "none"
         sinks = gate.sink, up.sink, down.sink
@@ -60,16 +62,16 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     from fn_parallel.ops.kernels import mlp
 
-    return mlp.forward(x.contiguous(), gate.contiguous(), up.contiguous(), adapter, keep)
+    return mlp.forward(
+        x.contiguous(), gate.contiguous(), up.contiguous(), [x.contiguous() for x in adapter], keep
+    )
 
 
 @torch.library.custom_op("fn_parallel::swiglu_backward", mutates_args=())
-def _backward(
-    dy: Tensor, down: Tensor, gate_up: Tensor, again: bool, adapter: list[Tensor]
-) -> Tensor:
+def _backward(dy: Tensor, down: Tensor, gate_up: Tensor, again: bool) -> Tensor:
     from fn_parallel.ops.kernels import mlp
 
-    return mlp.backward(dy.contiguous(), down.contiguous(), gate_up, again, adapter)
+    return mlp.backward(dy.contiguous(), down.contiguous(), gate_up, again)
 
 
 @torch.library.custom_op("fn_parallel::last_product", mutates_args=())
@@ -84,7 +86,7 @@ _forward.register_fake(
         x.new_empty(2 * keep, len(x), len(gate)),
     )
 )
-_backward.register_fake(lambda _, __, both, again, ___: both.new_empty(2 + again, *both.shape[1:]))
+_backward.register_fake(lambda _, __, both, again: both.new_empty(2 + again, *both.shape[1:]))
 
 
 class _Fused(torch.autograd.Function):
@@ -109,20 +111,21 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         fast.refuse_second_order()
         x, hidden, gate_up, gate, up, down, gate_sink, up_sink, down_sink = ctx.saved_tensors
-        dgate, dup, *again = _backward(dy, down, gate_up, hidden is None, []).unbind()
+        dgate, dup, *again = _backward(dy, down, gate_up, hidden is None).unbind()
         down_done = add_weight_gradient(down_sink, dy, again[0] if again else hidden)
         done = add_weight_gradient(gate_sink, dgate, x), add_weight_gradient(up_sink, dup, x)
         return sum_of_products([dgate, dup], [gate, up]), None, None, None, *done, down_done, None
 
 
 class _Adapted(torch.autograd.Function):
-    """The kernels start their sums from the adapters' products."""
+    """The matmuls start their sums from the adapters' products."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, scales: tuple[float, ...], *tensors: Tensor) -> Tensor:
         gate, up, down = adapters.grouped(scales, tensors)
         thins = adapters.thin_products(x, [gate, up])
-        adapter = _padded(torch.cat(thins, 1), adapters.side_by_side(gate.b_OR, up.b_OR))
+        joined = torch.cat(thins, 1), adapters.side_by_side(gate.b_OR, up.b_OR)
+        adapter = [F.pad(each, (0, -each.shape[-1] % 8)) for each in joined]  # for the copy engine
         hidden, gate_up = _forward(x, gate.matrix, up.matrix, adapter, True)
         (last,) = adapters.thin_products(hidden, [down])
         ctx.save_for_backward(x, gate_up, *thins, last, *tensors)
@@ -134,16 +137,10 @@ class _Adapted(torch.autograd.Function):
         fast.refuse_second_order()
         x, gate_up, gate_thin, up_thin, last, *tensors = ctx.saved_tensors
         gate, up, down = adapters.grouped(ctx.scales, tensors)
-        dlast, b_token = down.from_output(dy, last)
-        adapter = _padded(dlast, down.a_RI.mT)
-        dgate, dup, hidden = _backward(dy, down.matrix, gate_up, True, adapter).unbind()
-        down_done = adapters.from_input(hidden, dlast, [down], [b_token])
-        dx, done = adapters.gradients([dgate, dup], x, [gate_thin, up_thin], [gate, up], True)
-        return dx, None, *done, *down_done
-
-
-def _padded(thin_TR: Tensor, factor_FR: Tensor) -> list[Tensor]:
-    """To two steps at least: with just one, the kernel would need too much shared memory."""
-    rank, step = thin_TR.shape[1], adapters.RANK_STEP
-    more = max(2 * step - rank, -rank % step)
-    return [F.pad(x, (0, more)) for x in (thin_TR, factor_FR)]
+        dlast, b_token = adapters.from_outputs([dy], [last], [down])
+        dhidden = adapters.input_gradient(dlast, [dy], [down])
+        weights, thins = [gate, up, down], [gate_thin, up_thin, dlast]
+        dgate, dup, dthins, done = adapters.through_swiglu(dhidden, gate_up, thins, weights)
+        a_tokens = [*adapters.from_input(x, dthins, [gate, up]), done[2]]
+        dx = adapters.input_gradient(dthins, [dgate, dup], [gate, up])
+        return dx, None, *adapters.as_gradients(a_tokens, done[:2] + b_token)

@@ -1,6 +1,7 @@
-"""The SwiGLU MLP in fp8, whose widest gradients leave their kernel already cast.
+"""The SwiGLU MLP in fp8, whose widest tensors leave their kernels already cast.
 
-Its forward pass is the plain one, bit for bit, so that a policy's result is its reference's.
+With adapters or frozen weights the activation is the same kernel's, bit for bit, so that a policy's
+result is its reference's.
 """
 
 from typing import Any
@@ -12,25 +13,58 @@ from torch import Tensor
 from fn_parallel.core import fast
 from fn_parallel.ops import fp8
 
-WIDEST = 2**14  # row that the kernel holds whole
+WIDEST = 2**14  # row that the kernels hold whole
 
 
-def suits(gate_FD: Tensor) -> bool:
-    return 0 < len(gate_FD) <= WIDEST and len(gate_FD) % fp8.ALIGN == 0
+def suits(width: int) -> bool:
+    return 0 < width <= WIDEST and width % fp8.ALIGN == 0
+
+
+@torch.library.custom_op("fn_parallel::swiglu_activation", mutates_args=())
+def _hidden(gate: Tensor, up: Tensor) -> Tensor:
+    from fn_parallel.ops.kernels import swiglu_fp8
+
+    return swiglu_fp8.hidden(gate.contiguous(), up.contiguous())
+
+
+@torch.library.custom_op("fn_parallel::fp8_swiglu", mutates_args=())
+def _cast_hidden(gate: Tensor, up: Tensor) -> list[Tensor]:
+    from fn_parallel.ops.kernels import swiglu_fp8
+
+    return swiglu_fp8.cast_hidden(gate, up)
 
 
 @torch.library.custom_op("fn_parallel::fp8_swiglu_backward", mutates_args=())
 def _gradients(dhidden: Tensor, gate: Tensor, up: Tensor) -> list[Tensor]:
-    from fn_parallel.ops.kernels import dense_fp8
+    from fn_parallel.ops.kernels import swiglu_fp8
 
-    dense_fp8.swiglu_gradients(dhidden, gate, up, out := _two_casts(gate))
-    return out
+    return swiglu_fp8.gradients(dhidden, gate, up)
 
 
-@_gradients.register_fake
-def _two_casts(like: Tensor, *_: Tensor) -> list[Tensor]:
-    each = (like.shape, fp8.E4M3), ((len(like), 1), torch.float32)
-    return [like.new_empty(shape, dtype=dtype) for shape, dtype in 2 * each]
+def _like(gate: Tensor, parts: int) -> list[Tensor]:
+    from fn_parallel.ops.kernels import swiglu_fp8
+
+    return swiglu_fp8.empty_cast(gate, parts)
+
+
+_hidden.register_fake(lambda gate, _: gate.new_empty(gate.shape))
+_cast_hidden.register_fake(lambda gate, _: _like(gate, 1))
+_gradients.register_fake(lambda _, gate, __: _like(gate, 2))
+
+
+class Activation(torch.autograd.Function):
+    """`silu(gate) * up`, for a reader that needs it in 16 bits."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_TF: Tensor, up_TF: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_TF, up_TF)
+        return _hidden(gate_TF, up_TF)
+
+    @staticmethod
+    def backward(ctx: Any, dy_TF: Tensor) -> Any:
+        fast.refuse_second_order()
+        gate_TF, up_TF = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(dy_TF * up_TF, gate_TF), dy_TF * F.silu(gate_TF)
 
 
 class Fused(torch.autograd.Function):
@@ -38,22 +72,26 @@ class Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x_TD: Tensor, *tensors: Tensor) -> Tensor:
-        (gate, up, down), x = tensors[::2], fp8.cast_rows(x_TD)
-        gate_TF, up_TF = fp8.times(x, gate, x_TD.dtype), fp8.times(x, up, x_TD.dtype)
-        hidden = fp8.cast_rows(F.silu(gate_TF) * up_TF)
+        gate, up, down = zip(tensors[::2], tensors[1::2], strict=True)
+        x, dtype = fp8.cast_rows(x_TD), x_TD.dtype
+        gate_TF, up_TF = fp8.forward(x, *gate, dtype), fp8.forward(x, *up, dtype)
+        hidden = _cast_hidden(gate_TF, up_TF)
         ctx.save_for_backward(*x, *hidden, gate_TF, up_TF, *tensors)
-        return fp8.times(hidden, down, x_TD.dtype)
+        return fp8.forward(hidden, *down, dtype)
 
     @staticmethod
     def backward(ctx: Any, dy_TD: Tensor) -> Any:
         fast.refuse_second_order()
         saved, dy, dtype = ctx.saved_tensors, fp8.cast_rows(dy_TD), dy_TD.dtype
-        x, hidden, gate_up, (gate, up, down) = saved[:2], saved[2:4], saved[4:6], saved[6::2]
-        gate_sink, up_sink, down_sink = saved[7::2]
-        down_done = fp8.add_weight_gradient(down_sink, dy, hidden)
-        both = _gradients(fp8.times(dy, down.mT, dtype), *gate_up)
-        dgate, dup = both[:2], both[2:]
-        gate_done = fp8.add_weight_gradient(gate_sink, dgate, x)
-        up_done = fp8.add_weight_gradient(up_sink, dup, x)
-        dx_TD = fp8.times(dgate, gate.mT, dtype) + fp8.times(dup, up.mT, dtype)
-        return dx_TD, None, gate_done, None, up_done, None, down_done
+        x, hidden, gate_up, matrices, sinks = (
+            saved[:2],
+            saved[2:5],
+            saved[5:7],
+            saved[7::2],
+            saved[8::2],
+        )
+        done = fp8.add_weight_gradients(dy, hidden, matrices[2:], sinks[2:])
+        both = _gradients(fp8.input_gradient(dy, matrices[2:], sinks[2:], dtype), *gate_up)
+        done = fp8.add_weight_gradients(both, x, matrices[:2], sinks[:2]) + done
+        dx_TD = fp8.input_gradient(both, matrices[:2], sinks[:2], dtype)
+        return dx_TD, *(each for token in done for each in (None, token))

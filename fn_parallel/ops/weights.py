@@ -71,14 +71,19 @@ class Fp8(NamedTuple):
     sink: Any
 
     def forward(self, x_TI: Tensor, bounds: Tensor | None = None, wide: bool = False) -> Tensor:
-        return fp8.products(x_TI, self.matrix, bounds)
+        if bounds is not None:
+            return fp8.products(x_TI, self.matrix, bounds)
+        return fp8.forward(fp8.cast_rows(x_TI), self.matrix, self.sink, x_TI.dtype)
 
     def input_gradient(self, dy_TO: Tensor, bounds: Tensor | None = None) -> Tensor:
-        return fp8.products(dy_TO, self.matrix.mT, bounds)
+        if bounds is not None:
+            return fp8.products(dy_TO, self.matrix.mT, bounds)
+        return fp8.input_gradient(fp8.cast_rows(dy_TO), [self.matrix], [self.sink], dy_TO.dtype)
 
     def own_gradient(self, dy_TO: Tensor, x_TI: Tensor, bounds: Tensor | None = None) -> Tensor:
         if bounds is None:
-            return fp8.add_weight_gradient(self.sink, fp8.cast_rows(dy_TO), fp8.cast_rows(x_TI))
+            casts = fp8.cast_rows(dy_TO), fp8.cast_rows(x_TI)
+            return fp8.add_weight_gradients(*casts, [self.matrix], [self.sink])[0]
         fp8.write_outer_products(writer(self.sink), dy_TO, x_TI, bounds)
         return token()
 
@@ -170,8 +175,9 @@ def linears(x_TI: Tensor, *weights_OI: Sharded) -> tuple[Tensor, ...]:
     """Several `linear`s of one input, whose gradient the matmuls themselves add up."""
     if x_TI.ndim != 2:
         return tuple(linear(x_TI, w) for w in weights_OI)
-    if fast.applies(x_TI) and (found := in_training(Dense, *weights_OI)):
-        return _Linears.apply(x_TI, *[tensor for weight in found for tensor in weight])
+    for kind, together in ((Dense, _Linears), (Fp8, fp8.Linears)) if fast.applies(x_TI) else ():
+        if found := in_training(kind, *weights_OI):
+            return together.apply(x_TI, *[tensor for weight in found for tensor in weight])
     return _adapted_linears(x_TI, *weights_OI) or tuple(linear(x_TI, w) for w in weights_OI)
 
 

@@ -13,8 +13,8 @@ from fn_parallel import models, optim, tools
 from fn_parallel.core import fast
 from fn_parallel.core.collectives import AS_IT_IS
 from fn_parallel.core.trees import map_leaves
-from fn_parallel.ops import fp8, mlp
-from fn_parallel.ops.kernels import casts, dense_fp8
+from fn_parallel.ops import fp8, mlp, weights
+from fn_parallel.ops.kernels import casts, dense_fp8, swiglu_fp8
 from tests import draws, jobs, oracle, runs
 from tests.commands import in_process, metrics
 from tests.engine.test_fast_path import GPU, fast_path
@@ -119,19 +119,44 @@ def test_the_kernels_cast_rows_and_columns_as_the_twin_does():
     def assert_same(found, values, scales):
         assert found[0].float().equal(values.float()) and found[1].equal(scales.squeeze(-1))
 
-    values, scales = fp8.cast(torch.cat([*x[:, 0]], 1))
-    assert_same(casts.by_row(x[:, 0].contiguous()), torch.stack(values.chunk(2, 1)), scales)
-    values, scales = fp8.cast(torch.cat([*x.mT], 2))
-    padded = torch.nn.functional.pad(torch.stack(values.float().chunk(2, 2)), (0, 10))
-    assert_same(casts.by_column([*x]), padded, scales)
+    parts = [x[0, 0], x[1, 0, :, :48].contiguous(), x[1, 1, :, :5].contiguous()]
+    values, scales = casts.by_row(parts)
+    assert_same((values, scales[:, 0]), *fp8.cast(torch.cat(parts, 1)))
+    parts = [x[0], x[1, :, :7].contiguous()]
+    padded = [torch.nn.functional.pad(y.mT, (0, -y.shape[1] % 16)) for y in parts]
+    assert_same(casts.by_column(parts), *fp8.cast(torch.cat(padded, 2)))
     values, scales = fp8.cast(x[0, :1])
     picks = torch.randint(-1, 150, (384,), dtype=torch.int32, device=DEVICE)
     found = casts.by_column([values], scales, picks.new_tensor([256]), picks)
     values, scales = fp8.cast((values.float() * scales).mT)
-    picked = (values.float()[..., picks] * (picks >= 0))[None, ..., :256]
+    picked = (values.float()[..., picks] * (picks >= 0))[..., :256]
     assert_same((found[0][..., :256], found[1]), picked, scales)
     x[0, 0, 3, 4] = torch.nan
-    assert not casts.by_row(x[0])[1][3].isfinite() | casts.by_column([x[0]])[1][0, 4].isfinite()
+    assert not casts.by_row([*x[0]])[1][3].isfinite() | casts.by_column([x[0]])[1][0, 4].isfinite()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1, 16), (37, 272)] + [(1500, 14336)] * GPU)
+def test_the_activations_kernels_cast_as_the_twin_does_and_lose_nothing_by_column(shape):
+    half = torch.bfloat16 if GPU else torch.float16
+    d, gate, up = (x.to(DEVICE, half) / 4 for x in factors(0, shape, shape, shape))
+    up[:, 3] *= 2**-14  # a column that underflows in its rows, and is rounded up there
+    wide = [x.double().requires_grad_() for x in (gate, up)]
+    exact = torch.nn.functional.silu(wide[0]) * wide[1]
+    hidden, found = swiglu_fp8.hidden(gate, up), swiglu_fp8.cast_hidden(gate, up)
+    assert error(hidden, exact.detach().cpu()) < 2**-8
+    for ours, twins in zip(found, fp8.cast(hidden), strict=False):
+        assert ours.float().equal(twins.float())
+    gradients = swiglu_fp8.gradients(d, gate, up)
+    twin = fp8.cast(torch.cat(torch.autograd.grad(exact, wide, d.double()), 1))
+    assert error(fp8._widened(*gradients[:2]), fp8._widened(*twin).cpu()) < 2**-8
+    for cast in found, gradients:
+        with fast_path():
+            columns = fp8._widened(*fp8._by_column(*cast))[:, : len(d)].mT
+        rows = fp8._widened(*cast[:2])
+        assert error(columns, rows.cpu()) < 2**-12
+    largest = fp8._widened(*found[:2]).abs().amax(0)
+    assert (found[2].view(torch.float32) >= largest).all()
 
 
 @pytest.mark.gpu
@@ -149,14 +174,16 @@ def test_a_weights_gradient_is_scaled_and_added_by_its_matmul(shape, monkeypatch
         assert error(out, len(adds) * exact) < 2**-7  # a quarter of fp8's own rounding
 
 
+def in_fp16(params):
+    """The interpreter has no bf16."""
+    return map_leaves(lambda x: fp.Sharded(x.local, replace(x.layout, dtype=torch.float16)), params)
+
+
 def gradients_of(described, loss, device, precision):
     """Summed over two micro-batches, and with the `y` of the loss's aux."""
     mesh = fp.Mesh({"a": 1}, device=torch.device(device))
     params = models.from_function(described, loss).load(ONE[0], mesh, precision)
-    if precision == "fp8" and not GPU:  # the interpreter has no bf16
-        params = map_leaves(
-            lambda x: fp.Sharded(x.local, replace(x.layout, dtype=torch.float16)), params
-        )
+    params = in_fp16(params) if precision == "fp8" and not GPU else params
     batch = fp.Batch({"unused": torch.zeros(2)}, mesh.axes())
     (_, aux), grads = fp.value_and_grad(loss, 2)(params, batch)
     return wholes(grads) | {"y": aux["y"].cpu()}
@@ -176,7 +203,7 @@ def assert_rounds_as_its_twin(described, loss, without_the_twin):
 @pytest.mark.parametrize(("activation", "D"), [("swiglu", 272), ("clamped", 48)])
 def test_the_fused_experts_round_as_the_plain_ones_do(activation, D):
     torch.manual_seed(0)
-    chosen, weights = torch.randint(2, (140, 2)) * 2, torch.rand(140, 2)  # none chooses expert 1
+    chosen, shares = torch.randint(2, (140, 2)) * 2, torch.rand(140, 2)  # none chooses expert 1
     dy, E = torch.randn(140, D), fp.Dim("experts", 3)
     shapes = {"gate": (E, 144, D), "up": (E, 144, D), "down": (E, D, 144)}
     shapes |= {f"{name}_bias": x[:2] for name, x in shapes.items() if activation == "clamped"}
@@ -186,7 +213,7 @@ def test_the_fused_experts_round_as_the_plain_ones_do(activation, D):
     def loss(p, batch, key=None):
         own = [fp.gather(p["layers"][0]["moe"]["experts"][name]) for name in shapes]
         x = fp.gather(p["x"]).local
-        routed = x, chosen.to(x.device), weights.to(x.device)
+        routed = x, chosen.to(x.device), shares.to(x.device)
         y = fp.ops.routed_experts(
             *routed, *own[:3], batch.axes, activation=activation, biases=own[3:]
         )
@@ -208,6 +235,79 @@ def test_the_fused_mlp_rounds_as_the_plain_one_does(tokens, D, F):
         return (y * dy.to(y.device)).sum(), 1, {"y": y.double()}
 
     assert_rounds_as_its_twin(described, loss, mock.patch.object(mlp, "plain", None))
+
+
+@pytest.mark.gpu
+def test_projections_of_one_input_round_as_they_do_apart():
+    """Their gradients share each row's scale, though they differ in size."""
+    sizes = {"q": 72, "k": 16, "v": 21}
+    dy = torch.cat(
+        [x * 8**i for i, x in enumerate(factors(0, *[(70, n) for n in sizes.values()]))], 1
+    )
+    layer = {name: fp.Param((n, 40), fp.normal) for name, n in sizes.items()}
+    described = {"x": fp.Param((70, 40), fp.normal), "layers": [layer]}
+
+    def loss(p, batch, key=None):
+        ys = weights.linears(fp.gather(p["x"]).local, *fp.gather(p["layers"][0]).values())
+        y = torch.cat(ys, 1)
+        return (y * dy.to(y.device) / 2**10).sum(), 1, {"y": y.double()}
+
+    assert_rounds_as_its_twin(described, loss, mock.patch.object(weights, "linear", None))
+
+
+@pytest.mark.gpu
+def test_an_mlp_gives_the_same_bits_when_it_trains_is_frozen_or_has_fresh_adapters():
+    shapes = {"gate": (48, 24), "up": (48, 24), "down": (24, 48)}
+    x, mesh = factors(0, (37, 24))[0].to(DEVICE), fp.Mesh({"a": 1}, device=torch.device(DEVICE))
+    layer = {name: fp.Param(x, lambda *at: fp.normal(*at) / 9) for name, x in shapes.items()}
+
+    def loss(p, batch, key=None):
+        own = [fp.gather(p["layers"][0][name]) for name in shapes]
+        y = mlp.swiglu(x.to(own[0].layout.dtype), *own)
+        return y.float().sum(), 1, {"y": y.double()}
+
+    def result(model, transform):
+        params = model.load(ONE[0], mesh, "fp8")
+        params = params if GPU else in_fp16(params)
+        with fast_path():
+            return transform(model.loss)(params, fp.Batch({"unused": torch.zeros(1)}, mesh.axes()))
+
+    model = models.from_function({"layers": [layer]}, loss)
+    frozen = result(model, fp.evaluate)[1]["y"]
+    for trained in model, models.lora(model, 2):
+        assert result(trained, fp.value_and_grad)[0][1]["y"].equal(frozen)
+
+
+def casts_of_weights(spec, mesh, micro_batches):
+    def loss(p, batch, key=None):
+        def block(w, x):
+            return fp.ops.linear(x, w["w"]), None
+
+        x = batch["x"].bfloat16() * fp.gather(p["gain"]).local
+        return fp.scan(block, p["layers"], x)[0].float().square().sum(), 1, None
+
+    described = {"gain": fp.Param((16,), 1.0), "layers": [{"w": fp.Param((16, 16), fp.normal)}] * 2}
+    params = models.from_function(described, loss).load(spec, mesh, "fp8")
+    batch = fp.Batch({"x": factors(0, (6, 16))[0]}, spec.row_axes(mesh))
+
+    def gradients():
+        return wholes(fp.value_and_grad(loss, micro_batches)(params, batch)[1])
+
+    gradients()
+    for leaf in params["layers"]:
+        leaf["w"].local.mul_(1.3)
+    with mock.patch.object(fp8, "once_a_step", lambda sinks, name, derive: derive()):
+        expected = gradients()
+    with mock.patch.object(fp8, "_cast_weights", wraps=fp8._cast_weights) as casts:
+        torch.testing.assert_close(gradients(), expected, rtol=0, atol=0)
+    return casts.call_count
+
+
+@pytest.mark.parametrize(("stage", "each"), [(1, 1), (3, 3)])
+def test_weights_that_stay_are_cast_once_a_step(ranks, stage, each):
+    """Two layers, by rows and by columns. Under ZeRO-3 no cast may outlast its weight."""
+    spec = {"mesh": {"a": 2}, "batch": "a", "zero": {"stage": stage}}
+    assert ranks(spec, casts_of_weights, 3) == [4 * each] * 2
 
 
 EP = {"mesh": {"a": 2}, "batch": "a", "split": {"experts": "a"}}
@@ -318,9 +418,12 @@ def test_every_matrix_of_a_block_but_the_router_is_multiplied_in_fp8(tmp_path, f
     marked = {path: x for path, x in fp.leaves(params).items() if x.layout.fp8}
     assert not [path for path in marked if "router" in path or "embed" in path]
     fp.evaluate(model.loss)(params, batch)  # a module's first use runs it twice
-    with mock.patch.object(fp8, "products", wraps=fp8.products) as products:
+    with (
+        mock.patch.object(fp8, "forward", wraps=fp8.forward) as dense,
+        mock.patch.object(fp8, "products", wraps=fp8.products) as ragged,
+    ):
         fp.evaluate(model.loss)(params, batch)
-    seen = sum(call.args[1].numel() for call in products.call_args_list)
+    seen = sum(call.args[1].numel() for call in dense.call_args_list + ragged.call_args_list)
     assert seen == sum(x.local.numel() for x in marked.values()) > 0
 
 

@@ -225,11 +225,12 @@ def test_the_heads_matmuls_pass_over_rows_without_targets(count, monkeypatch):
     assert count <= sum(used[:3]) < count + 128
 
 
-@pytest.mark.parametrize("summed", [False, True])
-def test_a_recorded_step_adds_the_heads_gradient_to_its_sum(summed, monkeypatch):
+@pytest.mark.parametrize(("summed", "size"), [(False, 8), (True, 8), (True, 24)])
+def test_a_recorded_step_adds_the_heads_gradient_to_its_sum(summed, size, monkeypatch):
+    """At the larger size, the second micro-batch keeps its logits for the backward pass."""
     monkeypatch.setattr(fast, "applies", lambda x: True)
     monkeypatch.setattr(head_op, "CHUNK", 16 * 515)
-    head = as_leaf((draw(515, 8) / 2).to(HALF if GPU else torch.float32))
+    head = as_leaf((draw(515, size) / 2).to(HALF if GPU else torch.float32))
     master = fp.Sharded(head.local.float(), head.layout)
 
     def loss(w, batch):
@@ -239,7 +240,7 @@ def test_a_recorded_step_adds_the_heads_gradient_to_its_sum(summed, monkeypatch)
 
     step = fp.jit(lambda w, batch: fp.value_and_grad(loss, 2)(w, batch)[1], donate=None)
     for count in 74, 5, 40:
-        x, targets = draw(74, 8).to(head.local), torch.randint(515, (74,), device=DEVICE)
+        x, targets = draw(74, size).to(head.local), torch.randint(515, (74,), device=DEVICE)
         targets[torch.randperm(74)[count:]] = -100
         w = master.local.double().requires_grad_()
         (exact,) = torch.autograd.grad(F.cross_entropy(x.double() @ w.mT, targets), w)
@@ -314,7 +315,10 @@ def adapted(matrix, a, b):
     return Adapted(frozen, trained(a), trained(b), 0.5)
 
 
-@pytest.mark.parametrize(("tokens", "size", "width", "rank"), [(9, 16, 24, 3), (131, 72, 264, 20)])
+@pytest.mark.parametrize(
+    ("tokens", "size", "width", "rank"),
+    [(9, 16, 24, 3), (131, 72, 264, 20), (300, 24, 40, 40)] + [(4100, 2056, 4104, 16)] * GPU,
+)
 def test_swiglu_kernels_with_adapters(tokens, size, width, rank):
     shapes = (width, size), (width, size), (size, width)
     matrices = [draw(*shape) / 4 for shape in shapes]
@@ -353,6 +357,31 @@ def test_the_kernels_of_adapters_on_one_input(tokens, size, ranks):
 
     shapes = [x for w, r in zip(matrices, ranks, strict=True) for x in ((r, size), (len(w), r))]
     assert_as_accurate(fused, plain, [draw(tokens, size), *(draw(*x) / 4 for x in shapes)])
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "sizes"),
+    [(3, 8, [8, 8]), (300, 264, [48, 136, 64, 8])] + [(4100, 2056, [16, 1024, 520])] * GPU,
+)
+def test_a_sum_of_products_is_rounded_once(tokens, outputs, sizes, transpose):
+    from fn_parallel.ops.kernels import summed
+
+    xs, ws = [draw(tokens, n) for n in sizes], [draw(n, outputs) for n in sizes]
+    exact = sum(x.double() @ w.double() for x, w in zip(xs, ws, strict=True))
+    found = summed.products(xs, [w.mT.contiguous() if transpose else w for w in ws], transpose)
+    assert (found - exact).norm() < 1.01 * (exact.to(HALF) - exact).norm()
+
+
+def test_adapters_gradients_are_the_same_bits_at_each_run_under_deterministic(monkeypatch):
+    """The kernels that add in any order must stand aside."""
+    x, w, a, b = draw(700, 264), draw(520, 264), draw(16, 264), draw(520, 16)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    monkeypatch.setattr("fn_parallel.ops.kernels.adapters._launch", None)
+    first, second = (
+        results(lambda x, a, b: linears(x, adapted(w, a, b))[0], [x, a, b], HALF) for _ in range(2)
+    )
+    assert all(map(torch.equal, first, second))
 
 
 @pytest.mark.parametrize(("tokens", "experts", "k"), [(1, 1, 1), (37, 5, 5), (70, 130, 8)])

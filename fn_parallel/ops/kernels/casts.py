@@ -1,9 +1,10 @@
 """`fp8.cast` of a matrix's rows, and of its columns. Hopper sums fp8 only along contiguous runs.
 
-Inputs are contiguous. Several inputs of one shape may share their scales.
+Inputs are contiguous. The casts of several lie side by side, and share their scales.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 import triton
@@ -21,60 +22,68 @@ AT_ONCE = 8192  # elements of whole rows that a program loads at a time
 
 
 @triton.jit
-def _magnitude(x: tl.tensor) -> tl.tensor:
+def magnitude(x: tl.tensor) -> tl.tensor:
     """Integers in the order of the sizes, with NaN as the largest."""
     return x.to(tl.float32).to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
-def _scale(magnitude: tl.tensor) -> tl.tensor:
-    power = (tl.minimum(magnitude, 0x7F800000) + 0x1FFFFF) & 0x7F800000
+def scale_for(largest: tl.tensor) -> tl.tensor:
+    power = (tl.minimum(largest, 0x7F800000) + 0x1FFFFF) & 0x7F800000
     return tl.maximum(power.to(tl.float32, bitcast=True) * 2.0**-8, 2.0**-60)
-
-
-@triton.jit
-def write_row(x_N: tl.tensor, out: tl.tensor, inside: tl.tensor, to_scale: tl.tensor) -> None:
-    """The cast of a row that is in registers, in float32."""
-    scale = _scale(tl.max(_magnitude(x_N)))
-    tl.store(out, x_N * (1 / scale), inside)
-    tl.store(to_scale, scale)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _by_row(
-    x: tl.tensor,
+    xs: tl.tuple,
     out: tl.tensor,
     scales: tl.tensor,
     count: tl.tensor,
-    TERMS: tl.constexpr,
-    N: tl.constexpr,
+    STARTS: tl.constexpr,
     ROWS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     largest = tl.zeros([ROWS, STEP], tl.int32)
-    for term in tl.static_range(TERMS):
-        for left in range(0, N, STEP):
-            n = left + tl.arange(0, STEP)[None, :]
-            part = tl.load(x + (row + term * count) * N + n, (row < count) & (n < N), 0.0)
-            largest = tl.maximum(largest, _magnitude(part))
-    scale = _scale(tl.max(largest, 1, keep_dims=True))
-    for term in tl.static_range(TERMS):
-        for left in range(0, N, STEP):
-            n = left + tl.arange(0, STEP)[None, :]
-            at, inside = (row + term * count) * N + n, (row < count) & (n < N)
-            tl.store(out + at, tl.load(x + at, inside, 0.0).to(tl.float32) * (1 / scale), inside)
+    for i in tl.static_range(len(xs)):
+        for left in range(0, STARTS[i + 1] - STARTS[i], STEP):
+            part, _ = _part(xs[i], row, count, left, STARTS[i + 1] - STARTS[i], STEP)
+            largest = tl.maximum(largest, magnitude(part))
+    scale = scale_for(tl.max(largest, 1, keep_dims=True))
+    for i in tl.static_range(len(xs)):
+        for left in range(0, STARTS[i + 1] - STARTS[i], STEP):
+            part, inside = _part(xs[i], row, count, left, STARTS[i + 1] - STARTS[i], STEP)
+            at = row * STARTS[len(xs)] + STARTS[i] + left + tl.arange(0, STEP)[None, :]
+            tl.store(out + at, part * (1 / scale), inside)
     tl.store(scales + row, scale, row < count)
 
 
-def by_row(x_XRN: Tensor) -> tuple[Tensor, Tensor]:
-    """The values, and a scale for each of the R rows, which the X matrices share."""
-    terms, count, N = x_XRN.shape
-    out, scales_R = torch.empty_like(x_XRN, dtype=E4M3), x_XRN.new_empty(count, dtype=torch.float32)
-    step = min(triton.next_power_of_2(N), AT_ONCE)
+@triton.jit
+def _part(
+    x: tl.tensor,
+    row: tl.tensor,
+    count: tl.tensor,
+    left: tl.tensor,
+    N: tl.constexpr,
+    STEP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    n = left + tl.arange(0, STEP)[None, :]
+    inside = (row < count) & (n < N)
+    return tl.load(x + row * N + n, inside, 0.0).to(tl.float32), inside
+
+
+def by_row(xs_RN: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The values, and a scale for each row as [R, 1]."""
+    first, widths = xs_RN[0], [x.shape[1] for x in xs_RN]
+    count, starts = len(first), tuple(accumulate(widths, initial=0))
+    out = first.new_empty(count, starts[-1], dtype=E4M3)
+    scales_R1 = first.new_empty(count, 1, dtype=torch.float32)
+    step = min(triton.next_power_of_2(max(widths)), AT_ONCE)
     rows = AT_ONCE // step
-    launch(_by_row, triton.cdiv(count, rows))(x_XRN, out, scales_R, count, terms, N, rows, step)
-    return out, scales_R
+    launch(_by_row, triton.cdiv(count, rows))(
+        tuple(xs_RN), out, scales_R1, count, starts, rows, step
+    )
+    return out, scales_R1
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -98,7 +107,7 @@ def _largest(
         if row_scales is not None:
             tile *= tl.load(row_scales + row)[:, None]
         largest = tl.maximum(largest, tl.abs(tile), tl.PropagateNan.ALL)
-    tl.atomic_max(found + matrix * N + n, tl.max(_magnitude(largest), 0), n < N, sem="relaxed")
+    tl.atomic_max(found + matrix * N + n, tl.max(magnitude(largest), 0), n < N, sem="relaxed")
 
 
 @triton.jit
@@ -122,7 +131,7 @@ def _tile(
     return tile
 
 
-@triton.jit(do_not_specialize=["count", "sixteens"])
+@triton.jit(do_not_specialize=["count", "sixteens", "stride"])
 def _transposed(
     x: tl.tensor,
     row_scales: tl.tensor,
@@ -133,14 +142,15 @@ def _transposed(
     used: tl.tensor,
     count: tl.tensor,
     sixteens: tl.tensor,
+    stride: tl.tensor,
     N: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    length = sixteens * 16  # which shows Triton that the rows of `out` are aligned
+    length, stride = sixteens * 16, stride * 16  # which shows Triton that `out` is aligned
     n = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     end, column = count if used is None else tl.load(used), tl.program_id(2).to(tl.int64) * N + n
-    scale = _scale(tl.load(largest + column, n < N, 0))
+    scale = scale_for(tl.load(largest + column, n < N, 0))
     if tl.program_id(1) == 0:
         tl.store(scales + column, scale, n < N)
     for top in range(tl.program_id(1) * HEIGHT, end, tl.num_programs(1) * HEIGHT):
@@ -151,7 +161,7 @@ def _transposed(
         tile = (tile * (1 / scale)[None, :, None, None]).to(tl.float8e4nv).permute(1, 0, 2, 3)
         row = tl.multiple_of(top, 16) + tl.arange(0, HEIGHT)[None, :]
         inside = (n < N)[:, None] & (row < length)
-        tl.store(out + column[:, None] * length + row, tile.reshape(WIDTH, HEIGHT), inside)
+        tl.store(out + column[:, None] * stride + row, tile.reshape(WIDTH, HEIGHT), inside)
 
 
 def by_column(
@@ -159,30 +169,39 @@ def by_column(
     row_scales: Tensor | None = None,
     used: Tensor | None = None,
     picks: Tensor | None = None,
+    largest_EN: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """[X, E, N, R] for X stacks of matrices, with R padded to 16, and their shared scales [E, N].
+    """[E, N, all the R] for some stacks of matrices, each R padded to 16; and the scales [E, N].
 
     Each row of `x` may have a scale already. No row from `used` on is read or written. With
-    `picks`, row r is `x[picks[r]]`, or zeros for -1.
+    `picks`, row r is `x[picks[r]]`, or zeros for -1. A caller may know the `magnitude` of each
+    column's `largest` value, or a bound on it.
     """
-    (E, count, N), first = xs_ERN[0].shape, xs_ERN[0]
-    length = triton.cdiv(count if picks is None else len(picks), 16) * 16
-    largest_EN, width = first.new_zeros(E, N, dtype=torch.int32), STRIP_BYTES // first.itemsize
+    (E, _, N), first = xs_ERN[0].shape, xs_ERN[0]
+    if largest_EN is None:
+        largest_EN = _largest_of(xs_ERN, row_scales, used if picks is None else None)
+    lengths = [triton.cdiv(x.shape[1] if picks is None else len(picks), 16) * 16 for x in xs_ERN]
+    out = first.new_empty(E, N, sum(lengths), dtype=E4M3)
+    scales_EN, width = first.new_empty(E, N, dtype=torch.float32), BYTES // first.itemsize
+    for x, y in zip(xs_ERN, out.split(lengths, 2), strict=True):
+        down = min(triton.cdiv(y.shape[2], HEIGHT), MOST_DOWN)
+        launch(_transposed, triton.cdiv(N, width), down, E)(
+            *(x, row_scales, largest_EN, y, scales_EN, picks, used, x.shape[1]),
+            *(y.shape[2] // 16, out.shape[2] // 16, N, HEIGHT, width),
+        )
+    return out, scales_EN
+
+
+def _largest_of(xs_ERN: Sequence[Tensor], row_scales: Tensor | None, used: Tensor | None) -> Tensor:
+    (E, _, N), first = xs_ERN[0].shape, xs_ERN[0]
+    found_EN, width = first.new_zeros(E, N, dtype=torch.int32), STRIP_BYTES // first.itemsize
     across = triton.cdiv(N, width)
     down = max(1, PROGRAMS * processors(first.device) // max(1, across * E))
     for x in xs_ERN:
-        launch(_largest, across, min(triton.cdiv(count, STRIP_HEIGHT), down), E)(
-            *(x, row_scales, largest_EN, used if picks is None else None, count),
-            *(N, STRIP_HEIGHT, width, STAGES),
+        launch(_largest, across, min(triton.cdiv(x.shape[1], STRIP_HEIGHT), down), E)(
+            x, row_scales, found_EN, used, x.shape[1], N, STRIP_HEIGHT, width, STAGES
         )
-    out = first.new_empty(len(xs_ERN), E, N, length, dtype=E4M3)
-    scales_EN, width = first.new_empty(E, N, dtype=torch.float32), BYTES // first.itemsize
-    for x, y in zip(xs_ERN, out, strict=True):
-        launch(_transposed, triton.cdiv(N, width), min(triton.cdiv(length, HEIGHT), MOST_DOWN), E)(
-            *(x, row_scales, largest_EN, y, scales_EN, picks, used, count, length // 16),
-            *(N, HEIGHT, width),
-        )
-    return out, scales_EN
+    return found_EN
 
 
 @triton.jit(do_not_specialize=["add"])

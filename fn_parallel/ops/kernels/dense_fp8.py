@@ -1,61 +1,24 @@
-"""SwiGLU's gradients with their casts to fp8, and a weight's gradient from fp8 factors, for Hopper.
-
-Tensors are contiguous.
-"""
+"""A weight's gradient from contiguous fp8 factors, for Hopper."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fn_parallel.core import fast
-from fn_parallel.ops.kernels.casts import write_row
 from fn_parallel.ops.kernels.tiles import (
     Tiling,
     blocks,
+    fills,
     halves,
     launch,
     place,
     processors,
-    sigmoid,
     write,
 )
 
 TILE, BAND = 128, 16
 TILING = Tiling(width=256, depth=128, stages=4, warps=8)
 FAST_TERMS = 2**14  # that the tensor cores' fast sums, which keep some 14 bits, take at a time
-PER_WARP, PER_PROCESSOR, STAGES = 1024, 8192, tl.constexpr(3)  # elements of rows; rows in flight
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _swiglu_gradients(
-    dhidden: tl.tensor,
-    gates: tl.tensor,
-    ups: tl.tensor,
-    dgates: tl.tensor,
-    dgate_scales: tl.tensor,
-    dups: tl.tensor,
-    dup_scales: tl.tensor,
-    tokens: tl.tensor,
-    F: tl.constexpr,
-) -> None:
-    f = tl.arange(0, triton.next_power_of_2(F))
-    for t in tl.range(tl.program_id(0), tokens, tl.num_programs(0), num_stages=STAGES):
-        at, inside = tl.cast(t, tl.int64) * F + f, f < F
-        gate = tl.load(gates + at, inside, 0.0).to(tl.float32)
-        up, s = tl.load(ups + at, inside, 0.0).to(tl.float32), sigmoid(gate)
-        d = tl.load(dhidden + at, inside, 0.0).to(tl.float32)
-        write_row(d * up * (s + gate * s * (1 - s)), dgates + at, inside, dgate_scales + t)
-        write_row(d * gate * s, dups + at, inside, dup_scales + t)
-
-
-def swiglu_gradients(dhidden_TF: Tensor, gate_TF: Tensor, up_TF: Tensor, out: list[Tensor]) -> None:
-    """Write the values and the scales of the gate's gradient, and then those of up's."""
-    T, F = gate_TF.shape
-    lanes = max(PER_WARP, triton.next_power_of_2(F))
-    programs = min(T, max(1, PER_PROCESSOR // lanes) * processors(gate_TF.device))
-    launch(_swiglu_gradients, programs)(
-        dhidden_TF, gate_TF, up_TF, *out, T, F, num_warps=lanes // PER_WARP
-    )
 
 
 @triton.jit
@@ -92,11 +55,10 @@ def _product(
 
 def suits(out_MN: Tensor) -> bool:
     """Whether `product` can write it, and has tiles enough to keep the processors busy."""
-    (M, N), programs = out_MN.shape, processors(out_MN.device)
+    M, N = out_MN.shape
     tiles = triton.cdiv(M, TILE) * triton.cdiv(N, TILING.width)
     is_aligned = N % 8 == 0 and out_MN.is_contiguous() and out_MN.data_ptr() % 16 == 0
-    is_busy = tiles >= 0.8 * programs * triton.cdiv(tiles, programs)
-    return fast.beats_cublas(out_MN.device) and is_aligned and is_busy
+    return fast.beats_cublas(out_MN.device) and is_aligned and fills(tiles, out_MN.device)
 
 
 def product(

@@ -1,6 +1,7 @@
 """`experts`, with the factors of each matmul rounded to fp8. D and F are multiples of 16."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import triton
@@ -8,12 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fn_parallel.core.sums import Write
-from fn_parallel.ops.kernels import casts, grouped, rows, swiglu
+from fn_parallel.ops.kernels import casts, grouped, rows, swiglu_fp8
 from fn_parallel.ops.kernels.experts import by_expert, saved_like
 from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, launch, place, write
 
 TILE, BAND = tl.constexpr(rows.TILE), tl.constexpr(8)
 TILING = Tiling(width=128, depth=128, stages=3, warps=4)  # so that two programs share a processor
+Once = Callable[[str, Callable[[], Any]], Any]  # `once_a_step`, for the three weights
 
 
 def forward(
@@ -24,14 +26,18 @@ def forward(
     up_EFD: Tensor,
     down_EDF: Tensor,
     pairs: int,
-    wanted: bool = True,
-    bias_2EF: Tensor | None = None,
-    kind: str = "swiglu",
+    wanted: bool,
+    bias_2EF: Tensor | None,
+    kind: str,
+    once: Once,
 ) -> tuple[Tensor, list[Tensor]]:
     saved = saved_like(x_TD, experts_TK, gate_EFD, pairs)
     gate_up_2RF, layout = saved[0], rows.Layout(*saved[1:])
     rows.lay_out(experts_TK, layout)
-    (x, x_scales), (gate, gate_scales), (up, up_scales) = map(_by_row, (x_TD, gate_EFD, up_EFD))
+    x, x_scales = _by_row(x_TD)
+    (gate, gate_scales), (up, up_scales) = once(
+        "first", lambda: (_by_row(gate_EFD), _by_row(up_EFD))
+    )
     scales = x_scales, torch.stack([gate_scales, up_scales])
     hidden_RF = grouped.gate_and_up(
         x, weights_TK.contiguous(), gate, up, layout, gate_up_2RF, bias_2EF, kind, scales=scales
@@ -39,7 +45,8 @@ def forward(
     del gate, up
     if not wanted:
         return torch.empty_like(x_TD), saved
-    (hidden_RF, hidden_scales), (down, down_scales) = _by_row(hidden_RF), _by_row(down_EDF)
+    hidden_RF, hidden_scales = _by_row(hidden_RF)
+    down, down_scales = once("last", lambda: _by_row(down_EDF))
     scales = hidden_scales, down_scales
     y_RD = grouped.matmul(
         hidden_RF[None], (down,), layout, transpose=True, scales=scales, dtype=x_TD.dtype
@@ -56,43 +63,47 @@ def backward(
     down_EDF: Tensor,
     saved: Sequence[Tensor],
     into: Sequence[Write | None],
-    kind: str = "swiglu",
-    biased: bool = False,
+    kind: str,
+    biased: bool,
+    once: Once,
 ) -> list[Tensor]:
     gate_up_2RF, layout = saved[0], rows.Layout(*saved[1:])
-    dy_TD, weights_TK, used = dy_TD.contiguous(), weights_TK.contiguous(), layout.starts[-1:]
+    used = layout.starts[-1:]
 
-    def times(a: Tensor, a_scales: Tensor, *matrices: Tensor) -> Tensor:
-        ws, w_scales = casts.by_column(matrices)
+    def times(a: Tensor, a_scales: Tensor, name: str, *matrices: Tensor) -> Tensor:
+        ws, w_scales = once(name, lambda: casts.by_column(matrices))
         options = {"scales": (a_scales, w_scales), "dtype": x_TD.dtype, "gather": a.ndim == 2}
-        return grouped.matmul(a, ws.unbind(), layout, transpose=True, **options)  # type: ignore[arg-type]
+        return grouped.matmul(a, (ws,), layout, transpose=True, **options)  # type: ignore[arg-type]
 
-    def by_column(x: Tensor, scales: Tensor, tokens_R: Tensor | None = None) -> list[Tensor]:
-        found, scales = casts.by_column([x[None]], scales, used, tokens_R)
-        return [found[0, 0], scales[0]]
+    def by_column(x: Tensor, scales: Tensor, **more: Tensor) -> list[Tensor]:
+        return [each[0] for each in casts.by_column([x[None]], scales, used, **more)]
 
-    dy = _by_row(dy_TD)
-    hidden_RF, dgate_up_2RF, dweights_TK = swiglu.backward(
-        times(*dy, down_EDF), gate_up_2RF, weights_TK, layout, kind
+    dy, uncast_2RF = _by_row(dy_TD.contiguous()), torch.empty_like(gate_up_2RF) if biased else None
+    weights_R = torch.where(layout.pairs_R >= 0, weights_TK.flatten()[layout.pairs_R], 0)
+    (both, scales_R, largest_F), hidden, dweights_R = swiglu_fp8.weighted_gradients(
+        times(*dy, "last back", down_EDF), gate_up_2RF, weights_R, used, kind, uncast_2RF
     )
-    dbias = [by_expert(dgate_up_2RF, layout)] if biased else []
-    dgate_up_2RF, scales_R = casts.by_row(dgate_up_2RF)
+    dweights_TK = torch.nn.functional.pad(dweights_R, (0, 1))[layout.slots_TK]
+    dbias = [] if uncast_2RF is None else [by_expert(uncast_2RF, layout)]
+    del uncast_2RF
     if into[2] is not None:
-        factors = *by_column(*dy, layout.tokens_R), *by_column(*_by_row(hidden_RF))
+        factors = *by_column(*dy, picks=layout.tokens_R), *by_column(*hidden)
         into[2](weight_gradient, *factors, layout.starts)
         del factors
-    del hidden_RF
-    x = by_column(*_by_row(x_TD), layout.tokens_R) if any(into[:2]) else []
-    for i, half in enumerate(into[:2]):
-        if half is not None:
-            half(weight_gradient, *by_column(dgate_up_2RF[i], scales_R), *x, layout.starts)
-    del x
-    dx_RD = times(dgate_up_2RF, scales_R, gate_EFD, up_EFD)
+    del hidden
+    if any(into[:2]):
+        x = by_column(*_by_row(x_TD), picks=layout.tokens_R)
+        found = by_column(both, scales_R, largest_EN=largest_F.repeat(2))
+        for half, *gradient in zip(into[:2], *(each.chunk(2) for each in found), strict=True):
+            if half is not None:
+                half(weight_gradient, *gradient, *x, layout.starts)
+        del x, found, gradient
+    dx_RD = times(both[None], scales_R, "first back", gate_EFD, up_EFD)
     return [rows.sum_rows(dx_RD, layout.slots_TK), dweights_TK, *dbias]
 
 
 def _by_row(x: Tensor) -> tuple[Tensor, Tensor]:
-    found, scales = casts.by_row(x.view(1, -1, x.shape[-1]))
+    found, scales = casts.by_row([x.view(-1, x.shape[-1])])
     return found.view(x.shape), scales
 
 

@@ -16,6 +16,7 @@ from fn_parallel.core import fast
 from fn_parallel.ops.kernels import rows
 from fn_parallel.ops.kernels.swiglu import activated
 from fn_parallel.ops.kernels.tiles import (
+    RANK_STEP,
     Tiling,
     blocks,
     halves,
@@ -23,8 +24,6 @@ from fn_parallel.ops.kernels.tiles import (
     place,
     processors,
     stacked,
-    thin_product,
-    with_rank,
     write,
 )
 
@@ -45,6 +44,32 @@ def _tiling(device: torch.device) -> Tiling:
 def _tiling_for(outputs: int, device: torch.device) -> Tiling:
     tiling = _tiling(device)
     return tiling._replace(width=min(tiling.width, max(32, triton.next_power_of_2(outputs))))
+
+
+def _with_rank(adapter: Pair) -> tuple[Tensor | None, Tensor | None, int]:
+    """The `thin`, `factor` and `RANK` of `_thin_product`."""
+    if adapter[0] is None:
+        return None, None, 0
+    return adapter[0].contiguous(), adapter[1].contiguous(), adapter[0].shape[1]
+
+
+@triton.jit
+def _thin_product(
+    thin: tl.tensor,
+    factor: tl.tensor,
+    row: tl.tensor,
+    at: tl.tensor,
+    inside: tl.tensor,
+    RANK: tl.constexpr,
+) -> tl.tensor:
+    """Some rows of `thin` times the rows `at` of `factor`. With no adapter, zeros."""
+    total = tl.zeros([row.shape[0], at.shape[0]], tl.float32)
+    if thin is not None:
+        for start in range(0, RANK, RANK_STEP):
+            r = start + tl.arange(0, RANK_STEP)
+            rhs = tl.load(factor + at.to(tl.int64)[:, None] * RANK + r, inside[:, None], 0.0)
+            total = tl.dot(tl.load(thin + row.to(tl.int64)[:, None] * RANK + r), rhs.T, total)
+    return total
 
 
 @triton.jit
@@ -92,7 +117,7 @@ def _gate_and_up(
 
     column = tl.arange(0, 2 * HALF)
     matrix, output = (column // HALF ^ swapped) * experts + expert, n * HALF + column % HALF
-    total = thin_product(
+    total = _thin_product(
         thin, factor, m * TILE + tl.arange(0, TILE), matrix * F + output, output < F, RANK
     )
     for d in range(0, D, DEPTH):
@@ -149,7 +174,7 @@ def gate_and_up(
         swapped,
         bias_2EF,
         E,
-        *with_rank(adapter),
+        *_with_rank(adapter),
         *scales,
         D,
         F,
@@ -193,7 +218,7 @@ def _matmul(
         if GATHER:
             token = tl.load(tokens + m * TILE + tl.arange(0, TILE))
         output = n * WIDTH + tl.arange(0, WIDTH)
-        total = thin_product(
+        total = _thin_product(
             thin, factor, m * TILE + tl.arange(0, TILE), expert * N + output, output < N, RANK
         )
         for step in range((INNER + DEPTH - 1) // DEPTH * TERMS):
@@ -249,7 +274,7 @@ def matmul(
         layout.tokens_R,
         E,
         swapped,
-        *with_rank(adapter),
+        *_with_rank(adapter),
         *scales,
         N,
         inner,

@@ -1,7 +1,6 @@
 """The two matmuls of a dense MLP that have SwiGLU as their last step, for Hopper.
 
-Tensors are contiguous, 16-byte aligned and in 16 bits, with D and F multiples of 8. An
-`adapter` is empty, or is [T, rank] and [..., F, rank], from whose product the matmul's sum starts.
+Tensors are contiguous, 16-byte aligned and in 16 bits, with D and F multiples of 8.
 """
 
 from collections.abc import Sequence
@@ -13,14 +12,14 @@ from torch import Tensor
 from fn_parallel.ops.kernels.tiles import (
     Tiling,
     blocks,
+    ends,
     halves,
     launch,
     place,
     processors,
     sigmoid,
     stacked,
-    thin_product,
-    with_rank,
+    term,
 )
 
 TILE, FORWARD_BAND, BACKWARD_BAND = tl.constexpr(128), 8, 16
@@ -29,49 +28,53 @@ TILING = Tiling(width=256, depth=64, stages=4, warps=8)
 
 @triton.jit(do_not_specialize=["tokens", "swapped"])
 def _hidden(
-    x: tl.tensor_descriptor,
-    w: tl.tensor_descriptor,
+    x0: tl.tensor_descriptor,
+    w0: tl.tensor_descriptor,
+    x1: tl.tensor_descriptor,  # or None
+    w1: tl.tensor_descriptor,
     gate_up: tl.tensor_descriptor,  # or None
     hidden: tl.tensor_descriptor,
     tokens: tl.tensor,
     swapped: tl.tensor,
-    thin: tl.tensor,
-    factor: tl.tensor,
-    RANK: tl.constexpr,
-    D: tl.constexpr,
+    ENDS: tl.constexpr,
     F: tl.constexpr,
     BAND: tl.constexpr,
 ) -> None:
-    HALF: tl.constexpr = w.block_shape[1]
-    DEPTH: tl.constexpr = w.block_shape[2]
+    HALF: tl.constexpr = w0.block_shape[1]
+    DEPTH: tl.constexpr = w0.block_shape[2]
     across: tl.constexpr = (F + HALF - 1) // HALF
     down = tl.cdiv(tokens, TILE)
-    for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=RANK == 0):
+    for index in tl.range(tl.program_id(0), down * across, tl.num_programs(0), flatten=True):
         m, n = place(index, down, across, BAND)
-        row, column = tl.minimum(m * TILE + tl.arange(0, TILE), tokens - 1), tl.arange(0, 2 * HALF)
-        output = n * HALF + column % HALF
-        at = (column // HALF ^ swapped) * F + output
-        total = thin_product(thin, factor, row, at, output < F, RANK)
-        for d in range(0, D, DEPTH):
+        total = tl.zeros([TILE, 2 * HALF], tl.float32)
+        for step in range(0, ENDS[len(ENDS) - 1], DEPTH):
+            x, w, d = term((x0, x1), (w0, w1), step, ENDS)
             both = w.load([0, n * HALF, d]).reshape(2 * HALF, DEPTH)
             total = tl.dot(x.load([m * TILE, d]), both.T, total)
         first, second = halves(total)
         if gate_up is not None:
-            gate_up.store([swapped, m * TILE, n * HALF], first.to(x.dtype).reshape(1, TILE, HALF))
+            gate_up.store([swapped, m * TILE, n * HALF], first.to(x0.dtype).reshape(1, TILE, HALF))
         product = first * second * sigmoid(tl.where(swapped == 0, first, second))
         if gate_up is not None:
             gate_up.store(
-                [1 - swapped, m * TILE, n * HALF], second.to(x.dtype).reshape(1, TILE, HALF)
+                [1 - swapped, m * TILE, n * HALF], second.to(x0.dtype).reshape(1, TILE, HALF)
             )
-        hidden.store([0, m * TILE, n * HALF], product.to(x.dtype).reshape(1, TILE, HALF))
+        hidden.store([0, m * TILE, n * HALF], product.to(x0.dtype).reshape(1, TILE, HALF))
 
 
 def forward(
     x_TD: Tensor, gate_FD: Tensor, up_FD: Tensor, adapter: Sequence[Tensor] = (), keep: bool = True
 ) -> tuple[Tensor, Tensor]:
-    """`silu(gate) * up`, and the two projections, or without `keep` none."""
-    (T, D), F, (width, depth, stages, warps) = x_TD.shape, len(gate_FD), TILING
+    """`silu(gate) * up`, and the two projections, or without `keep` none.
+
+    An `adapter` is [T, rank] and [2, F, rank], from whose product the projections' sums start.
+    """
+    T, F, (width, depth, stages, warps) = len(x_TD), len(gate_FD), TILING
     w, swapped = stacked(gate_FD, up_FD, [2, width // 2, depth])
+    factors = [blocks(x_TD, TILE.value, depth), w, None, None]
+    if adapter:
+        b = blocks(adapter[1].flip(0) if swapped else adapter[1], 2, width // 2, depth)
+        factors = [blocks(adapter[0], TILE.value, depth), b, *factors[:2]]
     hidden_TF, gate_up_2TF = x_TD.new_empty(T, F), x_TD.new_empty(2 * keep, T, F)
     # With blocks of one shape, the three stores share their shared memory.
     outputs = [
@@ -79,8 +82,7 @@ def forward(
         for y in (gate_up_2TF, hidden_TF[None])
     ]
     launch(_hidden, processors(x_TD.device))(
-        *(blocks(x_TD, TILE.value, depth), w, *outputs, T, swapped),
-        *(*with_rank(adapter), D, F, FORWARD_BAND),
+        *(*factors, *outputs, T, swapped, ends([*adapter[:1], x_TD], depth), F, FORWARD_BAND),
         num_stages=stages,
         num_warps=warps,
     )
@@ -108,9 +110,6 @@ def _projection_gradients(
     dups: tl.tensor,
     hidden: tl.tensor,  # or None
     tokens: tl.tensor,
-    thin: tl.tensor,
-    factor: tl.tensor,
-    RANK: tl.constexpr,
     D: tl.constexpr,
     F: tl.constexpr,
     BAND: tl.constexpr,
@@ -127,9 +126,7 @@ def _projection_gradients(
         rows, room = t < tokens - m * TILE, F - n * WIDTH if F % WIDTH else WIDTH
         next_gate = _read(gates + corner + at, rows & (f < room))
         next_up = _read(ups + corner + at, rows & (f < room))
-        row = tl.minimum(m * TILE + tl.arange(0, TILE), tokens - 1)
-        output = n * WIDTH + tl.arange(0, WIDTH)
-        total = thin_product(thin, factor, row, output, output < F, RANK)
+        total = tl.zeros([TILE, WIDTH], tl.float32)
         for d in range(0, D, DEPTH):
             total = tl.dot(dy.load([m * TILE, d]), w.load([d, n * WIDTH]), total)
         # A quarter at a time, to fit in registers, with the next one's loads already under way.
@@ -149,16 +146,14 @@ def _projection_gradients(
                 _write(hidden + corner + i * PART + at, gate * s * up, rows & inside)
 
 
-def backward(
-    dy_TD: Tensor, down_DF: Tensor, gate_up_2TF: Tensor, again: bool, adapter: Sequence[Tensor] = ()
-) -> Tensor:
+def backward(dy_TD: Tensor, down_DF: Tensor, gate_up_2TF: Tensor, again: bool) -> Tensor:
     """The gradients of the two projections; and after them, with `again`, `silu(gate) * up`."""
     (D, F), (width, depth, stages, warps) = down_DF.shape, TILING
     out = gate_up_2TF.new_empty(2 + again, len(dy_TD), F)
     launch(_projection_gradients, processors(dy_TD.device))(
         *(blocks(dy_TD, TILE.value, depth), blocks(down_DF, depth, width)),
         *(*gate_up_2TF, out[0], out[1], out[2] if again else None, len(dy_TD)),
-        *(*with_rank(adapter), D, F, BACKWARD_BAND),
+        *(D, F, BACKWARD_BAND),
         num_stages=stages,
         num_warps=warps,
     )

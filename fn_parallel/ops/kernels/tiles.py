@@ -1,6 +1,7 @@
 """What the kernels share."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,11 @@ def processors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+def fills(tiles: int, device: torch.device) -> bool:
+    """Whether so many tiles keep the processors busy. With fewer, cuBLAS chooses smaller ones."""
+    return tiles >= 0.8 * processors(device) * triton.cdiv(tiles, processors(device))
+
+
 def blocks(x: Tensor, *block: int) -> TensorDescriptor:
     return TensorDescriptor.from_tensor(x, [1] * (x.ndim - len(block)) + list(block))
 
@@ -65,6 +71,29 @@ def place(
     height = tl.minimum(down - top, BAND)
     within = index - top * across
     return top + within % height, within // height
+
+
+def ends(lefts: Sequence[Tensor], depth: int) -> tuple[int, ...]:
+    """The ENDS of `term`. The copy engine fills each product's last step with zeros."""
+    return tuple(accumulate(triton.cdiv(x.shape[1], depth) * depth for x in lefts))
+
+
+@triton.jit
+def term(
+    lefts: tl.tuple,
+    rights: tl.tuple,
+    step: tl.tensor,
+    ENDS: tl.constexpr,
+) -> tuple[tl.tensor_descriptor, tl.tensor_descriptor, tl.tensor]:
+    """The two factors that a step of a sum of products is in, and how far into them it is.
+
+    With all the products in one inner loop, Triton can start a tile's loads under the last one.
+    """
+    left, right, k = lefts[0], rights[0], step
+    for i in tl.static_range(1, len(ENDS)):
+        if step >= ENDS[i - 1]:
+            left, right, k = lefts[i], rights[i], step - ENDS[i - 1]
+    return left, right, k
 
 
 @triton.jit
@@ -94,29 +123,3 @@ def write(
         out.store(corner, (tile + out.load(corner)).to(out.dtype))
     else:
         out.atomic_add(corner, tile.to(out.dtype))
-
-
-def with_rank(adapter: Sequence[Any]) -> tuple[Tensor | None, Tensor | None, int]:
-    """The `thin`, `factor` and `RANK` of `thin_product`, from a pair of tensors or from none."""
-    if not adapter or adapter[0] is None:
-        return None, None, 0
-    return adapter[0].contiguous(), adapter[1].contiguous(), adapter[0].shape[1]
-
-
-@triton.jit
-def thin_product(
-    thin: tl.tensor,
-    factor: tl.tensor,
-    row: tl.tensor,
-    at: tl.tensor,
-    inside: tl.tensor,
-    RANK: tl.constexpr,
-) -> tl.tensor:
-    """Some rows of `thin` times the rows `at` of `factor`. With no adapter, zeros."""
-    total = tl.zeros([row.shape[0], at.shape[0]], tl.float32)
-    if thin is not None:
-        for start in range(0, RANK, RANK_STEP):
-            r = start + tl.arange(0, RANK_STEP)
-            rhs = tl.load(factor + at.to(tl.int64)[:, None] * RANK + r, inside[:, None], 0.0)
-            total = tl.dot(tl.load(thin + row.to(tl.int64)[:, None] * RANK + r), rhs.T, total)
-    return total

@@ -1,6 +1,7 @@
 """The experts that are on this rank, applied to the tokens that chose them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,7 +10,17 @@ from torch import Tensor
 
 from fn_parallel.core import fast, tape
 from fn_parallel.core.layout import Sharded
-from fn_parallel.core.sums import GradientSum, Write, by_halves, overwriting, sink_of, token, writer
+from fn_parallel.core.sums import (
+    GradientSum,
+    Write,
+    by_halves,
+    once_a_step,
+    overwriting,
+    sink_of,
+    token,
+    writer,
+)
+from fn_parallel.ops import mlp_fp8
 from fn_parallel.ops.adapters import RANK_STEP, side_by_side
 from fn_parallel.ops.weights import Adapted, linear
 
@@ -82,6 +93,7 @@ def _fuses(x_TD: Tensor, matrices: list[Sharded], adapted: bool) -> bool:
         return False
     (experts, size, width), unit = matrices[-1].local.shape, 16 if any(fp8) else 8
     aligned = width % unit == 0 and size % unit == 0 and experts * width > 0
+    aligned &= not any(fp8) or mlp_fp8.suits(width)
     return aligned and fast.applies(x_TD) and not fast.before_hopper(x_TD.device)
 
 
@@ -147,6 +159,7 @@ def _forward(
     pairs: int,
     last: bool,
     adapters: list[Tensor],
+    sinks: list[Tensor | None],
 ) -> list[Tensor]:
     from fn_parallel.ops.kernels import experts, experts_fp8
 
@@ -155,7 +168,11 @@ def _forward(
     wanted = not (last and tape.recomputing())
     given = x, chosen, weights, gate, up, down, pairs, wanted, bias, kind
     adapters = [factor.contiguous() for factor in adapters]
-    y, saved = experts_fp8.forward(*given) if fp8 else experts.forward(*given, adapters)
+    y, saved = (
+        experts_fp8.forward(*given, partial(once_a_step, sinks))
+        if fp8
+        else experts.forward(*given, adapters)
+    )
     return [y, *saved]
 
 
@@ -171,6 +188,7 @@ def _(
     pairs: int,
     last: bool,
     adapters: list[Tensor],
+    sinks: list[Tensor | None],
 ) -> Any:
     from fn_parallel.ops.kernels import experts
 
@@ -214,7 +232,9 @@ def _backward(
     gate, up, down = _laid_out(matrices, fp8)
     x, *adapters = [t.contiguous() for t in (x, *adapters)]
     given = dy, x, weights, gate, up, down, saved, into, kind, biased
-    return (experts_fp8.backward(*given) if fp8 else experts.backward(*given, adapters)) + results
+    if fp8:
+        return experts_fp8.backward(*given, partial(once_a_step, sinks)) + results
+    return experts.backward(*given, adapters) + results
 
 
 @_backward.register_fake
@@ -263,7 +283,7 @@ class _Fused(torch.autograd.Function):
     ) -> Tensor:
         matrices, sinks = [gate, up, down], (gate_sink, up_sink, down_sink)
         y, *saved = _forward(
-            x, chosen, weights, matrices, bias, kind, fp8, pairs, last, [*adapters]
+            x, chosen, weights, matrices, bias, kind, fp8, pairs, last, [*adapters], [*sinks]
         )
         ctx.kind, ctx.fp8, ctx.factors = kind, fp8, len(adapters)
         ctx.save_for_backward(x, weights, *matrices, *sinks, *adapters, *saved)

@@ -254,8 +254,13 @@ def _flops(func: Any, args: Any) -> int:
             return 2 * args[0].numel() * args[1].shape[1]
         case "fn_parallel::fp8_ragged":
             return 2 * args[0].numel() * args[2].shape[1]
-        case "fn_parallel::adapter_from_output":
-            return 4 * args[1].numel() * args[2].shape[1]
+        case "fn_parallel::summed":
+            return 2 * len(args[0][0]) * sum(w.numel() for w in args[1])
+        case "fn_parallel::adapters_from_outputs":
+            return 4 * len(args[1][0]) * sum(b.numel() for b in args[3])
+        case "fn_parallel::adapters_through_swiglu":
+            gate, up, down = (thin.shape[1] for thin in args[3])
+            return 2 * args[1].numel() * (2 * gate + 2 * up + down)
         case (
             "fn_parallel::ragged_outer_"
             | "fn_parallel::add_head_gradient"

@@ -57,6 +57,7 @@ class GradientSum:
         # A zero-bubble pipeline puts off the weights' gradients, and collects their matmuls here.
         self.deferred: list[Callable[[], None]] | None = None
         self.late_writes: list[tuple[Any, ...]] = []  # see `late`
+        self.lasts = False  # whether several micro-batches add to the same memory
         self.derived: dict[Any, Any] | None = None  # see `once_a_step`
         _BY_ID[id(self)] = self
 
@@ -112,12 +113,13 @@ class GradientSum:
 def once_a_step(sinks: Sequence[Tensor | None], name: Any, derive: Callable[[], T]) -> T:
     """`derive()`, which reads only these sinks' weights. Later micro-batches get the same result.
 
-    It is kept only where the weights themselves stay for the whole step. It must not leave the
-    caller's operator, since a compiled graph would reuse its memory.
+    Nothing is kept under ZeRO-3 or `offload: all`, which are there to save memory. The result must
+    not leave the caller's operator, since a compiled graph would reuse its memory.
     """
     sums = [GradientSum.of(sink) for sink in sinks if sink is not None]
-    if len(sums) < len(sinks) or (kept := sums[0].derived) is None:
+    if len(sums) < len(sinks) or any(total.derived is None for total in sums):
         return derive()
+    kept: Any = sums[0].derived
     if (key := (name, *map(id, sums))) not in kept:
         with sums[0].mesh._memory_for("weights"):
             kept[key] = derive()

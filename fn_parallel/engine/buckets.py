@@ -58,8 +58,10 @@ class Bucket:
             for path, leaf in masters.items()
             if self.kind.trainable
         }
-        for total in self.sums.values() if micro_batches > 1 and not self.transient else ():
-            total.derived = {}
+        if micro_batches > 1 and not self.streamed:
+            for total in self.sums.values():
+                total.lasts = self.kind.zero < 2 or self.kind.stored.size == 1
+                total.derived = {} if self.kind.zero < 3 else None
         self.present = False
         self.arriving: Callable[[], list[Tensor]] | None = None
         self.reduced: Tensor | None = None

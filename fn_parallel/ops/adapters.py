@@ -15,8 +15,8 @@ from fn_parallel.core.sums import GradientSum, token
 from fn_parallel.ops.products import add_weight_gradient, sum_of_products
 
 RANK_STEP = 16  # `tiles.RANK_STEP`, which cannot be imported where there is no Triton
-# The ranks that the kernels take: on one input, where their sums stay in registers; and of one
-# adapter on its output, where they add much less to a sum than they read.
+# The largest ranks that the kernels take: of all the adapters on one input, whose gradients must
+# fit in registers; and of one adapter on its output, beyond which the atomic sums cost too much.
 MOST_ON_INPUT, MOST_ON_OUTPUT = 64, 32
 
 
@@ -44,7 +44,7 @@ def _summed(xs: list[Tensor], ws: list[Tensor], transpose: bool) -> Tensor:
     return sum_of_products(xs, [w.mT if transpose else w for w in ws])
 
 
-@torch.library.custom_op("fn_parallel::summed", mutates_args=())
+@torch.library.custom_op("fn_parallel::adapted_product_kernel", mutates_args=())
 def _one_matmul(xs: list[Tensor], ws: list[Tensor], transpose: bool) -> Tensor:
     """An operator, so that a plan counts its arithmetic."""
     from fn_parallel.ops.kernels import summed
@@ -57,7 +57,7 @@ for _op in _summed, _one_matmul:
 
 
 def _has_kernel(wides: Sequence[Tensor], rank: int, most: int) -> bool:
-    """Their programs add to one sum in any order."""
+    """The kernels add with atomics, in no fixed order, so `deterministic` rules them out."""
     suits = (
         rank <= most and all(x.numel() > 0 for x in wides) and fast.beats_cublas(wides[0].device)
     )
@@ -142,6 +142,10 @@ def from_input(x_TI: Tensor, dthins_TR: Tensor, weights: Sequence[LowRank]) -> l
     return [add_weight_gradient(sink, dthin, x_TI) for sink, dthin in each]
 
 
+def swiglu_gradients(dhidden_TF: Tensor, gate_TF: Tensor, up_TF: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.ops.aten.silu_backward(dhidden_TF * up_TF, gate_TF), dhidden_TF * F.silu(gate_TF)
+
+
 def through_swiglu(
     dhidden_TF: Tensor, gate_up_2TF: Tensor, thins: list[Tensor], weights: list[LowRank]
 ) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
@@ -154,10 +158,10 @@ def through_swiglu(
         sinks, bs = [gate.b_sink, up.b_sink, down.a_sink], [gate.b_OR, up.b_OR]
         both, dthins, *done = _through_swiglu(sinks, dhidden_TF, gate_up_2TF, thins, bs)
         return both[0], both[1], _joined(dthins, [gate, up]), done
-    (gate_TF, up_TF), silu_TF = gate_up_2TF.unbind(), F.silu(gate_up_2TF[0])
-    dys = torch.ops.aten.silu_backward(dhidden_TF * up_TF, gate_TF), dhidden_TF * silu_TF
+    gate_TF, up_TF = gate_up_2TF.unbind()
+    dys = swiglu_gradients(dhidden_TF, gate_TF, up_TF)
     dthins, done = from_outputs(dys, thins[:2], [gate, up])
-    return *dys, dthins, done + from_input(silu_TF * up_TF, thins[2], [down])
+    return *dys, dthins, done + from_input(F.silu(gate_TF) * up_TF, thins[2], [down])
 
 
 def input_gradient(dthins_TR: Tensor, dys: Sequence[Tensor], weights: Sequence[LowRank]) -> Tensor:

@@ -8,7 +8,7 @@ does, short of underflow. That needs no state and no collective.
 The casts along rows are plain operations, which a compiled block fuses with those that make their
 inputs. A weight's gradient sums over tokens, so its factors are cast again, along columns and from
 their fp8 values. That reads a byte for each value, and loses only what underflowed in its row.
-Weights are cast inside their products' operators, and where they have sinks `once_a_step`.
+A weight is cast inside its product's operator, which may keep the cast for later micro-batches.
 """
 
 from collections.abc import Callable, Sequence
@@ -108,7 +108,7 @@ def outer_products(
 def add_weight_gradients(
     dy_TO: Cast, x_TI: Cast, ws_OI: Sequence[Tensor], sinks: Sequence[Tensor]
 ) -> list[Tensor]:
-    """`write_outer_products` to the sums of such weights, as a compiled graph can hold it."""
+    """Add each weight's part of `dy.mT @ x` to its sum, in operators that a graph can hold."""
     sizes = [len(w) + -len(w) % ALIGN for w in ws_OI]
     (dys, scales), x = (each.split(sizes) for each in _by_column(*dy_TO)), _by_column(*x_TI)
     return [_add_to_sum(*each, *x) for each in zip(sinks, dys, scales, strict=True)]

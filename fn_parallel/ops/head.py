@@ -2,7 +2,7 @@
 
 Only one chunk of logits is held at a time, so a chunk's gradient is taken while it is there: in
 the forward pass if the result is their sum, and else in the backward pass. That begins with the
-chunk that the forward pass ended with, and makes the others again. Few logits are one chunk.
+chunk that the forward pass ended with, and makes the others again.
 """
 
 from collections.abc import Sequence
@@ -90,14 +90,14 @@ def _log_probs(
 def _better_kept(x_TD: Tensor, head_VD: Sharded) -> bool:
     """Whether all the logits take no more memory than a second sum for the head's gradient would.
 
-    The backward pass can then add straight to the first sum, which spares a pass over both.
+    The backward pass can then add straight to the first sum, which spares a pass over both. The
+    answer holds for the whole step, so a recomputation gets the same.
     """
-    sink = sink_of(head_VD)
-    if sink is None or not torch.is_grad_enabled() or len(x_TD) > 2 * x_TD.shape[1]:
+    sink, is_small = sink_of(head_VD), len(x_TD) <= 2 * x_TD.shape[1]
+    if sink is None or head_VD.layout.pipeline or not (is_small and torch.is_grad_enabled()):
         return False
     with recording.unwatched():
-        into = GradientSum.of(sink)
-    return into.total is not None and into.deferred is None
+        return GradientSum.of(sink).lasts
 
 
 def capped(logits: Tensor, cap: float | None) -> Tensor:

@@ -7,11 +7,11 @@ result is its reference's.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fn_parallel.core import fast
 from fn_parallel.ops import fp8
+from fn_parallel.ops.adapters import swiglu_gradients
 
 WIDEST = 2**14  # row that the kernels hold whole
 
@@ -63,8 +63,7 @@ class Activation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy_TF: Tensor) -> Any:
         fast.refuse_second_order()
-        gate_TF, up_TF = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(dy_TF * up_TF, gate_TF), dy_TF * F.silu(gate_TF)
+        return swiglu_gradients(dy_TF, *ctx.saved_tensors)
 
 
 class Fused(torch.autograd.Function):
@@ -82,16 +81,12 @@ class Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy_TD: Tensor) -> Any:
         fast.refuse_second_order()
-        saved, dy, dtype = ctx.saved_tensors, fp8.cast_rows(dy_TD), dy_TD.dtype
-        x, hidden, gate_up, matrices, sinks = (
-            saved[:2],
-            saved[2:5],
-            saved[5:7],
-            saved[7::2],
-            saved[8::2],
-        )
+        saved = ctx.saved_tensors  # which a recomputed block gives only once
+        (x_TD, x_scales, *hidden, gate_TF, up_TF), weights = saved[:-6], saved[-6:]
+        matrices, sinks = weights[::2], weights[1::2]
+        dy, dtype = fp8.cast_rows(dy_TD), dy_TD.dtype
         done = fp8.add_weight_gradients(dy, hidden, matrices[2:], sinks[2:])
-        both = _gradients(fp8.input_gradient(dy, matrices[2:], sinks[2:], dtype), *gate_up)
-        done = fp8.add_weight_gradients(both, x, matrices[:2], sinks[:2]) + done
+        both = _gradients(fp8.input_gradient(dy, matrices[2:], sinks[2:], dtype), gate_TF, up_TF)
+        done = fp8.add_weight_gradients(both, (x_TD, x_scales), matrices[:2], sinks[:2]) + done
         dx_TD = fp8.input_gradient(both, matrices[:2], sinks[:2], dtype)
         return dx_TD, *(each for token in done for each in (None, token))

@@ -175,8 +175,8 @@ def linears(x_TI: Tensor, *weights_OI: Sharded) -> tuple[Tensor, ...]:
     """Several `linear`s of one input, whose gradient the matmuls themselves add up."""
     if x_TI.ndim != 2:
         return tuple(linear(x_TI, w) for w in weights_OI)
-    for kind, together in ((Dense, _Linears), (Fp8, fp8.Linears)) if fast.applies(x_TI) else ():
-        if found := in_training(kind, *weights_OI):
+    for kind, together in (Dense, _Linears), (Fp8, fp8.Linears):
+        if fast.applies(x_TI) and (found := in_training(kind, *weights_OI)):
             return together.apply(x_TI, *[tensor for weight in found for tensor in weight])
     return _adapted_linears(x_TI, *weights_OI) or tuple(linear(x_TI, w) for w in weights_OI)
 

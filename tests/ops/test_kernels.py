@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fn_parallel as fp
-from fn_parallel import ops
+from fn_parallel import models, ops
 from fn_parallel.core import fast, reverse
 from fn_parallel.core.sums import GradientSum, WithSink
 from fn_parallel.ops import convolution, mlp, norm, rotary
@@ -227,7 +227,7 @@ def test_the_heads_matmuls_pass_over_rows_without_targets(count, monkeypatch):
 
 @pytest.mark.parametrize(("summed", "size"), [(False, 8), (True, 8), (True, 24)])
 def test_a_recorded_step_adds_the_heads_gradient_to_its_sum(summed, size, monkeypatch):
-    """At the larger size, the second micro-batch keeps its logits for the backward pass."""
+    """At the larger size, each micro-batch keeps its logits for the backward pass."""
     monkeypatch.setattr(fast, "applies", lambda x: True)
     monkeypatch.setattr(head_op, "CHUNK", 16 * 515)
     head = as_leaf((draw(515, size) / 2).to(HALF if GPU else torch.float32))
@@ -247,6 +247,34 @@ def test_a_recorded_step_adds_the_heads_gradient_to_its_sum(summed, size, monkey
         got = step(master, (x, targets)).local * 2 / count
         assert (got - exact).norm() < (1e-2 if GPU else 1e-5) * exact.norm()
     assert step.recordings == 1
+
+
+def test_recomputed_blocks_may_each_have_a_loss_on_the_head(monkeypatch):
+    """Whether the logits are kept must not change between a block's two runs."""
+    monkeypatch.setattr(fast, "applies", lambda x: True)
+    monkeypatch.setattr(fp.Mesh, "_compiled", lambda mesh, fn, dynamic: fn)
+    x, targets = draw(20, 24), torch.randint(515, (20,), device=DEVICE)
+    described = {
+        "head": fp.Param((fp.Dim("vocab", 515), 24), fp.normal),
+        "layers": [{"gain": fp.Param((24,), 0.3)}] * 2,
+    }
+
+    def loss(p, batch, key=None):
+        head = fp.gather(p["head"])
+
+        def block(p, x):
+            x = x * p["gain"].local
+            return x, ops.cross_entropy(x, head, batch["y"])
+
+        return sum(fp.scan(block, p["layers"], batch["x"].to(head.local))[1]), 1, None
+
+    def gradient(remat):
+        spec, mesh = fp.Spec(mesh={"a": 1}, remat=remat), fp.Mesh({"a": 1}, device=x.device)
+        params = models.from_function(described, loss).load(spec, mesh, "bf16" if GPU else "fp32")
+        batch = fp.Batch({"x": x, "y": targets}, mesh.axes())
+        return fp.value_and_grad(loss, 2)(params, batch)[1]["head"].local
+
+    torch.testing.assert_close(gradient("full"), gradient("none"))
 
 
 def split_head(spec, mesh, x, w, targets):

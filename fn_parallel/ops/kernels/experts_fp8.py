@@ -71,14 +71,14 @@ def backward(
     used = layout.starts[-1:]
 
     def times(a: Tensor, a_scales: Tensor, name: str, *matrices: Tensor) -> Tensor:
-        ws, w_scales = once(name, lambda: casts.by_column(matrices))
+        ws, w_scales = once(name, lambda: casts.by_column([w.contiguous() for w in matrices]))
         options = {"scales": (a_scales, w_scales), "dtype": x_TD.dtype, "gather": a.ndim == 2}
         return grouped.matmul(a, (ws,), layout, transpose=True, **options)  # type: ignore[arg-type]
 
     def by_column(x: Tensor, scales: Tensor, **more: Tensor) -> list[Tensor]:
         return [each[0] for each in casts.by_column([x[None]], scales, used, **more)]
 
-    dy, uncast_2RF = _by_row(dy_TD.contiguous()), torch.empty_like(gate_up_2RF) if biased else None
+    dy, uncast_2RF = _by_row(dy_TD), torch.empty_like(gate_up_2RF) if biased else None
     weights_R = torch.where(layout.pairs_R >= 0, weights_TK.flatten()[layout.pairs_R], 0)
     (both, scales_R, largest_F), hidden, dweights_R = swiglu_fp8.weighted_gradients(
         times(*dy, "last back", down_EDF), gate_up_2RF, weights_R, used, kind, uncast_2RF
@@ -103,7 +103,7 @@ def backward(
 
 
 def _by_row(x: Tensor) -> tuple[Tensor, Tensor]:
-    found, scales = casts.by_row([x.view(-1, x.shape[-1])])
+    found, scales = casts.by_row([x.contiguous().view(-1, x.shape[-1])])
     return found.view(x.shape), scales
 
 

@@ -32,7 +32,7 @@ def _store(out: tl.tensor, row: tl.tensor, x: tl.tensor, F: tl.constexpr) -> Non
 
 @triton.jit
 def _report(out: tl.tensor, largest: tl.tensor, F: tl.constexpr) -> None:
-    """Twice the sizes before the cast, since a value that underflows may be rounded up so far."""
+    """A bound on each column after the cast, which may round a subnormal up to twice its size."""
     f = tl.arange(0, triton.next_power_of_2(F))
     tl.atomic_max(out + f, magnitude(2 * largest.to(tl.float32, bitcast=True)), f < F, "relaxed")
 

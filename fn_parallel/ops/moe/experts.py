@@ -140,10 +140,10 @@ def plain(
     return y_TD.to(x_TD.dtype)
 
 
-def _laid_out(matrices: list[Tensor], fp8: bool) -> list[Tensor]:
-    """In 16 bits, the kernels take the halves of a stack where they lie."""
+def _laid_out(matrices: list[Tensor]) -> list[Tensor]:
+    """The 16-bit kernels take the halves of a stack where they lie."""
     gate, up, down = matrices
-    in_place = not fp8 and gate.stride() == up.stride() and gate[0].is_contiguous()
+    in_place = gate.stride() == up.stride() and gate[0].is_contiguous()
     return [*(x if in_place else x.contiguous() for x in (gate, up)), down.contiguous()]
 
 
@@ -163,7 +163,7 @@ def _forward(
 ) -> list[Tensor]:
     from fn_parallel.ops.kernels import experts, experts_fp8
 
-    gate, up, down = _laid_out(matrices, fp8)
+    gate, up, down = matrices if fp8 else _laid_out(matrices)
     x, chosen, weights = x.contiguous(), chosen.contiguous(), weights.contiguous()
     wanted = not (last and tape.recomputing())
     given = x, chosen, weights, gate, up, down, pairs, wanted, bias, kind
@@ -229,7 +229,7 @@ def _backward(
             into.append(writer(sink))
     if wanted[0] and sinks[0] is not None and GradientSum.of(sinks[0]).shape != matrices[0].shape:
         into[:2] = by_halves(writer(sinks[0]))
-    gate, up, down = _laid_out(matrices, fp8)
+    gate, up, down = matrices if fp8 else _laid_out(matrices)
     x, *adapters = [t.contiguous() for t in (x, *adapters)]
     given = dy, x, weights, gate, up, down, saved, into, kind, biased
     if fp8:

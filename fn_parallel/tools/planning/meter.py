@@ -254,7 +254,7 @@ def _flops(func: Any, args: Any) -> int:
             return 2 * args[0].numel() * args[1].shape[1]
         case "fn_parallel::fp8_ragged":
             return 2 * args[0].numel() * args[2].shape[1]
-        case "fn_parallel::summed":
+        case "fn_parallel::adapted_product_kernel":
             return 2 * len(args[0][0]) * sum(w.numel() for w in args[1])
         case "fn_parallel::adapters_from_outputs":
             return 4 * len(args[1][0]) * sum(b.numel() for b in args[3])

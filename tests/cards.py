@@ -49,7 +49,7 @@ def launches(capability):
         moe, dense = models.from_config(WIDE), models.from_config(NARROW)
         others = [models.from_config(NARROW | x) for x in OTHERS]
         jobs = [(x, "bf16") for x in (moe, models.lora(moe, targets="*.experts.*"), dense, *others)]
-        jobs += [(models.lora(dense, rank), "bf16") for rank in (16, 32)]
+        jobs += [(models.lora(dense, rank), "bf16") for rank in (16, 32, 64)]
         for model, precision in jobs + [(moe, "fp8"), (dense, "fp8")] * (capability >= 89):
             job = tools.Job(model, optim.muon(1e-3), precision)
             tools.plan(job, fp.Spec(mesh={"a": 1}), (1, 4096))

@@ -68,11 +68,13 @@ def _decode(x_TD: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
 ROWS = Encoding(_encode, _decode)
 
 
-def products(x_TI: Tensor, w_OI: Tensor, bounds: Tensor | None) -> Tensor:
+def products(
+    x_TI: Tensor, w_OI: Tensor, bounds: Tensor | None, sink: Tensor | None = None
+) -> Tensor:
     """`x @ w.mT`, or with `bounds` as in `ragged.products`."""
     if bounds is not None:
         return _ragged(*_alone(cast, x_TI), *_alone(cast, w_OI), bounds, x_TI.dtype)
-    return forward(cast_rows(x_TI), w_OI, None, x_TI.dtype)
+    return forward(cast_rows(x_TI), w_OI, sink, x_TI.dtype)
 
 
 def cast_rows(x_TI: Tensor) -> Cast:
@@ -159,14 +161,14 @@ def _narrowed(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 def _by_row(xs_TN: list[Tensor]) -> tuple[Tensor, Tensor]:
     """The padded `cast` of matrices side by side."""
     if not all(_uses_kernels(x, x) for x in xs_TN):
-        return cast(torch.cat([*map(_padded, xs_TN)], 1))
+        return _plain_by_row(xs_TN)
     from fn_parallel.ops.kernels import casts
 
     return casts.by_row([_padded(x).contiguous() for x in xs_TN])
 
 
 @_by_row.register_fake
-def _(xs_TN: list[Tensor]) -> tuple[Tensor, Tensor]:
+def _plain_by_row(xs_TN: list[Tensor]) -> tuple[Tensor, Tensor]:
     return cast(torch.cat([*map(_padded, xs_TN)], 1))
 
 
@@ -217,12 +219,10 @@ def _dense(
         y = _torch.scaled_mm(x, w.mT, *scales, out_dtype=dtype, use_fast_accum=True)
     else:
         y = (_widened(x, x_scale) @ _widened(w, w_scale).mT).to(dtype)
+    if len(w) == len(ws[0]):
+        return y
     # Never a view, which autograd would not let a module change in place.
-    return (
-        y
-        if len(w) == len(ws[0])
-        else y[:, : len(ws[0])].clone(memory_format=torch.contiguous_format)
-    )
+    return y[:, : len(ws[0])].clone(memory_format=torch.contiguous_format)
 
 
 @torch.library.custom_op("fn_parallel::fp8_ragged", mutates_args=())

@@ -71,9 +71,7 @@ class Fp8(NamedTuple):
     sink: Any
 
     def forward(self, x_TI: Tensor, bounds: Tensor | None = None, wide: bool = False) -> Tensor:
-        if bounds is not None:
-            return fp8.products(x_TI, self.matrix, bounds)
-        return fp8.forward(fp8.cast_rows(x_TI), self.matrix, self.sink, x_TI.dtype)
+        return fp8.products(x_TI, self.matrix, bounds, self.sink)
 
     def input_gradient(self, dy_TO: Tensor, bounds: Tensor | None = None) -> Tensor:
         if bounds is not None:

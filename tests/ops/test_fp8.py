@@ -418,12 +418,9 @@ def test_every_matrix_of_a_block_but_the_router_is_multiplied_in_fp8(tmp_path, f
     marked = {path: x for path, x in fp.leaves(params).items() if x.layout.fp8}
     assert not [path for path in marked if "router" in path or "embed" in path]
     fp.evaluate(model.loss)(params, batch)  # a module's first use runs it twice
-    with (
-        mock.patch.object(fp8, "forward", wraps=fp8.forward) as dense,
-        mock.patch.object(fp8, "products", wraps=fp8.products) as ragged,
-    ):
+    with mock.patch.object(fp8, "products", wraps=fp8.products) as products:
         fp.evaluate(model.loss)(params, batch)
-    seen = sum(call.args[1].numel() for call in dense.call_args_list + ragged.call_args_list)
+    seen = sum(call.args[1].numel() for call in products.call_args_list)
     assert seen == sum(x.local.numel() for x in marked.values()) > 0
 
 

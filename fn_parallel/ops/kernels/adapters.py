@@ -5,6 +5,7 @@ do so in no fixed order. Tensors are contiguous.
 """
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import torch
 import triton
@@ -90,16 +91,10 @@ def _launch(
     width = WIDTH if lanes <= 32 else WIDTH // 2
     T, across = len(wide_TN), triton.cdiv(wide_TN.shape[1], width)
     span = triton.cdiv(T, max(1, processors(wide_TN.device) // across) * HEIGHT) * HEIGHT
-    ranks = [x.numel() // wide_TN.shape[1] for x in sums]
-    starts = tuple(sum(ranks[:i]) for i in range(len(ranks) + 1))
+    starts = tuple(accumulate((x.numel() // wide_TN.shape[1] for x in sums), initial=0))
+    described = None if dthin is None else blocks(dthin, HEIGHT, lanes)
     launch(_products, across, triton.cdiv(T, span))(
-        *(
-            wide_TN,
-            thin_TR,
-            tuple(sums),
-            b,
-            dthin if dthin is None else blocks(dthin, HEIGHT, lanes),
-        ),
+        *(wide_TN, thin_TR, tuple(sums), b, described),
         *(T, span, wide_TN.shape[1], starts, lanes, HEIGHT, width),
         num_stages=STAGES,
     )

@@ -1,21 +1,19 @@
 """`experts`, with the factors of each matmul rounded to fp8. D and F are multiples of 16."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fn_parallel.core.sums import Write
+from fn_parallel.core.sums import Write, once_a_step
 from fn_parallel.ops.kernels import casts, grouped, rows, swiglu_fp8
 from fn_parallel.ops.kernels.experts import by_expert, saved_like
 from fn_parallel.ops.kernels.tiles import Tiling, blocks, halves, launch, place, write
 
 TILE, BAND = tl.constexpr(rows.TILE), tl.constexpr(8)
 TILING = Tiling(width=128, depth=128, stages=3, warps=4)  # so that two programs share a processor
-Once = Callable[[str, Callable[[], Any]], Any]  # `once_a_step`, for the three weights
 
 
 def forward(
@@ -29,14 +27,14 @@ def forward(
     wanted: bool,
     bias_2EF: Tensor | None,
     kind: str,
-    once: Once,
+    sinks: Sequence[Tensor | None],
 ) -> tuple[Tensor, list[Tensor]]:
     saved = saved_like(x_TD, experts_TK, gate_EFD, pairs)
     gate_up_2RF, layout = saved[0], rows.Layout(*saved[1:])
     rows.lay_out(experts_TK, layout)
     x, x_scales = _by_row(x_TD)
-    (gate, gate_scales), (up, up_scales) = once(
-        "first", lambda: (_by_row(gate_EFD), _by_row(up_EFD))
+    (gate, gate_scales), (up, up_scales) = once_a_step(
+        sinks, "first", lambda: (_by_row(gate_EFD), _by_row(up_EFD))
     )
     scales = x_scales, torch.stack([gate_scales, up_scales])
     hidden_RF = grouped.gate_and_up(
@@ -46,7 +44,7 @@ def forward(
     if not wanted:
         return torch.empty_like(x_TD), saved
     hidden_RF, hidden_scales = _by_row(hidden_RF)
-    down, down_scales = once("last", lambda: _by_row(down_EDF))
+    down, down_scales = once_a_step(sinks, "last", lambda: _by_row(down_EDF))
     scales = hidden_scales, down_scales
     y_RD = grouped.matmul(
         hidden_RF[None], (down,), layout, transpose=True, scales=scales, dtype=x_TD.dtype
@@ -65,13 +63,15 @@ def backward(
     into: Sequence[Write | None],
     kind: str,
     biased: bool,
-    once: Once,
+    sinks: Sequence[Tensor | None],
 ) -> list[Tensor]:
     gate_up_2RF, layout = saved[0], rows.Layout(*saved[1:])
     used = layout.starts[-1:]
 
     def times(a: Tensor, a_scales: Tensor, name: str, *matrices: Tensor) -> Tensor:
-        ws, w_scales = once(name, lambda: casts.by_column([w.contiguous() for w in matrices]))
+        ws, w_scales = once_a_step(
+            sinks, name, lambda: casts.by_column([w.contiguous() for w in matrices])
+        )
         options = {"scales": (a_scales, w_scales), "dtype": x_TD.dtype, "gather": a.ndim == 2}
         return grouped.matmul(a, (ws,), layout, transpose=True, **options)  # type: ignore[arg-type]
 

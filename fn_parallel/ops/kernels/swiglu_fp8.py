@@ -59,10 +59,8 @@ def _hidden(
         gate, _, up, _ = activated(_load(gates, t, F), _load(ups, t, F), "swiglu")
         hidden = (gate * up).to(gates.dtype.element_ty).to(tl.float32)
         if scales is not None:
-            largest, scale = (
-                tl.maximum(largest, magnitude(hidden)),
-                scale_for(tl.max(magnitude(hidden))),
-            )
+            sizes = magnitude(hidden)
+            largest, scale = tl.maximum(largest, sizes), scale_for(tl.max(sizes))
             hidden *= 1 / scale
             tl.store(scales + t, scale)
         _store(out, t, hidden, F)

@@ -1,7 +1,6 @@
 """The experts that are on this rank, applied to the tokens that chose them."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,16 +9,7 @@ from torch import Tensor
 
 from fn_parallel.core import fast, tape
 from fn_parallel.core.layout import Sharded
-from fn_parallel.core.sums import (
-    GradientSum,
-    Write,
-    by_halves,
-    once_a_step,
-    overwriting,
-    sink_of,
-    token,
-    writer,
-)
+from fn_parallel.core.sums import GradientSum, Write, by_halves, overwriting, sink_of, token, writer
 from fn_parallel.ops import mlp_fp8
 from fn_parallel.ops.adapters import RANK_STEP, side_by_side
 from fn_parallel.ops.weights import Adapted, linear
@@ -168,11 +158,7 @@ def _forward(
     wanted = not (last and tape.recomputing())
     given = x, chosen, weights, gate, up, down, pairs, wanted, bias, kind
     adapters = [factor.contiguous() for factor in adapters]
-    y, saved = (
-        experts_fp8.forward(*given, partial(once_a_step, sinks))
-        if fp8
-        else experts.forward(*given, adapters)
-    )
+    y, saved = experts_fp8.forward(*given, sinks) if fp8 else experts.forward(*given, adapters)
     return [y, *saved]
 
 
@@ -232,9 +218,8 @@ def _backward(
     gate, up, down = matrices if fp8 else _laid_out(matrices)
     x, *adapters = [t.contiguous() for t in (x, *adapters)]
     given = dy, x, weights, gate, up, down, saved, into, kind, biased
-    if fp8:
-        return experts_fp8.backward(*given, partial(once_a_step, sinks)) + results
-    return experts.backward(*given, adapters) + results
+    found = experts_fp8.backward(*given, sinks) if fp8 else experts.backward(*given, adapters)
+    return found + results
 
 
 @_backward.register_fake

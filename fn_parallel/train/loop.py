@@ -77,12 +77,13 @@ def _so_far(out: Path, evaluate: Evaluator, mesh: fp.Mesh) -> tuple[float, bool]
 
 @pulse.watched(False)
 def _call(on_step: OnStep, state: fp.State, line: dict[str, Any], saver: Saver) -> None:
-    """It may raise in order to stop the run. Other ranks may then be in any collective."""
+    """The callback may raise in order to stop the run, which must not lose a save."""
+    if saver.mesh.size > 1:  # after an exception, the other ranks could be in any collective
+        saver.wait()
     try:
         on_step(fp.State(*state[:4]), line)
-    except Exception:
-        if saver.mesh.size == 1:
-            saver.wait()
+    except (Exception, SystemExit):
+        saver.wait()
         raise
 
 

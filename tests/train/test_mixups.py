@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ import fn_parallel as fp
 from benchmarks import families
 from fn_parallel import models, train
 from fn_parallel.core import settings
+from fn_parallel.core.errors import Failure
+from fn_parallel.storage.checkpoint import Saving
 from tests import runs
 from tests.commands import in_process, metrics
 from tests.models.test_carried import is_seeing, with_a_tower
@@ -163,14 +166,20 @@ def test_a_rate_that_an_optimizers_file_ignores_is_refused(file, capsys):
     assert in_process("train", file.parent / "out/run.yaml", f"out={file.parent}/again") == 0
 
 
-def test_an_exception_in_on_step_loses_no_save(file):
-    def stop(state, line):
-        if line["step"] == 3:
-            raise StopIteration
+def stop_on_the_last_rank(error, state, line):
+    """From the first call on, a save ends only when it is waited for."""
+    Saving.done, mesh = lambda x: x._work is None, state.params["embed"].layout.mesh
+    if line["step"] == 3 and mesh.rank == mesh.size - 1:
+        raise error
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr("fn_parallel.storage.checkpoint.Saving.done", lambda x: x._work is None)
-        train.run(file, on_step=stop)
+
+@pytest.mark.parametrize("ranks, error", [(1, StopIteration), (1, SystemExit), (2, StopIteration)])
+def test_an_exception_in_on_step_loses_no_save(file, monkeypatch, ranks, error):
+    monkeypatch.setattr(Saving, "done", Saving.done)  # to be put back
+    with pytest.raises(error if ranks == 1 else Failure):
+        train.run(
+            file, {"mesh": {"dp": ranks}, "batch": "dp"}, partial(stop_on_the_last_rank, error)
+        )
     assert runs.saved(file.parent / "out") == [2]
 
 

@@ -17,6 +17,7 @@ from torch.utils import _python_dispatch, _pytree
 
 transforms_active = torch._C._are_functorch_transforms_active
 without_transforms = torch._C._DisableFuncTorch
+TRANSFORMS_KEY = "FuncTorchDynamicLayerFrontMode"  # the dispatcher's, ahead of every transform
 running_transforms = _functorch.get_interpreter_stack
 is_wrapped = _functorch.is_functorch_wrapped_tensor
 is_batched = _functorch.is_batchedtensor
@@ -94,7 +95,6 @@ efficient_attention = _aten._scaled_dot_product_efficient_attention
 efficient_attention_backward = _aten._scaled_dot_product_efficient_attention_backward
 scaled_mm = _aten._scaled_mm
 fused_adamw = torch._fused_adamw_
-weight_norm = torch._weight_norm
 scoped_library = torch.library._scoped_library
 
 
@@ -163,11 +163,11 @@ MODULE_CALL = "_call_impl"  # the method that calling a module goes through, hoo
 MODULE_WEIGHTS = "_parameters", "_buffers", "_modules", "_flat_weights"
 
 
-def backward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    return module._backward_hooks, module._backward_pre_hooks
+def hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    forward = module._forward_hooks, module._forward_pre_hooks
+    return *forward, module._backward_hooks, module._backward_pre_hooks
 
 
 def calls_hooks(module: nn.Module) -> bool:
     """Its own, or those of all modules."""
-    own = module._forward_hooks, module._forward_pre_hooks, *backward_hooks(module)
-    return any(own) or bool(nn.modules.module._has_any_global_hook())
+    return any(hooks(module)) or bool(nn.modules.module._has_any_global_hook())

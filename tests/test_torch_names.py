@@ -98,12 +98,17 @@ def test_operators_take_what_we_pass_by_position():
     assert arguments(_torch.efficient_attention_backward).startswith("grad_out_ query key")
     assert "dropout train" in arguments(_torch.CUDNN_RNN)
     assert _torch.python_body(torch.ops.fn_parallel.wide_product.default)(X[None], X[:, None]) == 2
-    assert _torch.weight_norm(2 * X[None], X[:1, None], 0).norm() == pytest.approx(1)
     weight, moments = torch.zeros(2), [[torch.zeros(2)], [torch.zeros(2)]]
     options = {"weight_decay": 0.0, "eps": 0.0, "amsgrad": False, "maximize": False}
     late = [torch.tensor(1e30)]  # which turns the bias correction off
     _torch.fused_adamw([weight], [X], *moments, [], late, lr=1.0, beta1=0.5, beta2=0.0, **options)
     assert weight.tolist() == [-0.5, -0.5]
+
+
+def test_a_kernel_at_the_transforms_key_serves_under_transforms_alone():
+    with _torch.scoped_library("aten", "IMPL") as library:
+        library.impl("sinc", torch.neg, _torch.TRANSFORMS_KEY)
+        assert torch.vmap(torch.sinc)(X).equal(-X) and not X.sinc().equal(-X)
 
 
 def test_a_scoped_library_serves_one_device_for_a_while():
@@ -182,7 +187,7 @@ def test_modules_keep_their_weights_hooks_and_calls_where_we_look():
     module = nn.LSTM(2, 2)
     assert set(_torch.MODULE_WEIGHTS) <= set(vars(module))
     module.register_full_backward_hook(print)
-    assert [len(x) for x in _torch.backward_hooks(module)] == [1, 0]
+    assert [len(x) for x in _torch.hooks(module)] == [0, 0, 1, 0]
     vars(module)[_torch.MODULE_CALL] = lambda: "diverted"
     assert module() == "diverted"
 

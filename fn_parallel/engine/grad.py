@@ -82,7 +82,7 @@ def value_and_grad(
         seed = scalar(1 if loss_scale is None else loss_scale)
         seed = seed if loss_scale is None or targets is None else seed / scalar(targets)
         parts = MicroBatches(batch, micro_batches)
-        with in_order(), pulling(False), rows.mesh._memory_for("activations"):
+        with in_order(), pulling(False), written_out(), rows.mesh._memory_for("activations"):
             if differentiate is _in_place and _by_row(loss, params, parts.at(0), *args):
                 parts = MicroBatches(batch, len(batch.own(0)) // batch.group)
             results, sums = differentiate(forward, masters, parts, seed)
@@ -149,7 +149,7 @@ def _by_vjp(
         raise InputError(NO_PIPELINE)
 
     def objective(parts: dict[str, Tensor]) -> tuple[Tensor, list[Result]]:
-        with following_the_rule(set()), written_out():
+        with following_the_rule(set()):
             weights = gather(masters | {p: Sharded(x, masters[p].layout) for p, x in parts.items()})
             results = [forward(weights, micro_batch) for micro_batch in micro_batches.all()]
         total = torch.stack([result[0] for result in results]).sum()

@@ -1,6 +1,7 @@
 """What a module must not do, since `functional_call` or several ranks would get it wrong."""
 
 from collections import Counter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,15 +47,21 @@ class Hooks:
     def __init__(self, module: nn.Module) -> None:
         self.weights = dict(module.named_parameters())
         self.parts = [
-            (name or "the module", hooks, set(hooks))
+            (name or "the module", hooks, _of_the_user(hooks))
             for name, part in module.named_modules()
-            for hooks in _torch.backward_hooks(part)
+            for hooks in _torch.hooks(part)
         ]
 
     def check(self) -> None:
         for name in (name for name, x in self.weights.items() if _torch.weight_hooks(x)):
             raise InputError(HOOKED.format(name))
-        for name in (name for name, now, then in self.parts if now.keys() != then):
+        for name in (name for name, now, then in self.parts if _of_the_user(now) != then):
             raise InputError(
-                f"the backward hooks of {name} changed after from_module copied it. Set them first."
+                f"the hooks of {name} changed after from_module copied it. Set them first."
             )
+
+
+def _of_the_user(hooks: dict[int, Any]) -> set[int]:
+    """transformers adds hooks of its own to a model when it is first asked for hidden states."""
+    homes = {key: getattr(hook, "__module__", None) or "" for key, hook in hooks.items()}
+    return {key for key, home in homes.items() if not home.startswith("transformers.")}

@@ -282,6 +282,33 @@ def test_a_pure_models_norms_have_the_differences_of_torchs_for_derivatives(name
             assert lower(zero).item() == pytest.approx(difference.item(), rel=1e-5)
 
 
+@pytest.mark.parametrize("remat", ["none", "full"])
+@pytest.mark.parametrize("name", NORMS)
+def test_a_transform_within_a_plain_step_has_right_norms_too(name, remat):
+    def block(p, x):
+        x = x * p["w"].local
+        return torch.func.jvp(lambda x: NORMS[name](x, p["w"].local), (x,), (x.cos(),))[1], None
+
+    def loss(p, batch):
+        return fp.scan(block, p["layers"], batch["x"])[0].sin().sum(), 1, None
+
+    spec, mesh = fp.Spec(mesh={"a": 1}, remat=remat), fp.Mesh({"a": 1})
+    model = models.from_function({"layers": [{"w": fp.Param((4,), fp.normal)}]}, loss)
+    params = model.load(spec, mesh, "fp64")
+    batch = fp.Batch({"x": torch.arange(48.0).double().view(3, 4, 4).sin()}, mesh.axes())
+    above, below = (
+        fp.evaluate(loss)(fp.tree_map(lambda w, by=by: w + by, params), batch)[0]
+        for by in (1e-6, -1e-6)
+    )
+    found = fp.value_and_grad(loss)(params, batch)[1]["layers"][0]["w"].local.sum()
+    assert found.item() == pytest.approx((above - below).item() / 2e-6, rel=1e-5)
+
+
+def test_outside_our_functions_a_transform_gets_torchs_own_norm():
+    x = torch.arange(12.0).view(3, 4).sin()
+    assert torch.vmap(lambda row: F.layer_norm(row, (4,)))(x).equal(F.layer_norm(x, (4,)))
+
+
 def compiled_around(spec, mesh, folder):
     model, params, batch = jobs.prepare(spec, mesh, folder, ARRAYS)
 

@@ -162,7 +162,15 @@ def test_a_hook_on_a_weight_is_refused_until_it_is_removed(name):
     models.from_module(module)
 
 
-@pytest.mark.parametrize("hook", [HOOKS["gradient"], lambda m: m.register_full_backward_hook(max)])
+LATE_HOOKS = [
+    HOOKS["gradient"],
+    lambda m: m.register_full_backward_hook(max),
+    lambda m: m.first.register_forward_hook(max),
+    lambda m: m.register_forward_pre_hook(max),
+]
+
+
+@pytest.mark.parametrize("hook", LATE_HOOKS)
 def test_a_hook_that_comes_after_the_copy_is_refused(hook):
     model, batch = models.from_module(module := Stack(), squares), fp.Batch({"x": X}, MESH.axes())
     hook(module)

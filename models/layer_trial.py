@@ -1,8 +1,9 @@
-"""Trying new layers on a short row, to learn which uses they would get wrong."""
+"""Trying new layers on the CPU, to learn which uses they would get wrong."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import reduce
 from typing import Any
 
 import torch
@@ -10,16 +11,15 @@ from torch import Tensor
 
 import fn_parallel as fp
 from fn_parallel import InputError
-from fn_parallel.models import probe
-from fn_parallel.models.decoder import Decoder, seeds_of
-from fn_parallel.models.initial import drawn
+from fn_parallel.models.decoder import Decoder
 from fn_parallel.models.layers import Context, MoE
-from fn_parallel.models.layers.layer import call, identity, parts, walk
+from fn_parallel.models.layers.layer import parts, walk
+from fn_parallel.models.lone_block import LoneBlock, changed_blocks
 from fn_parallel.models.outputs import StatsShapes
 from fn_parallel.ops.attention.cache import Cache, Recurrence
 
-LENGTH = 128  # of the row, and so how far a layer is seen to reach
-POSITIONS = [*range(LENGTH // 2)] * 2  # two documents
+LENGTH = 128  # of the row in a first trial
+MAX_LENGTH = 2**13  # of that in a second, since a user's own attention takes time by its square
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,31 @@ class Limits:
 
     reads_later_tokens: bool = False
     reads_other_documents: bool = False
+    reads_other_rows: bool = False
     needs_whole_rows: bool = False  # in generation, so a cache of keys and values will not do
     mixes_by_itself: bool = False  # positions, so it would see only a rank's own
     error: str = ""  # that kept one from being tried
 
     def __or__(self, other: "Limits") -> "Limits":
         return Limits(**{name: x or getattr(other, name) for name, x in vars(self).items()})
+
+    def check_splits(self, rows: fp.Axes, positions: fp.Axes, has_stages: bool = False) -> None:
+        """Refuse axes over which the layers would not give one device's numbers."""
+        if self.error and (positions.size > 1 or has_stages):
+            raise InputError(
+                "split positions and pipelines need to try a new layer in float32 on the CPU. "
+                f"Give it a plain torch path for that. It failed at {self.error}"
+            )
+        if self.mixes_by_itself and positions.size > 1:
+            raise InputError(
+                "a new layer mixes positions by itself, and would see only this rank's. Have it "
+                'use `at.whole_rows`, or remove "sequence" from the spec.'
+            )
+        if self.reads_other_rows and rows.size > 1:
+            raise InputError(
+                "a new layer's result for one row depends on the other rows, and it would see only "
+                'this rank\'s. Have it treat each row alone, or remove "batch" from the spec.'
+            )
 
 
 @dataclass(frozen=True)
@@ -43,16 +62,15 @@ class Findings:
 
 
 def try_layers(decoder: Decoder, changed: list[str]) -> Findings:
-    """Each block with a `changed` path in it runs on the CPU, alone. Equal ones run once."""
+    """Each block with a `changed` path in it runs alone, on a short row. Equal ones run once."""
     stats, limits, tried = {}, Limits(), {}
     for name, layer in parts(decoder).items():
         inside = [layer, *(x for _, x in walk(layer))]
         stats[name] = StatsShapes(tuple(x.experts for x in inside if isinstance(x, MoE)))
-        if not any(f"{path}.".startswith(f"{name}.") for path in changed):
-            continue
-        if (key := (identity(layer), name.partition(".")[0])) not in tried:
-            tried[key] = _tried(replace(decoder, layers=(layer,)), name)
-        found, more = tried[key]
+    for name, block in changed_blocks(decoder, changed).items():
+        if block.kind not in tried:
+            tried[block.kind] = _tried(block)
+        found, more = tried[block.kind]
         if found and len(found.experts) < len(stats[name].experts):
             raise InputError(f"{name} must return the stats of its MoE, which balancing needs.")
         stats[name], limits = found or stats[name], limits | more
@@ -61,12 +79,20 @@ def try_layers(decoder: Decoder, changed: list[str]) -> Findings:
     return Findings(stats, limits)
 
 
+def try_longer(decoder: Decoder, changed: list[str], length: int) -> Limits:
+    """What the blocks do in a longer row. One that fails there adds nothing to the first trial."""
+    found = []
+    for block in {x.kind: x for x in changed_blocks(decoder, changed).values()}.values():
+        with suppress(Exception), torch.random.fork_rng([]), torch.no_grad():
+            found.append(_reads(block, length - length % 2))
+    return reduce(Limits.__or__, found, Limits())
+
+
 @dataclass(eq=False)
-class _NoMixing(Cache):
+class _NoAttention(Cache):
     """Stands in for attention, with a function of each token alone. It counts its uses."""
 
     attended: int = 0
-    gave_whole_rows: bool = False
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
         self.attended += 1
@@ -75,80 +101,85 @@ class _NoMixing(Cache):
 
     def recur(self, mix: Recurrence, x_BS: Tensor, positions_BS: Tensor, real_BS: Tensor) -> Tensor:
         self.attended += 1
-        alone = (x.flatten(0, 1)[:, None] for x in (x_BS, positions_BS, real_BS))
-        return mix(next(alone), next(alone), next(alone), ())[0].reshape(*x_BS.shape[:3], -1)
+        one = mix(x_BS[:1, :1], positions_BS[:1, :1], real_BS[:1, :1], ())[0]  # for its shape
+        return x_BS.mean(3, keepdim=True).expand(-1, -1, -1, one.shape[3]).contiguous()
 
 
-class _OneTokenRows(Context):
-    """With `_NoMixing`, the two ways to mix positions that we know of mix none."""
+@dataclass(frozen=True, kw_only=True)
+class _Unattended(Context):
+    """With `_NoAttention`. If `apart`, the other way to mix positions that we know mixes none."""
+
+    apart: bool
+    asked: list[Tensor] = field(default_factory=list)  # the inputs of `whole_rows`
 
     def whole_rows(self, x_T: Tensor) -> Tensor:
-        assert isinstance(self.cache, _NoMixing)
-        self.cache.gave_whole_rows = True
-        return x_T[:, None]
+        self.asked.append(x_T)
+        return x_T[:, None] if self.apart else x_T.unflatten(0, self.positions.shape)
 
 
-def _tried(decoder: Decoder, name: str) -> tuple[StatsShapes | None, Limits]:
-    """`decoder` has just the layer."""
+def _unattended(at: Context, apart: bool) -> _Unattended:
+    return _Unattended(**vars(replace(at, cache=_NoAttention(0))), apart=apart)
+
+
+def _tried(block: LoneBlock) -> tuple[StatsShapes | None, Limits]:
     try:
         with torch.random.fork_rng([]), torch.no_grad():
-            return _trial(decoder, name)
+            return _stats(block), _reads(block, LENGTH)
     except InputError:
         raise
     except Exception as error:  # it may run only on a GPU
-        return None, Limits(needs_whole_rows=True, error=f"{name}: {type(error).__name__}: {error}")
+        why = f"{block.name}: {type(error).__name__}: {error}"
+        return None, Limits(needs_whole_rows=True, error=why)
 
 
-def _trial(decoder: Decoder, name: str) -> tuple[StatsShapes, Limits]:
-    (layer,), generator = decoder.layers, torch.Generator().manual_seed(0)
-    described = {"layer": layer.params}
-    p = probe.weights(described, partial(_vectors, fp.leaves(described)))["layer"]
-    width = decoder.stream if name.startswith("layers.") else decoder.width
-    x_TD, other_TD = torch.randn(2, LENGTH, width, generator=generator, dtype=torch.float32)
+def _stats(block: LoneBlock) -> StatsShapes:
+    x_TD, before = block.inputs(LENGTH)[0], torch.get_rng_state()
+    training, evaluating = (
+        StatsShapes.of(block(x_TD, block.context([range(LENGTH)], key))[1])
+        for key in (fp.key(0), None)
+    )
+    if not torch.get_rng_state().equal(before):
+        raise InputError(
+            f"{block.name} draws from torch's generator, so its numbers would depend on the spec. "
+            "Draw with fp.uniform or fp.normal from `at.key`."
+        )
+    _, of_one = block(x_TD[5:6], _unattended(block.context([[5]], fp.key(0)), apart=True))
+    for path, shape in StatsShapes.of(of_one).others.items():
+        if training.others.get(path, shape) != shape:
+            raise InputError(
+                f"{block.name}: the shapes of its stats depend on T. Sum over the tokens."
+            )
+    return training._replace(others={**training.others, **evaluating.others})
 
-    def run(x_TD: Tensor, positions: list[int], key: Any = None, cache: Any = None) -> Any:
-        positions_BS = torch.tensor([positions])
-        batch = fp.data.batch(positions_BS, probe.SPEC, probe.MESH, positions=positions_BS)
-        given = vars(decoder.context(batch, torch.float32))
-        given |= {"seeds": seeds_of(batch, key, 1)[0], "cache": cache}
-        return call(name, layer, p, x_TD, (_OneTokenRows if cache else Context)(**given))
+
+def _reads(block: LoneBlock, length: int) -> Limits:
+    """Our attention is left out of a long row, where it would take most of the time."""
+
+    def run(x_TD: Tensor, *positions: Any) -> Tensor:
+        at = block.context(positions)
+        return block(x_TD, _unattended(at, apart=False) if length > LENGTH else at)[0]
 
     def differ(a: Tensor, b: Tensor) -> bool:
         return bool(((a - b).norm(dim=1) > 1e-4 * b.norm(dim=1)).any())
 
-    before = torch.get_rng_state()
-    (_, training), (y_TD, evaluating) = run(x_TD, POSITIONS, fp.key(0)), run(x_TD, POSITIONS)
-    if not torch.get_rng_state().equal(before):
-        raise InputError(
-            f"{name} draws from torch's generator, so its numbers would depend on the spec. Draw "
-            "with fp.uniform or fp.normal from `at.key`."
-        )
-    half = LENGTH // 2
-    later = differ(run(torch.cat([x_TD[:-2], other_TD[-2:]]), POSITIONS)[0][:-2], y_TD[:-2])
-    other_start_TD = torch.cat([other_TD[:half], x_TD[half:]])
-    earlier = differ(run(other_start_TD, POSITIONS)[0][half:], y_TD[half:])
+    def reach(*positions: Any, changed: slice, watched: slice) -> bool:
+        """Both runs have one shape, so rounding sends no token to another expert."""
+        mixed_TD = x_TD.slice_scatter(other_TD[changed], 0, changed.start, changed.stop)
+        return differ(run(mixed_TD, *positions)[watched], run(x_TD, *positions)[watched])
+
+    (x_TD, other_TD), whole, half = block.inputs(length), range(length), range(length // 2)
+    first, second = slice(0, len(half)), slice(len(half), length)
+    later = reach(whole, changed=slice(length - 2, length), watched=slice(0, length - 2))
+    earlier = reach([*half, *half], changed=first, watched=second)
+    rows = reach(half, half, changed=first, watched=second)
+    rows = rows or reach(half, half, changed=second, watched=first)
     # A layer that mixes positions by itself gives another result for a token that is alone.
-    among_TD, _ = run(x_TD, list(range(LENGTH)), cache=(stand_in := _NoMixing(0)))
-    _, of_one = run(x_TD[5:6], [5], fp.key(0), _NoMixing(0))
+    among_TD, _ = block(x_TD, at := _unattended(block.context([whole]), apart=True))
     mixes = any(
-        differ(run(x_TD[i, None], [i], cache=_NoMixing(0))[0], among_TD[i, None])
-        for i in (5, LENGTH - 2, LENGTH - 1)
+        differ(block(x_TD[[i]], _unattended(block.context([[i]]), apart=True))[0], among_TD[[i]])
+        for i in (5, length - 2, length - 1)
     )
     # Generation keeps one cache for each block, and none for the last norm.
-    whole = mixes or stand_in.gave_whole_rows or stand_in.attended > (name != "norm")
-    shapes, others = StatsShapes.of(training), StatsShapes.of(evaluating).others
-    for path, shape in StatsShapes.of(of_one).others.items():
-        if shapes.others.get(path, shape) != shape:
-            raise InputError(f"{name}: the shapes of its stats depend on T. Sum over the tokens.")
-    return shapes._replace(others={**shapes.others, **others}), Limits(later, earlier, whole, mixes)
-
-
-def _vectors(params: dict[str, fp.Param], layouts: dict[str, fp.Layout]) -> dict[str, fp.Sharded]:
-    """A trainable one is about 1, since a gate that starts nearly closed would hide its path."""
-
-    def about_one(key: Tensor, positions: Tensor) -> Tensor:
-        return 0.5 + fp.uniform(key, positions)
-
-    own = {path: params[path] for path in layouts}
-    trained = {p: replace(x, init=about_one) for p, x in own.items() if not (x.buffer or x.frozen)}
-    return drawn(own | trained, layouts, seed=0)
+    assert isinstance(at.cache, _NoAttention)
+    uncached = mixes or bool(at.asked) or at.cache.attended > (block.name != "norm")
+    return Limits(later, earlier, rows, uncached, mixes)

@@ -210,6 +210,9 @@ class Lora(Model):
         self._base._layouts(spec, mesh, precision)  # which may refuse the spec
         return super()._layouts(spec, mesh, precision)
 
+    def _try_on(self, spec: Spec, mesh: Mesh) -> None:
+        self._base._try_on(spec, mesh)
+
     def _reach(self, length: int = 0) -> Reach:
         return self._base._reach(length)
 

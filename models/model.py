@@ -100,6 +100,7 @@ class Model:
         layouts = fp.leaves(self._layouts(spec, mesh, precision))
         if mesh.device.type != "meta":
             self._reach()
+            self._try_on(spec, mesh)
             self._say([self._route(), self._drawn_note()], mesh)
         dtypes = precisions.stored_dtypes(self.params, self._hf_config, mesh)
         layouts = precisions.with_frozen_dtypes(layouts, dtypes, self._hf_config)
@@ -344,6 +345,9 @@ class Model:
         layouts = spec.resolve(self.params, mesh, PRECISIONS[precision])
         return precisions.in_fp8(layouts, mesh) if precision == "fp8" else layouts
 
+    def _try_on(self, spec: Spec, mesh: Mesh) -> None:
+        """Refuse a spec under which it is seen to go wrong. All ranks must call it."""
+
     def _blank(
         self,
         spec: Spec,
@@ -353,6 +357,8 @@ class Model:
     ) -> Tree:
         """Frozen leaves have these `dtypes`, or else those that `load` would give them."""
         layouts = fp.leaves(self._layouts(spec, mesh, precision))
+        if mesh.device.type != "meta":
+            self._try_on(spec, mesh)
         if dtypes is None:
             dtypes = precisions.stored_dtypes(self.params, self._hf_config, mesh)
         layouts = precisions.with_frozen_dtypes(layouts, dtypes, self._hf_config)

@@ -1,7 +1,8 @@
 """Exchanging a decoder's layers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
+from itertools import product
 from typing import Any
 
 import fn_parallel as fp
@@ -10,6 +11,8 @@ from fn_parallel.core.errors import suggest
 from fn_parallel.models.decoder import Decoder
 from fn_parallel.models.layers import Layer
 from fn_parallel.models.layers.layer import is_layer, parts, walk, with_parts
+
+Leaves = Mapping[str, fp.Param]
 
 
 def replaced(
@@ -37,3 +40,22 @@ def replaced(
         return new
 
     return with_parts(decoder, {n: visit(n, x) for n, x in parts(decoder).items()}), changed
+
+
+def check_kept(source: Leaves, before: Leaves, after: Leaves) -> None:
+    """Refuse a layer that nests the stored leaves of the old one, which would then start fresh."""
+    lost = [path for path, x in source.items() if x.stored and path in before and path not in after]
+    fresh = [path for path in after if path not in source]
+    for old, new in product(lost, fresh):
+        if after[new].sizes == source[old].sizes and _is_nested(old.split("."), new.split(".")):
+            raise InputError(
+                f"replace: {old} has moved to {new}, and would lose its trained values. Add your "
+                "leaves beside the old ones. To move leaves on purpose, replace the layer in "
+                "`from_config(model.hf_config)`, and call `starting_from`."
+            )
+
+
+def _is_nested(old: list[str], new: list[str]) -> bool:
+    """Whether the new path is the old one with some names put in at one place."""
+    added = len(new) - len(old)
+    return added > 0 and any(new[:i] + new[i + added :] == old for i in range(1, len(old) + 1))

@@ -5,8 +5,9 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import msgspec
@@ -14,7 +15,8 @@ import torch
 from torch import Tensor
 
 import fn_parallel as fp
-from fn_parallel import Batch, InputError, Mesh, Param, Spec
+from fn_parallel import Batch, InputError, Mesh, Param, Spec, _torch
+from fn_parallel.core import recording
 from fn_parallel.core.settings import blame
 from fn_parallel.core.trees import Tree, with_leaves
 from fn_parallel.data.rows import check_ids, check_positions, sequence_of
@@ -25,6 +27,7 @@ from fn_parallel.models import (
     flops,
     hub_names,
     layer_trial,
+    mesh_trial,
     outputs,
     peft,
     replacing,
@@ -36,6 +39,7 @@ from fn_parallel.models.families import towers
 from fn_parallel.models.families.family import Family
 from fn_parallel.models.generation import Generator
 from fn_parallel.models.initial import stored_in
+from fn_parallel.models.layer_trial import Limits
 from fn_parallel.models.layers import Layer
 from fn_parallel.models.layers.layer import identity, is_built_in, walk
 from fn_parallel.models.model import ABOUT, MODIFIED, Model, Wholes
@@ -66,9 +70,13 @@ class Transformer(Model):
     _still_to_replace: list[str] = field(default_factory=list)
     _still_to_place: list[str] = field(default_factory=list)
     _own_layers: tuple[Layer, ...] = ()  # one of each, for `jit` to see what their code reads
+    _longer: dict[int, Limits] = field(default_factory=dict)  # by length; its copies share it
 
     def replace(self, pattern: str, make: Callable[[Any], Layer]) -> Model:
         decoder, changed = replacing.replaced(self._decoder, pattern, make)
+        replacing.check_kept(
+            self._source, fp.leaves(self._decoder.params), fp.leaves(decoder.params)
+        )
         changed = list(dict.fromkeys([*self._replaced, *changed]))
         kept = {
             path: dataclasses.replace(param, stored=old.stored)
@@ -88,6 +96,7 @@ class Transformer(Model):
             _still_to_replace=to_replace,
             _still_to_place=to_place,
             _own_layers=tuple(own.values()),
+            _longer={},
         )
         return model.with_mtp(self._mtp_weight).balanced(
             **vars(self._balancing)
@@ -147,6 +156,8 @@ class Transformer(Model):
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         self._check_batch(batch)
         self._reach().check(batch)
+        if self._objective:
+            self._objective.check(batch)
         shapes = self._running_stats()
         with written_out():
             return outputs.loss(
@@ -177,7 +188,7 @@ class Transformer(Model):
         last = max(map(len, prompts)) + max(1, limit) - 2
         tokens = torch.tensor([token for prompt in prompts for token in prompt])
         self._check({"tokens": tokens, "positions": torch.tensor([last])})
-        cached = not self._findings.limits.needs_whole_rows
+        cached = not self._limits(last + 1).needs_whole_rows
         caches = [Cache(last + 1) for _ in self._decoder.layers] if cached else []
         return Generator(partial(outputs.next_logits, self._decoder, caches), caches)
 
@@ -205,7 +216,8 @@ class Transformer(Model):
 
     def _check_batch(self, batch: Batch) -> None:
         self._check(batch.arrays)
-        self._check_splits(sequence_of(batch).axes.size > 1)
+        limits = self._limits(batch.arrays["positions"].shape[-1])
+        limits.check_splits(batch.axes, sequence_of(batch).axes)
 
     def _check(self, arrays: Mapping[str, Tensor]) -> None:
         for path in self._still_to_replace + self._still_to_place:
@@ -219,29 +231,40 @@ class Transformer(Model):
         if table:
             check_positions(arrays["positions"], table, kind)
 
-    def _check_splits(self, splits_positions: bool, has_stages: bool = False) -> None:
-        limits = self._findings.limits
-        if limits.error and (splits_positions or has_stages):
-            raise InputError(
-                "split positions and pipelines need to try a new layer in float32 on the CPU. "
-                f"Give it a plain torch path for that. It failed at {limits.error}"
-            )
-        if limits.mixes_by_itself and splits_positions:
-            raise InputError(
-                "a new layer mixes positions by itself, and would see only this rank's. Have it "
-                'use `at.whole_rows`, or remove "sequence" from the spec.'
-            )
+    def _limits(self, length: int = 0) -> Limits:
+        """In rows of up to this length, or of any that it has been asked about."""
+        length = min(length, layer_trial.MAX_LENGTH)
+        if self._own_layers and length > max(self._longer, default=layer_trial.LENGTH):
+            self._longer[length] = self._try_longer(length)
+        return reduce(Limits.__or__, self._longer.values(), self._findings.limits)
+
+    @torch.compiler.disable
+    def _try_longer(self, length: int) -> Limits:
+        """As narrow as its layers allow, which saves time and changes nothing that they read."""
+        with recording.outside(), _torch.without_dispatch_modes(), _torch.without_transforms():
+            model: Any = self
+            with suppress(Exception):  # a user's layer may insist on its width
+                while narrower := model._narrower():
+                    model = narrower
+            return layer_trial.try_longer(model._decoder, self._replaced, length)
 
     def _layouts(self, spec: Spec, mesh: Mesh, precision: str | None) -> Tree:
         with blame(spec.source):
-            self._check_splits(spec._sequence(mesh).axes.size > 1, bool(spec.pipeline))
+            rows, positions = spec.row_axes(mesh), spec._sequence(mesh).axes
+            self._limits().check_splits(rows, positions, bool(spec.pipeline))
         return super()._layouts(spec, mesh, precision)
+
+    def _try_on(self, spec: Spec, mesh: Mesh) -> None:
+        is_whole = not (self._still_to_replace or self._still_to_place)
+        if self._own_layers and is_whole and not self._findings.limits.error:
+            layouts = self._layouts(spec, mesh, "fp32")
+            mesh_trial.check(self._decoder, self._replaced, layouts, spec, mesh)
 
     def _with_stored(self, params: Tree) -> Model:
         return dataclasses.replace(self, params=params, _read=True, _source=fp.leaves(params))
 
     def _reach(self, length: int = 0) -> Reach:
-        limits = self._findings.limits
+        limits = self._limits(length)
         return (
             Reach()
             if limits.error

@@ -97,6 +97,8 @@ class CausalLM(Module):
 
     def loss(self, params: Tree, batch: Batch, key: Tensor | None = None) -> Any:
         self._findings()
+        if self._objective:
+            self._objective.check(self._checked(batch))
         result = super().loss(params, batch, key)
         if not self._balances():
             return result

@@ -217,6 +217,19 @@ def on_a_gpu_only(y, at):
     raise RuntimeError("no kernel for the CPU")
 
 
+class Nested(Wrapper):
+    @property
+    def params(self):
+        return {"inner": self.old.params}
+
+    def __call__(self, p, x, at):
+        return self.old(p["inner"], x, at)
+
+
+def with_another_row(y, at):
+    return y + at.own_tokens(at.whole_rows(y).roll(1, 0))
+
+
 SPLIT, STAGED = {"sequence": {"a": "ring"}}, {"pipeline": {"axis": "a"}}
 
 
@@ -246,6 +259,9 @@ SPLIT, STAGED = {"sequence": {"a": "ring"}}, {"pipeline": {"axis": "a"}}
         ("norm", wrapper(lambda y, at: y.cumsum(0)), {}, "reads across the documents"),
         ("*.attn", ShiftedByHand, SPLIT, "mixes positions by itself"),
         ("*.attn", wrapper(lambda y, at: y + far_back(y, at)), SPLIT, "mixes positions by itself"),
+        ("*.attn", Nested, {}, "attn.q has moved to layers.0.attn.inner.q"),
+        ("norm", Nested, {}, "norm has moved to norm.inner"),
+        ("*.attn", wrapper(with_another_row), {"batch": "a"}, "depends on the other rows"),
         ("*.attn", wrapper(on_a_gpu_only), STAGED, "no kernel for the CPU"),
     ],
 )
@@ -255,6 +271,79 @@ def test_what_would_give_wrong_numbers_is_refused(reference, pattern, make, spec
         spec = fp.Spec.from_dict({"mesh": {"a": 2 if spec else 1}} | spec)
         params, (ids, *rest) = model.load(spec, fp.Mesh(spec.mesh)), oracle.rows(2, packed=True)
         model.loss(params, fp.data.batch(ids, ONE, params["embed"].layout.mesh, *rest))
+
+
+def test_leaves_can_be_moved_on_purpose(reference):
+    source = models.from_pretrained(reference("llama").folder)
+    fresh = models.from_config(source.hf_config).replace("*.mlp", Nested)
+    moved = fresh.starting_from(source, lambda path: path.replace(".inner", ""))
+    batch = fp.data.batch(oracle.rows(2)[0], ONE, MESH)
+    got, expected = (x.logits(x.load(ONE, MESH, "fp64"), batch) for x in (moved, source))
+    assert got.equal(expected)
+
+
+def from_afar(shift):
+    """Each token from the 200th on also gets the token `shift` places before it."""
+
+    def change(y, at):
+        rows = at.whole_rows(y)
+        late = torch.arange(rows.shape[1])[:, None] >= 200
+        return y + at.own_tokens(rows.roll(shift, 1) * late)
+
+    return wrapper(change)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_next"])
+@pytest.mark.parametrize(
+    ("shift", "message"), [(-1, "later tokens"), (200, "across the documents")]
+)
+def test_what_a_layer_reads_only_in_long_rows_is_refused_in_those(
+    reference, family, shift, message
+):
+    model = models.from_pretrained(reference(family).folder).replace("layers.*", from_afar(shift))
+    step = fp.jit(fp.value_and_grad(model.loss), donate=None)
+
+    def train(length):
+        ids = torch.arange(length)[None] % 30
+        step(model.load(ONE, MESH), fp.data.batch(ids, ONE, MESH, positions=ids))
+
+    train(160)
+    assert message in jobs.refusal(lambda: train(301))
+
+
+@dataclass(frozen=True)
+class Unsummed(Wrapper):
+    def __call__(self, p, x, at):
+        gate, up = (fp.ops.linear(x, p[name]) for name in ("gate", "up"))
+        return fp.ops.linear(F.silu(gate) * up, p["down"]), None
+
+
+def refusals_without_collectives(spec, mesh, folder):
+    model = models.from_pretrained(folder).replace("layers.1.mlp", Unsummed)
+    starts = model.load, models.lora(model, 2).load, model._blank
+    return [jobs.refusal(lambda start=start: start(spec, mesh, "fp32")) for start in starts]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("more", [{}, {"sequence": {"b": "gather"}}, {"batch": "a"}, STAGED])
+def test_a_layer_that_lacks_a_collective_is_refused_where_it_needs_one(ranks, reference, more):
+    folder, spec = reference("llama").folder, {"mesh": {"a": 2, "b": 2}, "zero": {"stage": 3}}
+    for found in ranks(spec | more | {"split": {"mlp": "b"}}, refusals_without_collectives, folder):
+        assert all("layers.1 gives other numbers than on one device" in x for x in found)
+    for found in ranks(
+        spec | more | {"split": {"heads": "b"}}, refusals_without_collectives, folder
+    ):
+        assert not any(found)
+
+
+def refusal_of_wrapped_norms(spec, mesh, folder):
+    model = models.from_pretrained(folder).replace("*norm", Squashed)
+    return jobs.refusal(lambda: model.load(spec, mesh))
+
+
+def test_norms_with_biases_are_tried_on_rows_that_need_padding(ranks, reference):
+    spec = {"mesh": {"a": 3}, "sequence": {"a": "ring"}}
+    assert not any(ranks(spec, refusal_of_wrapped_norms, reference("gpt2").folder))
 
 
 def test_split_positions_are_refused_through_a_model_of_ones_own_too(reference):

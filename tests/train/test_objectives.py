@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import fn_parallel as fp
 from fn_parallel import models, optim, tools
 from fn_parallel.train.references import Distill, Dpo
-from tests import draws, oracle, runs
+from tests import draws, jobs, oracle, runs
 from tests.commands import in_process, metrics
 from tests.pool import wholes
 
@@ -126,6 +126,58 @@ def test_the_usual_loss_is_one_objective_among_others(ranks, reference, tmp_path
         families.save_random("granitemoe", tmp_path)
     for usual, own in ranks(spec, both_losses, folder, oracle.rows(7, packed=True)):
         oracle.assert_same(own, usual, 1e-10 if route == "native" else 1e-6)
+
+
+def pairs(log_probs_BS, batch):
+    margins = log_probs_BS[0::2].sum(1) - log_probs_BS[1::2].sum(1)
+    return -F.logsigmoid(margins).sum(), len(margins), None
+
+
+def centred(log_probs_BS, batch):
+    rewards_B = batch["tokens"][:, 0].double()
+    return -(log_probs_BS.sum(1) * (rewards_B - rewards_B.mean())).sum(), len(rewards_B), None
+
+
+def mean(log_probs_BS, batch):
+    return -log_probs_BS.mean(), 1, None
+
+
+def refusal_of(spec, mesh, folder, objective, group, micro_batches):
+    model = models.from_pretrained(folder).with_objective(objective)
+    batch = fp.data.batch(oracle.rows(6)[0], spec, mesh, group=group)
+    step = fp.jit(fp.value_and_grad(model.loss, micro_batches), donate=None)
+    (found,) = {jobs.refusal(lambda: step(model.load(spec, mesh), batch)) for _ in range(3)}
+    return found
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("objective", [pairs, centred, mean])
+def test_an_objective_that_is_no_sum_over_rows_is_refused_on_a_split_step(
+    ranks, reference, objective
+):
+    folder, alone = reference("llama").folder, {"mesh": {"a": 1}}
+    for spec, micro_batches in (alone, 2), (SPLIT, 1):
+        found = ranks(spec, refusal_of, folder, objective, 1, micro_batches)
+        assert all("must add up over rows" in x for x in found)
+    assert ranks(alone, refusal_of, folder, objective, 1, 1) == [None]
+    if objective is pairs:
+        assert not any(ranks(SPLIT, refusal_of, folder, objective, 2, 2))
+
+
+def against_a_closure(spec, mesh, folder, rows):
+    model = models.from_pretrained(folder)
+    params, batch = model.load(spec, mesh), fp.data.batch(oracle.rows(rows)[0], spec, mesh)
+    old_BS = model.log_probs(params, batch)
+    moved = model.with_objective(
+        lambda new_BS, _: ((new_BS - old_BS).square().sum(), len(new_BS), None)
+    )
+    return float(fp.evaluate(moved.loss)(params, batch)[0])
+
+
+@pytest.mark.parametrize("rows", [2, 4, 7, 8])
+def test_an_objective_may_close_over_its_ranks_rows(ranks, reference, rows):
+    spec = {"mesh": {"a": 2}, "batch": "a"}
+    assert max(ranks(spec, against_a_closure, reference("llama").folder, rows)) < 1e-10
 
 
 def test_distillation_holds_neither_models_logits(reference):

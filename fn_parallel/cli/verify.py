@@ -113,7 +113,7 @@ def _text(reports: list[tools.Report]) -> str:
         lines.append(f"  Recipe: {', '.join(kept)}.")
         lines.append(f"  One device's gradient is off by {reports[0].noise:.2g} of its norm.")
     about = (
-        "Errors against float64, over one device's; of leaves, the worst. Rounding gives 1.\n"
+        "Each number is the worst leaf's error as a multiple of one device's. Rounding gives 1.\n"
         "The last column is the worst of all four in the fp64 pass."
     )
     headings = ["spec", "ranks", "result", *kinds, "fp64"]

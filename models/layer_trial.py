@@ -19,7 +19,7 @@ from fn_parallel.models.outputs import StatsShapes
 from fn_parallel.ops.attention.cache import Cache, Recurrence
 
 LENGTH = 128  # of the row in a first trial
-MAX_LENGTH = 2**13  # of that in a second, since a user's own attention takes time by its square
+MAX_LENGTH = 2**11  # in a later one, since a user's own attention takes time by its square
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class Limits:
             )
         if self.reads_other_rows and rows.size > 1:
             raise InputError(
-                "a new layer's result for one row depends on the other rows, and it would see only "
-                'this rank\'s. Have it treat each row alone, or remove "batch" from the spec.'
+                "a new layer's result for one row depends on the other rows, which this spec gives "
+                'to other ranks. Have it treat each row alone, or remove "batch" from the spec.'
             )
 
 

@@ -23,12 +23,12 @@ class LoneBlock:
         self.name, self.layer = name, parts(decoder)[name]
         self.decoder = replace(decoder, layers=(self.layer,))
         self.kind = identity(self.layer), name.partition(".")[0]
+        self.described = {"layer": self.layer.params}  # a tree, even for a norm's one leaf
 
     @cached_property
     def weights(self) -> Any:
         """In float32 on the CPU, in the memory of about one matrix."""
-        described = {"layer": self.layer.params}
-        return probe.weights(described, partial(_vectors, fp.leaves(described)))["layer"]
+        return probe.weights(self.described, partial(_vectors, fp.leaves(self.described)))["layer"]
 
     def inputs(self, length: int) -> Tensor:
         """Two random ones, each [T, D]."""

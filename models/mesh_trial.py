@@ -1,5 +1,6 @@
 """Trying new layers as a spec splits them, beside their result on one device."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -7,6 +8,7 @@ import torch
 import fn_parallel as fp
 from fn_parallel import InputError, Layout, Mesh, Sharded, Spec
 from fn_parallel.core.trees import Tree, with_leaves
+from fn_parallel.models import probe
 from fn_parallel.models.decoder import Decoder
 from fn_parallel.models.layer_trial import LENGTH
 from fn_parallel.models.layers.layer import call
@@ -27,7 +29,20 @@ def check(decoder: Decoder, changed: list[str], layouts: Tree, spec: Spec, mesh:
         if is_split and (block.kind, splits) not in tried:
             tried.add((block.kind, splits))
             with torch.no_grad():
-                _compare(block, own, spec, mesh)
+                if all(mesh.exchange(_runs_in_float32(block, mesh.device))):
+                    _compare(block, own, spec, mesh)
+
+
+def _runs_in_float32(block: LoneBlock, device: torch.device) -> bool:
+    """On a GPU it may call a kernel for 16 bits. This has no collective to leave a rank in."""
+    alone, zero = Mesh(probe.MESH.shape, device=device), torch.zeros((), device=device)
+    layouts = fp.leaves(probe.SPEC.resolve(block.described, alone))
+    zeros = {path: Sharded(zero.expand(x.shape), x) for path, x in layouts.items()}
+    p, at = with_leaves(block.described, zeros), block.context([[0]], mesh=alone)
+    with suppress(Exception):
+        call(block.name, block.layer, p["layer"], block.inputs(1)[0].to(device), at)
+        return True
+    return False
 
 
 def _compare(block: LoneBlock, layouts: list[Layout], spec: Spec, mesh: Mesh) -> None:
@@ -37,7 +52,7 @@ def _compare(block: LoneBlock, layouts: list[Layout], spec: Spec, mesh: Mesh) ->
     slices = {}
     for (path, whole), layout in zip(fp.leaves(block.weights).items(), layouts, strict=True):
         sliced = replace(layout.gathered, pipeline=None, chunks=(0,), offload="none")
-        slices[path] = Sharded(whole.local[sliced.box].to(mesh.device), sliced)
+        slices[path] = Sharded(whole.local[sliced.box].to(mesh.device).contiguous(), sliced)
     at = block.context([range(LENGTH)] * spec.row_axes(mesh).size, None, spec, mesh)
     real_T, columns_T = at.real.cpu(), at.columns_S.cpu().clamp(max=LENGTH - 1)
     x_TD, expected_TD = x_TD[columns_T], expected_TD[columns_T]

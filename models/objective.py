@@ -1,7 +1,6 @@
 """A loss that is a function of the targets' log-probabilities."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from fn_parallel import Batch, InputError, leaves, ops
 from fn_parallel.core import fast, numbers, recording
+from fn_parallel.models import objective_trial
 
 Function = Callable[[Tensor, Batch], tuple[Tensor, Any, Any]]
 VARYING_COUNT = (
@@ -28,7 +28,7 @@ class Objective:
     function: Function
     of_tokens: Callable[..., Tensor] = ops.log_probs  # gives what the function takes
     count: Callable[[Batch], Any] | None = None  # of a whole step, if known without the function
-    adds_up: dict[int, bool] = field(default_factory=dict, compare=False)  # by the size of group
+    fails: dict[int, bool] = field(default_factory=dict, compare=False)  # `check`, by batch.group
 
     def __call__(self, values_BS: Tensor, batch: Batch) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         found = self.function(values_BS, batch)
@@ -48,29 +48,10 @@ class Objective:
         is_split = len(step) > step.group and (batch.axes.size > 1 or len(batch) < len(step))
         if self.count or step.held or not is_split or batch.axes.mesh.device.type == "meta":
             return
-        if not (step.group in self.adds_up or fast.transformed() or recording.capturing()):
-            self.adds_up[step.group] = self._try_split(step)
-        if not self.adds_up.get(step.group, True):
+        if not (step.group in self.fails or fast.transformed() or recording.capturing()):
+            self.fails[step.group] = objective_trial.fails_to_add_up(self, step)
+        if self.fails.get(step.group):
             recording.refuse(True, NO_SUM)
-
-    @torch.compiler.disable
-    def _try_split(self, step: Batch) -> bool:
-        """On four of the step's groups, as three and one: no tensor of a rank's rows fits all."""
-        size, mesh = step.group, step.axes.mesh
-        rows = [i * (len(step) // size) // 4 * size + j for i in range(4) for j in range(size)]
-        # A function that cannot take these rows says so by itself, on any split that it gets wrong.
-        with suppress(Exception), recording.outside(), torch.no_grad():
-            arrays = {name: x[rows] for name, x in step.arrays.items()}
-            some = replace(step, arrays=arrays, axes=mesh.axes())
-            drawn_BS = torch.rand(some["targets"].shape, generator=torch.Generator().manual_seed(0))
-            values_BS = -drawn_BS.to(mesh.device) * (some["targets"] >= 0)
-            whole, first, rest = (
-                torch.stack(self(values_BS[start:stop], some.rows(start, stop))[:2])
-                for start, stop in ((0, 4 * size), (0, 3 * size), (3 * size, 4 * size))
-            )
-            agree = (first + rest - whole).abs() <= 1e-2 * (first.abs() + rest.abs())
-            return bool((agree | ~whole.isfinite()).all())
-        return True
 
     def with_fixed_count(self) -> "Objective":
         """For a loss with further terms. It refuses a count that `step_count` would get wrong."""

@@ -12,8 +12,6 @@ from fn_parallel.models.decoder import Decoder
 from fn_parallel.models.layers import Layer
 from fn_parallel.models.layers.layer import is_layer, parts, walk, with_parts
 
-Leaves = Mapping[str, fp.Param]
-
 
 def replaced(
     decoder: Decoder, pattern: str, make: Callable[[Any], Layer]
@@ -42,10 +40,13 @@ def replaced(
     return with_parts(decoder, {n: visit(n, x) for n, x in parts(decoder).items()}), changed
 
 
-def check_kept(source: Leaves, before: Leaves, after: Leaves) -> None:
+def check_kept(source: Mapping[str, fp.Param], was: Decoder, now: Decoder) -> None:
     """Refuse a layer that nests the stored leaves of the old one, which would then start fresh."""
+    before, after, layers = fp.leaves(was.params), fp.leaves(now.params), dict(walk(now))
     lost = [path for path, x in source.items() if x.stored and path in before and path not in after]
-    fresh = [path for path in after if path not in source]
+    # A norm's leaf has the layer's own path, so under any other kind of norm it would seem nested.
+    gone = {p for p, old in walk(was) if all(x is not old for _, x in walk(layers.get(p, ())))}
+    lost, fresh = [x for x in lost if x not in gone], [x for x in after if x not in source]
     for old, new in product(lost, fresh):
         if after[new].sizes == source[old].sizes and _is_nested(old.split("."), new.split(".")):
             raise InputError(

@@ -74,9 +74,7 @@ class Transformer(Model):
 
     def replace(self, pattern: str, make: Callable[[Any], Layer]) -> Model:
         decoder, changed = replacing.replaced(self._decoder, pattern, make)
-        replacing.check_kept(
-            self._source, fp.leaves(self._decoder.params), fp.leaves(decoder.params)
-        )
+        replacing.check_kept(self._source, self._decoder, decoder)
         changed = list(dict.fromkeys([*self._replaced, *changed]))
         kept = {
             path: dataclasses.replace(param, stored=old.stored)
@@ -232,9 +230,10 @@ class Transformer(Model):
             check_positions(arrays["positions"], table, kind)
 
     def _limits(self, length: int = 0) -> Limits:
-        """In rows of up to this length, or of any that it has been asked about."""
+        """In rows of this length, or of any tried before. One length is tried for each doubling."""
         length = min(length, layer_trial.MAX_LENGTH)
-        if self._own_layers and length > max(self._longer, default=layer_trial.LENGTH):
+        is_new = all(length.bit_length() > tried.bit_length() for tried in self._longer)
+        if self._own_layers and length > layer_trial.LENGTH and is_new:
             self._longer[length] = self._try_longer(length)
         return reduce(Limits.__or__, self._longer.values(), self._findings.limits)
 

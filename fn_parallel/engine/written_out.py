@@ -1,7 +1,7 @@
 """Norms written out. torch's own give wrong higher derivatives: they take a mean for a constant."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -16,9 +16,14 @@ Theirs = Callable[..., Any]  # torch's own kernel
 _WANTED = ContextVar("written out", default=False)
 
 
-@contextmanager
-def written_out() -> Iterator[None]:
+def written_out() -> AbstractContextManager[None]:
     """Under any transform, around this or within it, torch's norms give way to these."""
+    is_plain_graph = torch.compiler.is_compiling() and not fast.transformed()
+    return nullcontext() if is_plain_graph else _wanted()  # which would break the graph
+
+
+@contextmanager
+def _wanted() -> Iterator[None]:
     token = _WANTED.set(True)
     try:
         yield

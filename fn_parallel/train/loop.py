@@ -76,12 +76,13 @@ def _so_far(out: Path, evaluate: Evaluator, mesh: fp.Mesh) -> tuple[float, bool]
 
 
 @pulse.watched(False)
-def _call(on_step: OnStep, state: fp.State, line: dict[str, Any], saver: Saver) -> None:
+def _call(on_step: OnStep | None, state: fp.State, line: dict[str, Any], saver: Saver) -> None:
     """The callback may raise in order to stop the run, which must not lose a save."""
     if saver.mesh.size > 1:  # after an exception, the other ranks could be in any collective
         saver.wait()
     try:
-        on_step(fp.State(*state[:4]), line)
+        if on_step:
+            on_step(fp.State(*state[:4]), line)
     except (Exception, SystemExit):
         saver.wait()
         raise
@@ -104,7 +105,8 @@ def loop(
     run, mesh = trainer.run, saver.mesh
     assert run.steps is not None
     held = [x.local.nbytes for x in fp.leaves(state).values() if isinstance(x, fp.Sharded)]
-    clock, lag = stop.Clock(deadline, sum(held)), 0 if on_step else LAG.get(mesh.device.type, 0)
+    calls_back = any(mesh.exchange(bool(on_step)))  # a script may give it to rank 0 alone
+    clock, lag = stop.Clock(deadline, sum(held)), 0 if calls_back else LAG.get(mesh.device.type, 0)
     checkpoint.reserve(state)
     flops = trainer.model._flops(state.params)
     queued: list[Reading] = []
@@ -175,7 +177,7 @@ def loop(
                         log.write(line)
                         show(line)
                         track(line)
-                if on_step:
+                if calls_back:
                     _call(on_step, state, line, saver)
 
             if saves and not _is_finite(state, mesh):

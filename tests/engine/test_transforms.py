@@ -304,6 +304,15 @@ def test_a_transform_within_a_plain_step_has_right_norms_too(name, remat):
     assert found.item() == pytest.approx((above - below).item() / 2e-6, rel=1e-5)
 
 
+def test_a_pure_models_loss_compiles_as_one_graph():
+    spec, mesh = fp.Spec(mesh={"a": 1}), fp.Mesh({"a": 1})
+    model = models.from_function(
+        {"w": fp.Param((4,), 2.0)}, lambda p, *_: (p["w"].local.sum(), 1, None)
+    )
+    compiled = torch.compile(model.loss, fullgraph=True, backend="eager")
+    assert compiled(model.load(spec, mesh), None)[0] == 8
+
+
 def test_outside_our_functions_a_transform_gets_torchs_own_norm():
     x = torch.arange(12.0).view(3, 4).sin()
     assert torch.vmap(lambda row: F.layer_norm(row, (4,)))(x).equal(F.layer_norm(x, (4,)))

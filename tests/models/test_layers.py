@@ -336,6 +336,43 @@ def test_a_layer_that_lacks_a_collective_is_refused_where_it_needs_one(ranks, re
         assert not any(found)
 
 
+class Flattening(Wrapper):
+    def __call__(self, p, x, at):
+        p["down"].local.view(-1)  # which takes a slice to be contiguous
+        return self.old(p, x, at)
+
+
+class HalfOnAGpu(Wrapper):
+    def change(self, y, at):
+        assert y.is_cpu or y.itemsize == 2
+        return y
+
+
+def refusal_of_wrapped_mlps(spec, mesh, folder, kind):
+    model = models.from_pretrained(folder).replace("*.mlp", kind)
+    return jobs.refusal(lambda: model.load(spec, mesh))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [Flattening, HalfOnAGpu])
+def test_a_layer_that_would_train_gets_through_its_trial_on_the_mesh(ranks, reference, kind):
+    spec = {"mesh": {"a": 2}, "split": {"mlp": "a"}}
+    assert not any(ranks(spec, refusal_of_wrapped_mlps, reference("llama").folder, kind))
+
+
+@dataclass(frozen=True)
+class Tanh:
+    params = {"weight": fp.Param((24,), 1.0), "gain": fp.Param((), 0.5)}  # noqa: RUF012
+
+    def __call__(self, p, x, at):
+        return p["weight"].local * (p["gain"].local * x).tanh(), None
+
+
+def test_a_pretrained_norm_may_give_way_to_another_kind(reference):
+    model = models.from_pretrained(reference("llama").folder).replace("*norm", lambda _: Tanh())
+    assert model.load(ONE, MESH)["norm"]["gain"].local == 0.5
+
+
 def refusal_of_wrapped_norms(spec, mesh, folder):
     model = models.from_pretrained(folder).replace("*norm", Squashed)
     return jobs.refusal(lambda: model.load(spec, mesh))

@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from fn_parallel import models, train
 from fn_parallel.core import settings
 from fn_parallel.core.errors import Failure
 from fn_parallel.storage.checkpoint import Saving
+from fn_parallel.train import run_file, start
 from tests import runs
 from tests.commands import in_process, metrics
 from tests.models.test_carried import is_seeing, with_a_tower
@@ -134,7 +136,7 @@ def test_each_run_in_a_process_imports_its_own_helpers(file):
         (folder := file.parent / name).mkdir(exist_ok=True)
         (folder / "scaling.py").write_text(f"SCALE = {scale}")
         (folder / "loss.py").write_text(
-            "from scaling import SCALE\nobjective = lambda x, _: (SCALE * x.sum(), 1, None)"
+            "from scaling import SCALE\nobjective = lambda x, _: (SCALE * x.sum(), len(x), None)"
         )
         keys = {"objective": folder / "loss.py", "out": folder / str(scale), "steps": np.int64(1)}
         train.run(settings.read(file) | keys)
@@ -150,7 +152,7 @@ def test_the_files_of_one_run_share_their_helpers(file):
         f"model = models.from_pretrained('{file.parent}/model')"
     )
     (losses / "loss.py").write_text(
-        "from weighting import SCALE\nobjective = lambda x, _: (SCALE * x.sum(), 1, None)"
+        "from weighting import SCALE\nobjective = lambda x, _: (SCALE * x.sum(), len(x), None)"
     )
     keys = {"model": file.parent / "mine.py", "objective": losses / "loss.py", "steps": 1}
     train.run(settings.read(file) | keys)
@@ -181,6 +183,19 @@ def test_an_exception_in_on_step_loses_no_save(file, monkeypatch, ranks, error):
             file, {"mesh": {"dp": ranks}, "batch": "dp"}, partial(stop_on_the_last_rank, error)
         )
     assert runs.saved(file.parent / "out") == [2]
+
+
+def called_back_on_rank_0(spec, mesh, file):
+    seen, run = [], run_file.read(file, [])
+    note = None if mesh.rank else lambda state, line: seen.append(line["step"])
+    with mock.patch.object(Saving, "done", lambda x: x._work is None):
+        start.train(run, spec, mesh, on_step=note)
+    return seen
+
+
+def test_on_step_may_be_given_to_one_rank_alone(ranks, file):
+    found = ranks({"mesh": {"a": 2}, "batch": "a"}, called_back_on_rank_0, file)
+    assert found == [[*range(1, 9)], []] and runs.saved(file.parent / "out")[-1] == 8
 
 
 def by_row(spec, mesh, rows, micro_batches):

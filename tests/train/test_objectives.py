@@ -134,8 +134,22 @@ def pairs(log_probs_BS, batch):
 
 
 def centred(log_probs_BS, batch):
-    rewards_B = batch["tokens"][:, 0].double()
+    rewards_B = batch["reward"]
     return -(log_probs_BS.sum(1) * (rewards_B - rewards_B.mean())).sum(), len(rewards_B), None
+
+
+def halves(log_probs_BS, batch):
+    chosen, rejected = log_probs_BS.sum(1).chunk(2)
+    return -F.logsigmoid(chosen - rejected).sum(), len(chosen), None
+
+
+def centred_over_ranks(log_probs_BS, batch):
+    middle = fp.psum(batch["reward"].sum(), batch.axes) / len(batch)
+    return -(log_probs_BS.sum(1) * (batch["reward"] - middle)).sum(), len(log_probs_BS), None
+
+
+def thinned(log_probs_BS, batch):
+    return -(log_probs_BS * torch.rand_like(log_probs_BS).round()).sum(), len(log_probs_BS), None
 
 
 def mean(log_probs_BS, batch):
@@ -144,14 +158,15 @@ def mean(log_probs_BS, batch):
 
 def refusal_of(spec, mesh, folder, objective, group, micro_batches):
     model = models.from_pretrained(folder).with_objective(objective)
-    batch = fp.data.batch(oracle.rows(6)[0], spec, mesh, group=group)
+    rewards = {"reward": torch.zeros(8)}
+    batch = fp.data.batch(oracle.rows(8)[0], spec, mesh, arrays=rewards, group=group)
     step = fp.jit(fp.value_and_grad(model.loss, micro_batches), donate=None)
     (found,) = {jobs.refusal(lambda: step(model.load(spec, mesh), batch)) for _ in range(3)}
     return found
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("objective", [pairs, centred, mean])
+@pytest.mark.parametrize("objective", [pairs, halves, centred, mean])
 def test_an_objective_that_is_no_sum_over_rows_is_refused_on_a_split_step(
     ranks, reference, objective
 ):
@@ -162,6 +177,12 @@ def test_an_objective_that_is_no_sum_over_rows_is_refused_on_a_split_step(
     assert ranks(alone, refusal_of, folder, objective, 1, 1) == [None]
     if objective is pairs:
         assert not any(ranks(SPLIT, refusal_of, folder, objective, 2, 2))
+
+
+@pytest.mark.parametrize("objective", [centred_over_ranks, thinned])
+def test_an_objective_may_call_collectives_and_draw(ranks, reference, objective):
+    spec = {"mesh": {"a": 2}, "batch": "a"}
+    assert not any(ranks(spec, refusal_of, reference("llama").folder, objective, 1, 1))
 
 
 def against_a_closure(spec, mesh, folder, rows):

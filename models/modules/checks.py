@@ -47,7 +47,7 @@ class Hooks:
     def __init__(self, module: nn.Module) -> None:
         self.weights = dict(module.named_parameters())
         self.parts = [
-            (name or "the module", hooks, _of_the_user(hooks))
+            (name or "the module", hooks, dict(hooks))
             for name, part in module.named_modules()
             for hooks in _torch.hooks(part)
         ]
@@ -55,10 +55,11 @@ class Hooks:
     def check(self) -> None:
         for name in (name for name, x in self.weights.items() if _torch.weight_hooks(x)):
             raise InputError(HOOKED.format(name))
-        for name in (name for name, now, then in self.parts if _of_the_user(now) != then):
-            raise InputError(
-                f"the hooks of {name} changed after from_module copied it. Set them first."
-            )
+        for name, now, then in self.parts:
+            if now.keys() != then.keys() and _of_the_user(now) != _of_the_user(then):
+                raise InputError(
+                    f"the hooks of {name} changed after from_module copied it. Set them first."
+                )
 
 
 def _of_the_user(hooks: dict[int, Any]) -> set[int]:

@@ -4,7 +4,7 @@ Each function here also works outside `jit`, where it does the plain thing at on
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from torch import Tensor
 from fn_parallel import _torch
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.room import Room
+from fn_parallel.core.scope import set_to
 
 T = TypeVar("T")
 
@@ -54,13 +55,8 @@ def current() -> Run | None:
     return _CURRENT.get()
 
 
-@contextmanager
-def running(run: Run | None) -> Iterator[None]:
-    token = _CURRENT.set(run)
-    try:
-        yield
-    finally:
-        _CURRENT.reset(token)
+def running(run: Run | None) -> AbstractContextManager[None]:
+    return set_to(_CURRENT, run)
 
 
 def capturing() -> bool:

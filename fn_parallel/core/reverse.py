@@ -12,6 +12,7 @@ from fn_parallel import _torch
 from fn_parallel.core import fast, recording
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.mesh import Mesh
+from fn_parallel.core.scope import set_to
 
 # Their depths, and the meshes used within each.
 _OURS: ContextVar[Mapping[int, set[Mesh]]] = ContextVar("ours", default=MappingProxyType({}))
@@ -27,22 +28,13 @@ NOT_OURS = (
 @contextmanager
 def following_the_rule(meshes: set[Mesh]) -> Iterator[None]:
     """Vouch for the innermost one, and collect the meshes that are used under it."""
-    token = _OURS.set({**_OURS.get(), max(fast.levels("Grad")): meshes})
-    try:
-        with pulling(False):
-            yield
-    finally:
-        _OURS.reset(token)
-
-
-@contextmanager
-def pulling(back: bool = True) -> Iterator[None]:
-    """Vouch for the backward passes that start here; or, around the user's function, for none."""
-    token = _PULLING.set(back)
-    try:
+    with set_to(_OURS, {**_OURS.get(), max(fast.levels("Grad")): meshes}), pulling(False):
         yield
-    finally:
-        _PULLING.reset(token)
+
+
+def pulling(back: bool = True) -> AbstractContextManager[None]:
+    """Vouch for the backward passes that start here; or, around the user's function, for none."""
+    return set_to(_PULLING, back)
 
 
 def in_order() -> AbstractContextManager[None]:

@@ -5,14 +5,15 @@ straight to their groups.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
 from fn_parallel.core import nodes
+from fn_parallel.core.scope import set_to
 
 T = TypeVar("T")
 
@@ -65,10 +66,5 @@ def keep(compute: Callable[[], T]) -> T:
     return result
 
 
-@contextmanager
-def _using(tape: Tape) -> Iterator[None]:
-    token = _ACTIVE.set(tape)
-    try:
-        yield
-    finally:
-        _ACTIVE.reset(token)
+def _using(tape: Tape) -> AbstractContextManager[None]:
+    return set_to(_ACTIVE, tape)

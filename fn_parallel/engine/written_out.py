@@ -1,7 +1,7 @@
 """Norms written out. torch's own give wrong higher derivatives: they take a mean for a constant."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fn_parallel import _torch
 from fn_parallel.core import fast
+from fn_parallel.core.scope import set_to
 
 Theirs = Callable[..., Any]  # torch's own kernel
 _WANTED = ContextVar("written out", default=False)
@@ -19,16 +20,7 @@ _WANTED = ContextVar("written out", default=False)
 def written_out() -> AbstractContextManager[None]:
     """Under any transform, around this or within it, torch's norms give way to these."""
     is_plain_graph = torch.compiler.is_compiling() and not fast.transformed()
-    return nullcontext() if is_plain_graph else _wanted()  # which would break the graph
-
-
-@contextmanager
-def _wanted() -> Iterator[None]:
-    token = _WANTED.set(True)
-    try:
-        yield
-    finally:
-        _WANTED.reset(token)
+    return nullcontext() if is_plain_graph else set_to(_WANTED, True)  # which would break the graph
 
 
 def _standard(

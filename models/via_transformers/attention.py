@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from fn_parallel.core.scope import set_to
 from fn_parallel.models.modules.calling import without_autocast
 from fn_parallel.models.via_transformers.stand_in import StandIn
 from fn_parallel.ops.attention.causal import Mask, attend
@@ -38,12 +39,10 @@ class _Unmade(StandIn):
 def ours(model: Any, positions_BS: Tensor) -> Iterator[None]:
     """The model keeps our name afterwards, for its blocks' recomputation."""
     model.config._attn_implementation = NAME
-    token = _POSITIONS.set(positions_BS)
-    try:  # their own reads a value, which neither a recorded step nor a plan may
-        with mock.patch.object(masking_utils, "find_packed_sequence_indices", _documents):
-            yield
-    finally:
-        _POSITIONS.reset(token)
+    # Their own reads a value, which neither a recorded step nor a plan may.
+    finding = mock.patch.object(masking_utils, "find_packed_sequence_indices", _documents)
+    with set_to(_POSITIONS, positions_BS), finding:
+        yield
 
 
 def _documents(positions_BS: Tensor) -> Tensor:

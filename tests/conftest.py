@@ -11,13 +11,19 @@ from tests.pool import Pool
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Each worker's share begins with a test for which the others would wait at the end."""
+    """Each worker's share begins with a test for which the others would wait at the end.
+
+    The tests that need half the card come before it in the last share. Later there may be no room,
+    since every worker's ranks keep their meshes and their cached memory.
+    """
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
     longest = [item for item in items if item.get_closest_marker("longest")][:workers]
-    places = [i * len(items) // workers for i in range(len(longest))]
-    items[:] = [item for item in items if item not in longest]
-    for place, item in zip(places, longest, strict=True):
+    largest = [item for item in items if "half_the_card" in item.fixturenames]
+    places = [i * len(items) // workers for i in range(workers)]
+    items[:] = [item for item in items if item not in longest + largest]
+    for place, item in zip(places, longest, strict=False):
         items.insert(place, item)
+    items[places[-1] : places[-1]] = largest
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,16 +4,20 @@ python -m benchmarks.dpo
 python -m benchmarks.dpo --median 400    # lengths that vary as real records' do
 python -m benchmarks.dpo --layers 1 --pairs 2 --length 32 --plain-peer    # a trial on a CPU
 
-Each trainer has a process of its own. A time is the median of the steps after the first three.
+Each trainer has a process of its own, in which it first trains one layer on the same pairs: a peer
+that pads to the longest row is slow at each new length. A time is the median of the steps after
+the first three.
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import random
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from pathlib import Path
@@ -30,7 +34,7 @@ STEPS, WARM_STEPS, RATE, WORDS = 10, 3, 1e-4, 50_000
 Steps = list[tuple[float, float]]  # each one's seconds and loss
 
 
-def write_inputs(folder: Path, args: argparse.Namespace) -> None:
+def write_inputs(folder: Path, layers: int, args: argparse.Namespace) -> None:
     """A model whose tokens are words. By default, a record fills from half to all of a row."""
     words = {"<end>": 0} | {f"w{i}": i for i in range(1, WORDS)}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<end>"))
@@ -38,7 +42,7 @@ def write_inputs(folder: Path, args: argparse.Namespace) -> None:
     special = {"eos_token": "<end>", "pad_token": "<end>"}
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
     tokenizer.save_pretrained(folder / "model")
-    keys: Any = configs.QWEN3_SMALL | {"num_hidden_layers": args.layers, "eos_token_id": 0}
+    keys: Any = configs.QWEN3_SMALL | {"num_hidden_layers": layers, "eos_token_id": 0}
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**keys))
     model.save_pretrained(folder / "model")
     draw, quarter = random.Random(0), args.length // 4
@@ -127,6 +131,12 @@ def theirs(folder: Path, args: argparse.Namespace, compiled: bool, liger: bool) 
     return list(zip((b - a for a, b in pairwise(ends)), losses, strict=True))
 
 
+def after_warm_up(trainer: Callable[..., Steps], scratch: Path, *options: Any) -> Steps:
+    trainer(scratch / "warm-up", *options)
+    gc.collect()
+    return trainer(scratch / "timed", *options)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=configs.QWEN3_SMALL["num_hidden_layers"])
@@ -140,10 +150,12 @@ def main() -> None:
         cases |= {"TRL, compiled": [theirs, True, False], "TRL with Liger": [theirs, False, True]}
     spawn, found = multiprocessing.get_context("spawn"), {}
     with tempfile.TemporaryDirectory() as scratch:
-        write_inputs(Path(scratch), args)
+        write_inputs(Path(scratch, "warm-up"), 1, args)
+        write_inputs(Path(scratch, "timed"), args.layers, args)
         for name, (trainer, *options) in cases.items():
             with ProcessPoolExecutor(1, spawn) as process:
-                steps = process.submit(trainer, Path(scratch), args, *options).result()
+                timing = process.submit(after_warm_up, trainer, Path(scratch), args, *options)
+                steps = timing.result()
             found[name] = statistics.median(x for x, _ in steps[WARM_STEPS:])
             print(
                 f"{name}: {1000 * found[name]:.0f} ms, {found[name] / found['fn-parallel']:.2f} "

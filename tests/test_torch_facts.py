@@ -5,6 +5,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 from torch.utils import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 
 def test_autograd_on_one_thread_runs_the_latest_node_first():
@@ -32,6 +33,17 @@ def test_a_compiled_function_is_not_compiled_under_func_grad():
     torch._dynamo.reset()
     torch.compile(lambda x: x.sin().sum(), backend=backend)(torch.ones(2))
     assert runs
+
+
+def test_a_compiled_function_stays_eager_after_one_call_under_a_dispatch_mode():
+    """So `fast.compiled` keeps such calls from the compiler."""
+    runs = []
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda x: x.sin(), backend=lambda graph, _: runs.append(1) or graph)
+    with FlopCounterMode(display=False):
+        compiled(torch.ones(2))
+    compiled(torch.ones(2))
+    assert not runs
 
 
 def test_autograd_reads_a_saved_weight_whose_storage_was_freed_and_refilled():

@@ -69,8 +69,23 @@ def beats_cublas(device: torch.device) -> bool:
 
 @lru_cache(maxsize=32)
 def compiled(fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
-    limit = _torch.recompile_limit(MAX_GRAPHS)
-    return recording.unwatched()(limit(torch.compile(fn, dynamic=dynamic)))
+    fused = _torch.recompile_limit(MAX_GRAPHS)(torch.compile(fn, dynamic=dynamic))
+
+    @recording.unwatched()
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return (fused if _can_compile() else fn)(*args, **kwargs)
+
+    return run
+
+
+def _can_compile() -> bool:
+    """Torch runs a function eagerly for good once it has met it under a transform or a mode.
+
+    Besides being slow, a rank that did would round differently from its replicas.
+    """
+    if torch.compiler.is_compiling():
+        return True
+    return not transformed() and all(x.ignore_compile_internals() for x in _torch.dispatch_modes())
 
 
 def refuse_second_order() -> None:

@@ -14,6 +14,7 @@ import torch
 import transformers
 import triton.language as tl
 from torch._dynamo.utils import counters
+from torch.utils.flop_counter import FlopCounterMode
 
 import fn_parallel as fp
 from benchmarks import families, tiny_configs
@@ -334,6 +335,31 @@ def test_a_donated_chain_is_one_graph_that_works_in_place_on_all_leaves(ranks):
     ((expected, _, _),) = ranks(SPECS["1-single"], optimizer_steps, sizes, False)
     assert in_place and compiled == (1, 0)
     oracle.assert_same(got, expected, 1e-5)
+
+
+def counting_flops(work):
+    with FlopCounterMode(display=False):
+        work()
+
+
+def under_vmap(work):
+    torch.vmap(lambda x: (work(), x)[1])(torch.ones(2))
+
+
+def graphs_after(spec, mesh, surround):
+    described = {"w": fp.Param((4, 32), fp.normal)}
+    params = fp.initialize(described, spec.resolve(described, mesh, torch.float32), fp.key(0))
+    tx = optim.sgd(0.1)
+    with fast_path() as compiled:
+        first, second = (tx.update(params, tx.init(params), params)[0]["w"] for _ in range(2))
+        surround(lambda: first.local)
+        torch.testing.assert_close(first.local, second.local)
+        return compiled()
+
+
+@pytest.mark.parametrize("surround", [counting_flops, under_vmap])
+def test_one_call_that_cannot_be_compiled_leaves_the_next_compiled(ranks, surround):
+    assert ranks(SPECS["1-single"], graphs_after, surround) == [(1, 0)]
 
 
 WRITES = {

@@ -12,6 +12,7 @@ from fn_parallel import models, optim, tools
 from fn_parallel.tools.verifying import trial
 from tests import runs
 from tests.commands import in_process
+from tests.engine.test_fast_path import fast_path
 from tests.tools.test_verify import MIXTRAL, ROWS, changed
 
 pytestmark = pytest.mark.slow
@@ -61,6 +62,33 @@ def test_a_routers_gradient_that_is_slightly_off_fails(ranks, precision, error, 
     words = f"in the fp64 pass, gradient of layers.0.moe.router is {factor} times the truth"
     assert any(x.startswith(words) and x.endswith("Likely axis: ep.") for x in report.failures)
     assert f"The {precision} pass {own}. The fp64 pass failed." in str(report)
+
+
+def with_compiled_code(spec, mesh):
+    job = mixtral("fp32", hidden_size=32)
+    with fast_path() as compiled:
+        return tools.verify(job, spec, ROWS, mesh=mesh), compiled()[0]
+
+
+@pytest.mark.gpu
+def test_the_rank_that_made_the_truth_compiles_its_optimizer_as_its_replicas_do(ranks):
+    for report, graphs in ranks(DATA, with_compiled_code):
+        assert report.passed and graphs, report
+
+
+def test_code_that_the_user_compiled_is_checked_compiled_and_stays_so():
+    runs = []
+    twice = torch.compile(lambda x: 2 * x, backend=lambda g, _: lambda *x: runs.append(1) or g(*x))
+
+    def rule(grad, *_):
+        return twice(-0.05 * grad), ()
+
+    job = replace(mixtral("fp32"), optimizer=optim.leafwise(rule, whole=True))
+    with fp.Mesh.open(ONE.mesh) as mesh:
+        assert tools.verify(job, ONE, ROWS, mesh=mesh).passed
+    during = len(runs)
+    twice(torch.ones(2))
+    assert 0 < during < len(runs)
 
 
 def adapted(spec, mesh, error):

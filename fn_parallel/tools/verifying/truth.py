@@ -1,7 +1,7 @@
 """The truth: a job's steps in float64 on one device, kept on disk."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -45,13 +45,18 @@ class _Widening(_torch.DispatchMode):
         return nodes.map_trees(widen, func(*args, **kwargs or {}))
 
 
-def widening(precision: str | None) -> AbstractContextManager[Any]:
+@contextmanager
+def widening(precision: str | None) -> Iterator[None]:
     """For running in float64 a job of a narrower precision, whose code may name its types.
 
     A `.float()` that widens bf16 would narrow float64, and its rounding would pass for a fault.
     """
-    dtype = PRECISIONS[precision or ""]
-    return nullcontext() if dtype == torch.float64 else _Widening({dtype, torch.float32})
+    if (dtype := PRECISIONS[precision or ""]) == torch.float64:
+        yield
+        return
+    # Without the stance, what the user has compiled would stay eager in the later passes too.
+    with torch.compiler.set_stance("force_eager"), _Widening({dtype, torch.float32}):
+        yield
 
 
 def in_float64(job: Job) -> Job:

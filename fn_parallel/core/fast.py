@@ -67,25 +67,25 @@ def beats_cublas(device: torch.device) -> bool:
     return device.type != "cuda" or hopper(device)
 
 
-@lru_cache(maxsize=32)
-def compiled(fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
-    fused = _torch.recompile_limit(MAX_GRAPHS)(torch.compile(fn, dynamic=dynamic))
+def can_compile() -> bool:
+    """Torch runs a function eagerly under a transform or a dispatch mode, and ever after.
 
-    @recording.unwatched()
-    def run(*args: Any, **kwargs: Any) -> Any:
-        return (fused if _can_compile() else fn)(*args, **kwargs)
-
-    return run
-
-
-def _can_compile() -> bool:
-    """Torch runs a function eagerly for good once it has met it under a transform or a mode.
-
-    Besides being slow, a rank that did would round differently from its replicas.
+    Besides being slow, a rank that did so would round differently from its replicas.
     """
     if torch.compiler.is_compiling():
         return True
     return not transformed() and all(x.ignore_compile_internals() for x in _torch.dispatch_modes())
+
+
+def compiled(fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
+    """It chooses now, not at each call, so that a block is recomputed as it was computed."""
+    return _compiled(fn, dynamic) if can_compile() else recording.unwatched()(fn)
+
+
+@lru_cache(maxsize=32)
+def _compiled(fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
+    limit = _torch.recompile_limit(MAX_GRAPHS)
+    return recording.unwatched()(limit(torch.compile(fn, dynamic=dynamic)))
 
 
 def refuse_second_order() -> None:

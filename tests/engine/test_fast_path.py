@@ -362,6 +362,26 @@ def test_one_call_that_cannot_be_compiled_leaves_the_next_compiled(ranks, surrou
     assert ranks(SPECS["1-single"], graphs_after, surround) == [(1, 0)]
 
 
+def counted_forward(spec, mesh):
+    described = [{"w": fp.Param((16, 16), fp.normal)}]
+    layers = fp.initialize(described, spec.resolve(described, mesh, torch.float16), fp.key(0))
+    weights = fp.tree_map(lambda x: x.detach().half().requires_grad_(), layers)
+    x = torch.ones(4, 16, dtype=torch.float16, device=mesh.device, requires_grad=True)
+
+    def block(layer, x):
+        return fp.ops.linear(x, fp.gather(layer["w"])).sin().tanh(), None
+
+    with fast_path():
+        with FlopCounterMode(display=False):
+            y = fp.scan(block, weights, x)[0]
+        return torch.autograd.grad(y.sum(), x)[0]
+
+
+def test_a_block_that_ran_eagerly_is_recomputed_eagerly(ranks):
+    (got,) = ranks(SPECS["1-single"] | {"remat": "full"}, counted_forward)
+    assert got.any() and got.equal(*ranks(SPECS["1-single"], counted_forward))
+
+
 WRITES = {
     "none": lambda leaf: None,
     "in place": lambda leaf: leaf.local.add_(1),

@@ -67,7 +67,7 @@ def beats_cublas(device: torch.device) -> bool:
     return device.type != "cuda" or hopper(device)
 
 
-def can_compile() -> bool:
+def _can_compile() -> bool:
     """Torch runs a function eagerly under a transform or a dispatch mode, and ever after.
 
     Besides being slow, a rank that did so would round differently from its replicas.
@@ -79,7 +79,7 @@ def can_compile() -> bool:
 
 def compiled(fn: Callable[..., Any], dynamic: bool | None) -> Callable[..., Any]:
     """It chooses now, not at each call, so that a block is recomputed as it was computed."""
-    return _compiled(fn, dynamic) if can_compile() else recording.unwatched()(fn)
+    return _compiled(fn, dynamic) if _can_compile() else recording.unwatched()(fn)
 
 
 @lru_cache(maxsize=32)

@@ -3,11 +3,13 @@
 import itertools
 import operator
 import random
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import fn_parallel as fp
 from fn_parallel import models, optim
@@ -49,6 +51,17 @@ def test_a_replay_runs_no_python_and_earlier_results_stay_valid():
     for n, got in enumerate(found):
         torch.testing.assert_close(got, step(vector(n, 1), n, {"shift": 0.1 * n}), rtol=0, atol=0)
         assert type(got["next"]) is int and type(got["half"]) is float
+
+
+@pytest.mark.parametrize("order", [(False, True), (True, False)])
+def test_a_dispatch_mode_sees_each_call_and_leaves_the_recording_alone(order):
+    runs, x = [], vector(1, 2, 3).diag()
+    jitted = fp.jit(lambda x: runs.append(None) or x @ x, donate=None)
+    for counts in order * 4:
+        with FlopCounterMode(display=False) if counts else nullcontext() as counter:
+            assert jitted(x).equal(x * x)
+        assert not counts or counter.get_total_flops() == 2 * 3**3
+    assert len(runs) == 2 + 4 and jitted.recordings == 1
 
 
 def test_other_shapes_and_switches_are_recorded_anew_and_once():

@@ -1,11 +1,12 @@
 """A training step has the same numbers recorded and not, whatever changes from step to step."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import fn_parallel as fp
 from fn_parallel import models, optim, tools
@@ -125,6 +126,48 @@ def test_recorded_and_unrecorded_steps_give_the_same_bits(ranks, tmp_path, spec,
             assert rooms == recorded[0][1] and rooms[5] > rooms[4]
         else:
             assert recordings == 1
+
+
+def counted(spec, mesh, recorded):
+    """The first rank counts FLOPs before the step is recorded, and once it is replayed."""
+    job, losses, flops = job_of(HALF), [], []
+    step = (fp.jit if recorded else fp.donate)(outcome(job))
+    with _deterministic(), replaying() if mesh.size == 1 else nullcontext():
+        state = job.start(spec, mesh)
+        for i in range(7):
+            batch, counts = batch_at(i, spec, mesh), i in (0, 1, 5) and mesh.rank == 0
+            with FlopCounterMode(display=False) if counts else nullcontext() as counter:
+                state, metrics = step(state, batch)
+            losses.append(metrics["loss"])
+            flops += [counter.get_total_flops()] if counts else []
+    assert not recorded or step.recordings == 1
+    return losses, wholes(state), flops
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_flop_counter_counts_the_same_recorded_and_not(ranks, size):
+    spec = {"mesh": {"a": size}, "batch": "a", "zero": {"stage": 1}}
+    got, expected = (ranks(spec, counted, x) for x in (True, False))
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+    assert min(got[0][2]) > 0
+
+
+def trimmed_under_a_mode(spec, mesh):
+    job, ids = job_of("fp32"), oracle.rows(4, 24, 0, VOCAB)[0]
+    params, mean = job.start(spec, mesh).params, fp.evaluate(job.model.loss)
+
+    def loss(params, ids, length):
+        return mean(params, fp.data.batch(ids[:, : int(length)], spec, mesh))[0]
+
+    steps = fp.jit(loss, None, fallback=True), loss
+    with FlopCounterMode(display=False):
+        return [[step(params, ids, length) for length in (16, 8, 24)] for step in steps]
+
+
+def test_a_step_falls_back_under_a_mode_too(ranks):
+    for got, expected in ranks({"mesh": {"a": 2}, "pipeline": {"axis": "a"}}, trimmed_under_a_mode):
+        assert got == expected
 
 
 def operators_of_two_steps(spec, mesh, planted):

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from fn_parallel.core import fast, host
+from fn_parallel.core import host
 
 T = TypeVar("T")
 
@@ -28,14 +28,13 @@ class Graph:
     def capture(self, work: Callable[[], T]) -> T:
         """Run `work` in Python, with its kernels recorded and not run."""
         mode = torch.cuda.get_sync_debug_mode()
-        stance = "fail_on_recompile" if fast.can_compile() else "force_eager"
         with on_capture_stream(self.device), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty|Synchronization debug mode")
             self.cut(1)
             try:
                 # Each would wait for the GPU. An error before that leaves the stream usable.
                 torch.cuda.set_sync_debug_mode("error")
-                with torch.compiler.set_stance(stance):
+                with torch.compiler.set_stance("fail_on_recompile"):
                     result = work()
             except BaseException:
                 with suppress(RuntimeError):

@@ -10,6 +10,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from fn_parallel import _torch
 from fn_parallel.core import fast, recording
 from fn_parallel.core.errors import InputError
 from fn_parallel.core.layout import Sharded
@@ -26,6 +27,7 @@ R = TypeVar("R")
 
 MOST_PROGRAMS = 16  # of one function; the one that has been idle longest goes
 FIRST, SECOND, LATER = range(3)  # a program's calls
+UNDER_MODE = -1  # a call under a dispatch mode, such as a FLOP counter, which cannot see a replay
 Faults = tuple[Any, Any, bool]  # the user's fault and our obstacle, or None; and if it first looped
 AGAIN: Any = object()  # the result of a try that changed nothing
 
@@ -111,6 +113,11 @@ class Jitted(Generic[P, R]):
             program, call = self._program(given)
             if program.unrecorded:
                 break
+            if call == UNDER_MODE:
+                graphs.before_running(given.device)
+                result = donation.begin(self._step, self._donate, args, kwargs).finish()
+                self._look_again(given)
+                return result
             if (result := self._try(program, call, given)) is not AGAIN:
                 return result
         return donation.begin(self._step, self._donate, args, kwargs).finish()
@@ -129,11 +136,8 @@ class Jitted(Generic[P, R]):
             if moved or program.recording.dropped:
                 program.drop()
         captures = program and graphs.available(given.device) and not program.recording
-        mine = (
-            (program.first_call, min(program.calls, SECOND if captures else LATER))
-            if program
-            else None
-        )
+        latest = UNDER_MODE if _torch.dispatch_modes() else SECOND if captures else LATER
+        mine = (program.first_call, min(program.calls, latest)) if program else None
         found = self._exchange(mine, given)
         if program:
             self._programs.remove(program)
@@ -173,7 +177,10 @@ class Jitted(Generic[P, R]):
             self.clear()
             return AGAIN
         result, outputs = finish(numbers)
-        program.calls = min(LATER, program.calls + 1)
+        if _torch.dispatch_modes():  # this first call compiled nothing, so it does not count
+            program.log = None
+        else:
+            program.calls = min(LATER, program.calls + 1)
         if not program.recording or program.recording.replays == 1:
             leaves = [(j, x) for j, x in enumerate(outputs) if isinstance(x, Sharded)]
             program.returned = {x.local.data_ptr(): j for j, x in leaves if x.local.numel()}
@@ -247,14 +254,17 @@ class Jitted(Generic[P, R]):
             if mesh not in self._meshes:
                 self._meshes[mesh] = None
                 mesh.before_closing(self._leave)
-        # What the step itself did to its surroundings, such as count its runs, is no change.
+        self._look_again(given)
+        if run.watch and program.log is None:
+            program.log = run.watch.log
+        return run.watch and run.watch.fault, run.obstacle, run.looped and program.calls == FIRST
+
+    def _look_again(self, given: Arguments) -> None:
+        """What the step itself did to its surroundings, such as count its runs, is no change."""
         before, given.surroundings = given.surroundings.values, given.look_around()
         for other in self._programs:
             if other.surroundings == before:
                 other.surroundings = given.surroundings.values
-        if run.watch and program.log is None:
-            program.log = run.watch.log
-        return run.watch and run.watch.fault, run.obstacle, run.looped and program.calls == FIRST
 
     def _gives_up(self, program: Program, faults: list[Faults], given: Arguments) -> bool:
         """Given each rank's `Faults`: raise, or say whether to try again in another way."""

@@ -62,6 +62,10 @@ class Decoder:
         device, sequence = batch.axes.mesh.device, sequence_of(batch)
         row_positions_BS = sequence.pad(batch.host("positions"), 1)
         whole_BS = recording.to_device(row_positions_BS, device)
+        if whole_BS.is_cuda and torch.are_deterministic_algorithms_enabled():
+            # As under `jit`. Inductor takes all that follows from a host tensor to be unaligned,
+            # so the block's reductions would add in another order.
+            row_positions_BS = whole_BS
         columns_S = recording.to_device(sequence.columns(whole_BS.shape[1]), device)
         rotaries = sorted(self.rotaries, key=lambda rotary: rotary.name)
         return Context(

@@ -29,7 +29,7 @@ class Context:
 
     sequence: Sequence
     columns_S: Tensor  # the tokens' places in their rows
-    row_positions_BS: Tensor  # of whole rows, left where the batch has them
+    row_positions_BS: Tensor  # of whole rows, on the host or on the device
     angles: Mapping[str, Angles]  # for whole rows, by the name of their `Rotary`
     # The step's key, each row's number in the step, and the block's in the model. They are mixed
     # only if a layer draws.
